@@ -1,0 +1,95 @@
+"""The exceptions that launches raise. All of them pickle."""
+
+from __future__ import annotations
+
+import pickle
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .outcomes import Outcome
+
+
+class ProcessException(Exception):
+    """A group failed. ``error_index`` is the rank that failed first, and ``pid`` its process."""
+
+    __module__ = "pytest_mpharness"
+
+    def __init__(self, msg: str, error_index: int, pid: int | None) -> None:
+        Exception.__init__(self, msg)
+        self.msg = msg
+        self.error_index = error_index
+        self.pid = self.error_pid = pid
+        self.outcomes: list[Outcome] = []
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild, (type(self), self.msg), _picklable_state(self)
+
+
+class ProcessRaisedException(ProcessException):
+    """A rank raised. ``exception`` is the original, where it can be rebuilt."""
+
+    __module__ = "pytest_mpharness"
+
+    exception: BaseException | None = None
+
+
+class ProcessExitedException(ProcessException):
+    """A rank exited before its function had returned, or died of a signal."""
+
+    __module__ = "pytest_mpharness"
+
+    def __init__(
+        self, msg: str, error_index: int, pid: int | None, exit_code: int, signal_name: str | None = None
+    ) -> None:
+        super().__init__(msg, error_index, pid)
+        self.exit_code = exit_code
+        self.signal_name = signal_name
+
+
+class ProcessTimeoutException(ProcessException, TimeoutError):
+    """A group ran past its timeout."""
+
+    __module__ = "pytest_mpharness"
+
+
+class ProcessStartException(ProcessException):
+    """A rank could not start."""
+
+    __module__ = "pytest_mpharness"
+
+
+class ExpectationFailed(ProcessException):
+    """A rank did not end as ``expect`` said."""
+
+    __module__ = "pytest_mpharness"
+
+
+class CannotTravel(ProcessStartException, pickle.PicklingError, TypeError):
+    """A value cannot be sent to ranks. Code written for multiprocessing catches the other two bases."""
+
+
+def _rebuild(kind: type[ProcessException], msg: str) -> ProcessException:
+    error = kind.__new__(kind)
+    error.args = (msg,)
+    return error
+
+
+def _picklable_state(error: ProcessException) -> dict[str, Any]:
+    """Its attributes, less the values and exceptions that only cloudpickle could bring here."""
+    from dataclasses import replace
+
+    def portable(value: Any) -> Any:
+        try:
+            pickle.dumps(value)
+        except Exception:
+            return None
+        return value
+
+    state = dict(vars(error))
+    state["outcomes"] = [
+        replace(each, value=portable(each.value), exception=portable(each.exception))
+        for each in error.outcomes
+    ]
+    if "exception" in state:
+        state["exception"] = portable(state["exception"])
+    return state

@@ -1,0 +1,191 @@
+"""The ranks of one launch: when they are stopped, and what their endings add up to."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+from . import system
+from .accounts import Account
+from .errors import ProcessException
+from .expectations import Stopped
+from .options import Options
+from .outcomes import History, StopReason
+from .output import Echo
+from .ranks import Rank
+from .signals import signal_name
+from .stopping import StopRoutine
+from .supervisor import Supervisor
+from .verdicts import Failure, Rule, judge
+from .wording import name_ranks
+
+__tracebackhide__ = True
+
+State = Literal["running", "succeeded", "failed", "cancelled"]
+
+logger = logging.getLogger("pytest_mpharness")
+
+_WITHDRAWAL_GRACE = 1.0
+
+
+class Group:
+    def __init__(self, options: Options, rules: Sequence[Rule], echo: Echo) -> None:
+        self.id = os.urandom(6).hex()
+        self.options = options
+        self.launched_at = system.now()
+        self.launching = True
+        self.observed = False  # the user has learnt how it ended, or has cancelled it
+        self.logs_stops = True
+        self.keeps_alive: object = None  # what ranks may still need, such as the locks that they were sent
+        deadline = self.launched_at + (options.timeout or math.inf)
+        self.supervisor = Supervisor(StopRoutine(options.stop_signal, options.kill_after), deadline, echo)
+        self.ranks = self.supervisor.ranks
+        self._rules = rules
+        self._verdicts: dict[Rank, Failure | None] = {}
+
+    @property
+    def histories(self) -> list[History]:
+        return [rank.history for rank in self.ranks]
+
+    def state(self) -> State:
+        self.supervisor.poll()
+        if not self.supervisor.all_ended():
+            return "running"
+        if self.failures():
+            return "failed"
+        return "cancelled" if self._cut_short() else "succeeded"
+
+    def failures(self) -> list[Failure]:
+        """So far, in order of time: the first is the root cause."""
+        found = filter(None, map(self._verdict, self.ranks))
+        return sorted(found, key=lambda failure: failure.history.failed_at)
+
+    def is_decided(self) -> bool:
+        """Whether there is nothing more to wait for before the ranks that remain are stopped."""
+        return self._only_servers_run() or self._is_failing() or any(map(_withdrew, self.ranks))
+
+    def settle(self, until: float = math.inf, grace_period: float | None = None) -> bool:
+        """Supervise to the end. False, with nothing stopped, if ``until`` comes before the decision."""
+        run_until = self.supervisor.run_until
+        if not run_until(self.is_decided, until):
+            return False
+        grace = self.options.grace_period if grace_period is None else grace_period
+        reason: StopReason = "finished"
+        if any(map(_withdrew, self.ranks)):
+            reason = "withdrawal"
+            # The second is for the peers' own code, so a slow start must not use it up.
+            run_until(lambda: self._is_failing() or self.all_loaded())
+            limit = system.now() + max(grace, _WITHDRAWAL_GRACE)
+            run_until(lambda: self._is_failing() or self._only_servers_run(), limit)
+        if self._is_failing():
+            reason = "failure"
+            run_until(self._only_servers_run, system.now() + grace)
+        self._stop(reason, spare=_is_cleaning_up)
+        return True
+
+    def close(self, reason: Literal["close", "cancel"] = "close") -> None:
+        """Stop what still runs, and kill what the ranks left in their process groups."""
+        try:
+            if reason == "close":
+                self.supervisor.run_until(lambda: self._is_failing() or self._servers_started())
+            self._stop("failure" if self._is_failing() else reason)
+        finally:
+            self.supervisor.close()  # at once, if Ctrl-C cut the routine short
+
+    def is_spent(self) -> bool:
+        """Whether closing would find nothing to do."""
+        ended = not self.launching and self.supervisor.all_ended()
+        return ended and not any(rank.has_leftovers() for rank in self.ranks)
+
+    def all_loaded(self) -> bool:
+        return all(rank.history.stage != "load" or not rank.running for rank in self.ranks)
+
+    def all_started(self) -> bool:
+        return not any(map(_is_starting, self.ranks))
+
+    def error(self) -> ProcessException | None:
+        """Of a group that has ended: its failure, as an exception."""
+        if not (failures := self.failures()):
+            return None
+        last_words = self.ranks[failures[0].history.rank].stderr.tail()
+        return Account(self.histories, failures, self.options.timeout).exception(last_words)
+
+    def unobserved_error(self) -> ProcessException | None:
+        """Its failure, if nobody has joined, waited for or cancelled it. From now on, somebody has."""
+        if self.observed:
+            return None
+        self.observed = True
+        return self.error()
+
+    def log_unobserved_error(self) -> None:
+        if error := self.unobserved_error():
+            logger.warning("A group that was never joined has failed: %s", error)
+
+    def cancellation(self) -> ProcessException | None:
+        if not (stopped := self._cut_short()):
+            return None
+        message = f"the group was cancelled while {name_ranks(h.rank for h in stopped)} still ran"
+        error = ProcessException(message, stopped[0].rank, stopped[0].pid)
+        error.outcomes = [history.outcome() for history in self.histories]
+        return error
+
+    def _stop(self, reason: StopReason, spare: Callable[[Rank], bool] = lambda rank: False) -> None:
+        def stop_and_see() -> bool:
+            due = [r for r in self.ranks if r.running and not r.history.stop_reason and not spare(r)]
+            for rank in due:
+                if reason == "failure" and self.logs_stops and rank.history.report is None:
+                    name = signal_name(self.options.stop_signal)
+                    logger.warning("Terminating process %d via signal %s", rank.history.pid, name)
+            if due:
+                self.supervisor.stop(due, reason)
+            return self.supervisor.all_ended()
+
+        self.supervisor.run_until(stop_and_see)
+        self.keeps_alive = None
+
+    def _verdict(self, rank: Rank) -> Failure | None:
+        if rank in self._verdicts:
+            return self._verdicts[rank]
+        ended = not rank.running
+        verdict = judge(rank.history, self._rules[rank.history.rank], rank.stderr.text)
+        if ended:
+            self._verdicts[rank] = verdict
+        return verdict
+
+    def _is_failing(self) -> bool:
+        return any(map(self._verdict, self.ranks))
+
+    def _is_server(self, rank: Rank) -> bool:
+        return isinstance(self._rules[rank.history.rank].expectation, Stopped)
+
+    def _servers_started(self) -> bool:
+        return not any(map(self._is_server, filter(_is_starting, self.ranks)))
+
+    def _only_servers_run(self) -> bool:
+        return all(self._is_server(rank) for rank in self.ranks if rank.running) and self._servers_started()
+
+    def _cut_short(self) -> list[History]:
+        """The ranks that were stopped when they should have run to their own end."""
+        return [
+            rank.history
+            for rank in self.ranks
+            if rank.history.kind == "stopped"
+            and (not self._is_server(rank) or rank.history.stop_reason == "cancel")
+        ]
+
+
+def _is_starting(rank: Rank) -> bool:
+    return rank.running and rank.history.stage in ("load", "setup")
+
+
+def _withdrew(rank: Rank) -> bool:
+    return rank.history.report is not None and rank.history.report.kind == "withdrew"
+
+
+def _is_cleaning_up(rank: Rank) -> bool:
+    """A rank that failed or withdrew by itself is no peer to be stopped: its teardown may take its time."""
+    report = rank.history.report
+    return report is not None and report.kind != "returned" and rank.history.stage not in ("load", "exit")

@@ -1,0 +1,120 @@
+"""The state of a rank's interpreter, made alike under every start method.
+
+All use of the standard library's private state is here.
+"""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import importlib
+import io
+import itertools
+import multiprocessing.process
+import multiprocessing.util
+import os
+import signal
+import sys
+import threading
+import time
+import weakref
+from typing import Any
+
+from .ends import Ends
+from .messages import Begin
+
+_process: Any = multiprocessing.process
+_util: Any = multiprocessing.util
+
+# Streams that were replaced. Collecting one would close or flush a descriptor that is no longer its own.
+_replaced: list[object] = []
+
+
+def forget_parent() -> None:
+    """After a fork: what the parent means to clean up, at its exit or in a collection, is not ours."""
+    gc.freeze()
+    atexit._clear()
+    finalize: Any = weakref.finalize
+    finalize._registry.clear()
+    finalize._registered_with_atexit = False
+    _util._finalizer_registry.clear()
+    atexit.register(_util._exit_function)
+    if logging := sys.modules.get("logging"):
+        atexit.register(logging.shutdown)
+    if pools := sys.modules.get("concurrent.futures.thread"):
+        pools._threads_queues.clear()  # else a rank forked from a pool's thread joins itself at exit
+    signal.set_wakeup_fd(-1)
+
+
+def reset_signals(*signals: int) -> None:
+    for number in set(signals) - {signal.SIGKILL, signal.SIGSTOP}:
+        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def redirect_streams(ends: Ends) -> None:
+    """Unbuffered, so that a crash loses nothing. No stdin: reading the terminal would suspend the rank."""
+    with open(os.devnull, "rb", buffering=0) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    _replaced.extend((sys.stdin, sys.stdout, sys.stderr))
+    sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
+    for name, fd, end in (("stdout", 1, ends.stdout), ("stderr", 2, ends.stderr)):
+        os.dup2(end.fileno(), fd)
+        end.close()
+        raw = io.FileIO(fd, "w", closefd=False)
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+
+
+def take_surroundings(begin: Begin) -> None:
+    for name in os.environ.keys() - begin.environ.keys():
+        del os.environ[name]
+    for name, value in begin.environ.items():
+        if os.environ.get(name) != value:
+            os.environ[name] = value
+    os.chdir(begin.cwd)
+    sys.path[:] = begin.sys_path
+    sys.argv[:] = begin.argv
+
+
+def forget_cached_surroundings() -> None:
+    """What a template learnt from its own environment and folders may be out of date."""
+    time.tzset()
+    importlib.invalidate_caches()
+    if tempfile := sys.modules.get("tempfile"):
+        tempfile.tempdir = None  # type: ignore[attr-defined]
+
+
+def join_multiprocessing(begin: Begin, lifeline: int, tracker: int | None) -> None:
+    """Become a process that multiprocessing knows, so that queues, managers and children work."""
+    current = _process.BaseProcess.__new__(_process.BaseProcess)
+    vars(current).update(
+        _identity=(begin.rank + 1,),
+        _name=begin.name,
+        _parent_pid=begin.parent[1],
+        _popen=None,
+        _closed=False,
+        _config={"authkey": _process.AuthenticationString(begin.authkey), "semprefix": "/mp"},
+    )
+    current.daemon = begin.daemon
+    _replaced.append(_process._current_process)
+    _process._current_process = current
+    _process._parent_process = _process._ParentProcess(*begin.parent, lifeline)
+    _process._process_counter = itertools.count(1)
+    _process._children = set()
+    _util._run_after_forkers()
+    if tracker is not None:
+        from multiprocessing.resource_tracker import _resource_tracker
+
+        vars(_resource_tracker).update(_fd=tracker, _pid=None)
+
+
+def wind_down() -> None:
+    """Do in a forked rank what an interpreter does at its exit: join threads, then run exit handlers."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]

@@ -1,0 +1,139 @@
+"""Starts the ranks of a group, by any start method."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import errno
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from . import processes, system, templates
+from .errors import ProcessStartException
+from .groups import Group
+from .link import Job
+from .options import AVAILABLE_START_METHODS, Options
+from .output import Echo
+from .rank_main import run_forked
+from .surroundings import Surroundings
+from .travel import Parcel
+from .verdicts import Rule
+
+__tracebackhide__ = True
+
+_ADVICE: dict[int | None, str] = {
+    errno.EMFILE: ". A rank takes six descriptors: raise `ulimit -n`, or launch fewer ranks",
+    errno.EAGAIN: ". Raise `ulimit -u`, or launch fewer ranks",
+}
+
+# Groups that may still have processes. Holding them keeps their lifelines open.
+_open_groups: list[Group] = []
+_exit_handler_pid: int | None = None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What to launch."""
+
+    job: Job
+    parcel: Parcel  # the values inside the job
+    preload: templates.Preload | None = None
+    warm: Sequence[str] = ()  # libraries that a template imports even with no preloading
+
+
+def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daemon: bool = False) -> Group:
+    """Returns once every rank has a process. Under a parallel start their targets may still be loading."""
+    if options.start_method not in AVAILABLE_START_METHODS:
+        raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
+    parallel = options.starts_in_parallel()
+    surroundings = Surroundings.at_launch(options)
+    group = Group(options, rules, echo)
+    group.keeps_alive = work
+    _track(group)
+    try:
+        _start_ranks(group, work, surroundings, parallel, daemon)
+    except templates.TemplateTimeout as timeout:
+        _time_out_the_rest(group, timeout.stacks)
+    except BaseException as error:
+        group.close("cancel")
+        if not isinstance(error, OSError):
+            raise
+        rank = max(0, len(group.ranks) - 1)
+        message = f"rank {rank}: could not start: {error}{_ADVICE.get(error.errno, '')}"
+        raise ProcessStartException(message, rank, None) from None
+    finally:
+        group.launching = False
+    return group
+
+
+def poll_groups() -> None:
+    """Let every group reap its ranks and act on its timeout."""
+    for group in list(_open_groups):
+        group.supervisor.poll()
+
+
+def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel: bool, daemon: bool) -> None:
+    options, supervisor = group.options, group.supervisor
+    method = options.start_method
+    with contextlib.ExitStack() as stack:
+        starter: processes.Starter
+        if method == "fork":
+            starter = partial(processes.fork, main=partial(run_forked, job=work.job))
+        elif method == "forkserver":
+            preload = work.preload if options.preload else None
+            template = templates.acquire(surroundings, preload, work.warm, supervisor.deadline)
+            stack.callback(template.let_go)
+            starter = partial(template.fork, deadline=supervisor.deadline)
+        for rank in range(options.nprocs):
+            if not parallel:
+                supervisor.run_until(group.all_loaded)
+            if system.now() >= supervisor.deadline:
+                _time_out_the_rest(group)
+                return
+            own = surroundings.for_rank(rank, options.nprocs)
+            if method == "spawn":
+                starter = partial(processes.spawn, environ=own.environ, cwd=own.cwd)
+            job = None if method == "fork" else work.job
+            begin = own.begin(
+                f"Rank-{rank}",
+                job,
+                work.parcel.fds,
+                rank=rank,
+                daemon=daemon,
+                stop_signal=options.stop_signal,
+            )
+            supervisor.start(starter, *begin)
+
+
+def _time_out_the_rest(group: Group, stacks: str = "") -> None:
+    while len(group.ranks) < group.options.nprocs:
+        group.supervisor.add_unstarted()
+    for history in group.histories:
+        if history.pid is None:
+            history.note_stop("timeout", system.now())
+            history.stacks = stacks
+
+
+def _track(group: Group) -> None:
+    global _exit_handler_pid
+    if _exit_handler_pid != os.getpid():  # a forked rank starts with no exit handlers
+        _exit_handler_pid = os.getpid()
+        atexit.register(_close_all)
+    for other in list(_open_groups):
+        if other.is_spent():
+            other.supervisor.close()
+            with contextlib.suppress(ValueError):  # another thread came first
+                _open_groups.remove(other)
+    _open_groups.append(group)
+
+
+def _close_all() -> None:
+    with contextlib.ExitStack() as stack:
+        stack.callback(templates.retire_all)
+        for group in _open_groups:
+            stack.callback(group.close, "cancel")
+
+
+os.register_at_fork(after_in_child=_open_groups.clear)

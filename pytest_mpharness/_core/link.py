@@ -1,0 +1,150 @@
+"""A rank's side of the talk with its controller."""
+
+from __future__ import annotations
+
+import contextlib
+import faulthandler
+import os
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from typing import Any, Protocol
+
+from . import system
+from .channel import Channel
+from .ends import Ends
+from .messages import Entered, Report, Stage, StopAnswer
+from .remote_errors import RemoteError
+
+__tracebackhide__ = True
+
+
+class Job(Protocol):
+    """What a rank is started to do. Functions, rank tests and templates differ only in this."""
+
+    def run(self, link: Link) -> None:
+        """Load the target, call ``link.enter``, run it and report. What it raises is reported for it."""
+
+
+class Interrupted(SystemExit):
+    """Unwinds a rank that the harness stops. Event loops let a SystemExit through."""
+
+
+class Link:
+    def __init__(self, ends: Ends) -> None:
+        self.rank = 0
+        self.stage: Stage = "load"
+        self.report: Report | None = None
+        self.interrupted = False
+        self.channel = Channel(ends.channel)
+        self._stacks = ends.stacks
+        self._pid = os.getpid()
+        self._stop_signal = int(signal.SIGTERM)
+        self._send_lock = threading.Lock()
+        self._sender: int | None = None
+        self._stop_unanswered = False
+        self._stop_due = False
+        self._interruptible = False
+
+    def listen(self, rank: int, stop_signal: int) -> None:
+        """Start to answer the controller's requests."""
+        self.rank, self._stop_signal = rank, stop_signal
+        signal.signal(system.STOP_REQUEST, self._on_stop_request)
+        faulthandler.register(system.STACK_REQUEST, self._stacks)
+        faulthandler.enable(self._stacks)
+
+    def close(self) -> None:
+        """In a process that the rank forks: that one must not speak for the rank."""
+        faulthandler.unregister(system.STACK_REQUEST)
+        faulthandler.enable(2)
+        self._stacks.close()
+        self.channel.close()
+
+    def enter(self, stage: Stage) -> None:
+        if self.stage == "load":
+            faulthandler.enable(self._stacks)  # loading may have pointed it elsewhere, as pytest does
+        if stage == "exit":
+            # Python drops its handlers as it finalises, and the request's default is to kill.
+            signal.signal(system.STOP_REQUEST, signal.SIG_IGN)
+        self.stage = stage
+        self.send(Entered(stage, system.now()))
+
+    def send(self, message: object) -> None:
+        if os.getpid() != self._pid:
+            return  # a child of the user's os.fork() has returned into the harness
+        self._sender, before = threading.get_ident(), self._sender
+        try:
+            with self._send_lock:
+                self.channel.send(message)
+        finally:
+            self._sender = before
+        if self._stop_unanswered and threading.current_thread() is threading.main_thread():
+            self._answer_stop_request()
+
+    def returned(self, value: bytes | None = None) -> None:
+        self._report("returned", 0, success=True, value=value)
+
+    def withdrew(self) -> None:
+        self._report("withdrew", 0, success=True)
+
+    def gave_way(self) -> None:
+        self._report("interrupted", -self._stop_signal)
+
+    def failed(self, error: BaseException, *, at: float | None = None, may_exit: bool = False) -> None:
+        """The target raised. With ``may_exit``, ``sys.exit(0)`` is a success."""
+        at = at or system.now()
+        if self.report is not None or self.interrupted:
+            self.gave_way()
+        elif isinstance(error, SystemExit):
+            code = _exit_code(error)
+            self._report("exited", code, at=at, success=may_exit and code == 0)
+        else:
+            code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1  # as Python itself ends
+            self._report("raised", code, at=at, error=RemoteError.capture(error))
+
+    def _report(self, kind: Any, exit_code: int, *, at: float | None = None, **facts: Any) -> None:
+        if self.report is not None:
+            return
+        if self.interrupted:  # whatever the target then made of it
+            kind, exit_code, facts = "interrupted", -self._stop_signal, {}
+        self.report = Report(kind, self.stage, at or system.now(), exit_code, **facts)
+        self.send(self.report)
+
+    @contextlib.contextmanager
+    def interruptible(self) -> Iterator[None]:
+        """A stop unwinds the code in this block, and no other: clean-up and reports run to their end."""
+        self._interruptible = True
+        try:
+            self._interrupt_if_due()
+            yield
+        finally:
+            self._interruptible = False
+
+    def _on_stop_request(self, *_: object) -> None:
+        """The stop signal itself keeps its default effect, so that one from anyone else kills."""
+        self._stop_unanswered = True
+        if self._sender is None:  # else the answer would land inside another message
+            self._answer_stop_request()
+
+    def _answer_stop_request(self) -> None:
+        self._stop_unanswered = False
+        handler = signal.getsignal(self._stop_signal)
+        blocked = self._stop_signal in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        wants_signal = blocked or handler not in (signal.SIG_DFL, signal.default_int_handler)
+        self.send(StopAnswer(wants_signal))
+        self._stop_due = not wants_signal
+        self._interrupt_if_due()
+
+    def _interrupt_if_due(self) -> None:
+        if self._stop_due and self._interruptible:
+            self._interruptible = False
+            self.interrupted = True
+            raise KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted
+
+
+def _exit_code(error: SystemExit) -> int:
+    if error.code is None or isinstance(error.code, int):
+        return (error.code or 0) & 0xFF
+    print(error.code, file=sys.stderr)
+    return 1

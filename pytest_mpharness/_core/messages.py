@@ -1,0 +1,59 @@
+"""What a controller and a rank say to each other. Anything else on the channel is a client's note."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from .remote_errors import RemoteError
+
+# Only ranks with fixtures pass through "setup" and "teardown".
+Stage = Literal["load", "setup", "body", "teardown", "exit"]
+
+
+@dataclass(frozen=True)
+class Begin:
+    """The controller's first message: who the rank is, and the state that it starts from."""
+
+    name: str
+    rank: int
+    environ: dict[str, str]
+    cwd: str
+    sys_path: list[str]
+    argv: list[str]
+    authkey: bytes
+    daemon: bool
+    stop_signal: int
+    parent: tuple[str, int]  # the launcher's name and pid
+    job: bytes | None  # None under fork, where the rank has inherited it
+    with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
+
+
+@dataclass(frozen=True)
+class Entered:
+    stage: Stage
+    at: float
+
+
+@dataclass(frozen=True)
+class Report:
+    """How the rank's target ended, and the exit code that should follow. A rank sends at most one.
+
+    "withdrew" is a skip: no failure, but the peers should not wait for this rank.
+    "interrupted" means that the rank gave way to the controller's stop.
+    """
+
+    kind: Literal["returned", "raised", "exited", "withdrew", "interrupted"]
+    stage: Stage
+    at: float
+    exit_code: int
+    success: bool = False
+    value: bytes | None = None
+    error: RemoteError | None = None
+
+
+@dataclass(frozen=True)
+class StopAnswer:
+    """The rank has seen the stop request. If its own code handles the stop signal, it wants that."""
+
+    wants_signal: bool

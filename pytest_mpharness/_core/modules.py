@@ -1,0 +1,112 @@
+"""Modules travel by name and path: under some of pytest's import modes a name alone finds nothing."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from importlib.abc import Loader
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from typing import NamedTuple, Protocol
+
+
+class Rewriter(Protocol):
+    """Knows the modules that were compiled in a special way, and compiles them so in a rank. Pickles."""
+
+    def paths(self) -> Mapping[str, str]: ...
+
+    def loader(self, name: str, path: str) -> Loader: ...
+
+    def arrive(self, needed: Iterable[str]) -> None:
+        """Called in a rank, before it imports ``needed``."""
+
+
+rewriter: Rewriter | None = None
+
+
+class _Location(NamedTuple):
+    path: str | None  # None for a package that has no file
+    search_path: list[str] | None  # None unless it is a package
+
+
+@dataclass(frozen=True)
+class Modules:
+    """The modules that a pickle needs. In a rank it is also the finder that supplies them."""
+
+    needed: tuple[str, ...]
+    locations: Mapping[str, _Location]
+    rewriter: Rewriter | None
+
+    @classmethod
+    def locate(cls, names: Iterable[str]) -> Modules:
+        needed = tuple(
+            sorted(name for name in set(names) if name in sys.modules and not _is_everywhere(name))
+        )
+        rewritten = rewriter.paths() if rewriter else {}
+        locations = {}
+        for name in needed:
+            while name:
+                if location := _locate(name, rewritten):
+                    locations[name] = location
+                name = name.rpartition(".")[0]
+        return cls(needed, locations, rewriter)
+
+    def versions(self) -> dict[str, Hashable]:
+        """Tells apart two modules of one name, such as those that tests write to temporary folders."""
+        versions: dict[str, Hashable] = {}
+        for name in self.needed:
+            path = getattr(sys.modules.get(name), "__file__", None)
+            versions[name] = (path, os.stat(path).st_mtime_ns) if path and os.path.exists(path) else None
+        return versions
+
+    def install(self) -> None:
+        global rewriter
+        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Modules))]
+        if self.rewriter is not None:
+            rewriter = self.rewriter
+            rewriter.arrive(self.needed)
+
+    def import_all(self) -> None:
+        self.install()
+        for name in self.needed:
+            importlib.import_module(name)
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if self.rewriter and (file := self.rewriter.paths().get(name)):
+            return importlib.util.spec_from_file_location(name, file, loader=self.rewriter.loader(name, file))
+        if (location := self.locations.get(name)) is None:
+            return None
+        if location.path is not None:
+            return importlib.util.spec_from_file_location(
+                name, location.path, submodule_search_locations=location.search_path
+            )
+        spec = ModuleSpec(name, None, is_package=True)
+        spec.submodule_search_locations = location.search_path
+        return spec
+
+
+def _is_everywhere(name: str) -> bool:
+    """Whether a rank has the module with no help. What ``__main__`` defines travels by value."""
+    top = name.partition(".")[0]
+    if top in ("__main__", "pytest_mpharness", "cloudpickle"):
+        return True
+    # The importlib mode names modules after folders, and those may be called "code" or "platform".
+    return top in sys.stdlib_module_names and not (rewriter and name in rewriter.paths())
+
+
+def _locate(name: str, rewritten: Mapping[str, str]) -> _Location | None:
+    """None where an import hook of someone else's made the module, and should make it again."""
+    module = sys.modules.get(name)
+    if module is None or name in rewritten:
+        return None
+    attributes = vars(module)
+    search_path = list(attributes["__path__"]) if "__path__" in attributes else None
+    if type(attributes.get("__loader__")) is SourceFileLoader and module.__name__ == name:
+        return _Location(module.__file__, search_path)
+    is_parent = any(child.startswith(f"{name}.") for child in sys.modules.copy())
+    if attributes.get("__file__") is None and is_parent:
+        return _Location(None, search_path or [])
+    return None

@@ -1,0 +1,151 @@
+"""How one rank ended: the facts that the supervisor gathers, and the outcome that follows from them."""
+
+from __future__ import annotations
+
+import signal
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .messages import Report, Stage
+from .remote_errors import RemoteError
+from .signals import signal_name
+
+Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out", "start_failed"]
+
+# Why the harness stopped a rank. "finished": the ranks that it served have ended.
+StopReason = Literal["failure", "withdrawal", "finished", "close", "cancel", "timeout"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How one rank ended."""
+
+    rank: int
+    pid: int | None
+    """None if the process was never created."""
+    kind: Kind
+    value: Any = None
+    """What the function returned."""
+    exception: BaseException | None = None
+    """What it raised, where that can be rebuilt."""
+    traceback: str | None = field(default=None, repr=False)
+    """The traceback as text or, after a crash or a timeout, the Python stacks."""
+    exit_code: int | None = None
+    """Negative for a signal."""
+    signal_name: str | None = None
+    duration: float = 0
+    """Seconds from the rank's start to its end."""
+
+
+@dataclass
+class History:
+    """All that is known of a rank."""
+
+    rank: int
+    started_at: float
+    pid: int | None = None
+    stage: Stage = "load"
+    loaded_at: float | None = None
+    report: Report | None = None
+    value: Any = None
+    stop_reason: StopReason | None = None
+    stopped_at: float | None = None  # when the stop began
+    stopped_in: Stage = "load"
+    signalled_at: float | None = None  # when the first signal that can end it was sent
+    signals: set[int] = field(default_factory=set)  # those that the harness sent
+    fault: str | None = None  # why the harness lost track of it
+    stacks: str = ""
+    exit_code: int | None = None
+    ended_at: float | None = None
+
+    @property
+    def kind(self) -> Kind:
+        """Of a rank that has ended."""
+        report, code = self.report, self.exit_code
+        if self.stop_reason == "timeout" and not (self._failed_before_stop() and self.error):
+            return "timed_out"
+        if report and self._reported_failure():
+            if report.stage == "load":
+                return "start_failed"
+            if report.kind == "raised":
+                return "raised"
+        if self._hung_after_exit():
+            return "exited"
+        if code is None:
+            return "start_failed" if self.pid is None and self.fault else "stopped"
+        if self._ended_by_harness(code):
+            return "stopped"
+        if code < 0:
+            return "killed"
+        if report and report.kind in ("returned", "withdrew") and code == 0:
+            return "returned"
+        return "start_failed" if self.stage == "load" else "exited"
+
+    @property
+    def error(self) -> RemoteError | None:
+        return self.report.error if self.report and self._reported_failure() else None
+
+    @property
+    def kept_its_word(self) -> bool:
+        """False after a crash or a hang on the way out: the exit was not the one announced."""
+        return self.report is None or self.exit_code == self.report.exit_code
+
+    @property
+    def failed_at(self) -> float:
+        if self.report and self._reported_failure():
+            return self.report.at
+        if self.stop_reason == "timeout" and self.stopped_at is not None:
+            return self.stopped_at
+        return self.started_at if self.ended_at is None else self.ended_at
+
+    @property
+    def failed_in(self) -> Stage:
+        if self.kind in ("stopped", "timed_out"):
+            return self.stopped_in
+        return self.report.stage if self.report and self._reported_failure() else self.stage
+
+    def note_stop(self, reason: StopReason, at: float, stage: Stage | None = None) -> None:
+        """The first reason stands."""
+        if self.stop_reason is None:
+            self.stop_reason, self.stopped_at, self.stopped_in = reason, at, stage or self.stage
+
+    def outcome(self) -> Outcome:
+        assert self.ended_at is not None
+        code = self.report.exit_code if self.report and self._hung_after_exit() else self.exit_code
+        return Outcome(
+            rank=self.rank,
+            pid=self.pid,
+            kind=self.kind,
+            value=self.value,
+            exception=self.error.rebuild() if self.error else None,
+            traceback=self.error.traceback if self.error else self.stacks or None,
+            exit_code=code,
+            signal_name=signal_name(-code) if code is not None and code < 0 else None,
+            duration=max(0, self.ended_at - self.started_at),
+        )
+
+    def _reported_failure(self) -> bool:
+        """Whether the rank said that it failed, and was not just answering the harness's signal."""
+        report = self.report
+        if report is None or report.success or report.kind not in ("raised", "exited"):
+            return False
+        answers_a_signal = report.kind == "exited" or report.exit_code == -signal.SIGINT
+        return not (answers_a_signal and self._reported_after_signal())
+
+    def _failed_before_stop(self) -> bool:
+        return self._reported_failure() and self.failed_at < (self.stopped_at or 0)
+
+    def _reported_after_signal(self) -> bool:
+        return bool(self.report and self.signalled_at is not None and self.report.at >= self.signalled_at)
+
+    def _hung_after_exit(self) -> bool:
+        """It called sys.exit(), which is what the user needs to hear, but it had to be ended."""
+        exited = self.report is not None and self.report.kind == "exited" and self._reported_failure()
+        return exited and self.stop_reason != "timeout" and -(self.exit_code or 0) in self.signals
+
+    def _ended_by_harness(self, code: int) -> bool:
+        if self.report and self.kept_its_word:
+            return self.report.kind == "interrupted" or self._reported_after_signal()
+        if code < 0:
+            return -code in self.signals
+        return self.signalled_at is not None and self.report is None

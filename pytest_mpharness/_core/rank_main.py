@@ -1,0 +1,80 @@
+"""The life of a rank, from its first instruction to its exit."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import signal
+import sys
+from typing import NoReturn
+
+from . import descriptors, interpreter, system, travel
+from .ends import Ends
+from .link import Job, Link
+from .messages import Begin, Report
+
+# What a launcher does with these must not decide how its ranks end. A background job ignores some.
+_RESET = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
+
+def run_spawned() -> NoReturn:
+    fds = [int(fd) for fd in sys.argv[2:]]
+    for fd in fds:
+        os.set_inheritable(fd, False)
+    report = _live(Ends.from_fds(fds), None, from_template=False)
+    if report.exit_code >= 0:
+        sys.exit(report.exit_code)  # a whole finalisation, in which native code can still crash
+    _leave(report)
+
+
+def run_forked(ends: Ends, job: Job | None = None) -> NoReturn:
+    """``job`` is given under fork. A template's rank reads it from the channel."""
+    interpreter.forget_parent()
+    _leave(_live(ends, job, from_template=job is None))
+
+
+def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
+    interpreter.redirect_streams(ends)
+    link = descriptors.private(lambda: Link(ends))
+    # It stays open for good, in forked descendants too: the kernel's watch ends with the last copy.
+    lifeline = os.dup(ends.lifeline.fileno())
+    ends.lifeline.close()
+
+    # The launcher sends this once the lifeline is armed. If it dies sooner, the channel ends.
+    received = link.channel.receive(wait=True)
+    assert received is not None
+    begin, fds = received
+    assert isinstance(begin, Begin)
+    system.watch_lifeline(lifeline)
+
+    if not from_template:  # a template's handlers are those of the imports that it did for this rank
+        interpreter.reset_signals(*_RESET, begin.stop_signal)
+    link.listen(begin.rank, begin.stop_signal)
+    try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        interpreter.take_surroundings(begin)
+        interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
+        if job is None:
+            assert begin.job is not None
+            interpreter.forget_cached_surroundings()
+            travel.received_fds[:] = fds
+            with link.interruptible():
+                job = pickle.loads(begin.job)
+        job.run(link)
+    except BaseException as error:
+        link.failed(error)
+    assert link.report is not None
+    if link.stage != "load":
+        link.enter("exit")
+    return link.report
+
+
+def _leave(report: Report) -> NoReturn:
+    # The stop signal would not have waited for threads and children, so a stopped rank does not.
+    if report.kind != "interrupted":
+        interpreter.wind_down()
+    interpreter.flush_streams()
+    if report.exit_code < 0:
+        signal.signal(-report.exit_code, signal.SIG_DFL)
+        signal.raise_signal(-report.exit_code)
+    os._exit(report.exit_code & 0xFF)

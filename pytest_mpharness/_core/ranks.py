@@ -1,0 +1,139 @@
+"""The controller's side of one rank: its process, its files and what it has said."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from io import FileIO
+
+from . import descriptors, system
+from .channel import BrokenChannel, Channel
+from .ends import Ends
+from .messages import Entered, Report, StopAnswer
+from .outcomes import History
+from .output import Echo, Stream
+from .processes import Process, Starter
+from .remote_errors import RemoteError
+from .stacks import format_stacks
+
+
+class Rank:
+    def __init__(self, index: int, echo: Echo) -> None:
+        self.history = History(index, system.now())
+        self.stdout = Stream("stdout", index, echo)
+        self.stderr = Stream("stderr", index, echo)
+        self.notes: list[object] = []  # messages for the supervisor's client
+        self.process: Process | None = None
+        self.channel: Channel | None = None
+        self.hung_up_at = -math.inf
+        self.stacks: FileIO | None = None
+        self.stop_answer: StopAnswer | None = None
+        # The next step of the stop routine, and its time.
+        self.step: Callable[[Rank], None] | None = None
+        self.due = math.inf
+        self._lifeline: FileIO | None = None
+        self._dump = b""
+
+    @property
+    def running(self) -> bool:
+        return self.history.ended_at is None
+
+    def start(self, starter: Starter) -> None:
+        """If it raises, call ``end`` and ``release``."""
+        self.history.started_at = system.now()
+        theirs: list[descriptors.Closable] = []
+        try:
+            ours, channel = descriptors.socket_pair()
+            theirs.append(channel)
+            self.channel = Channel(ours)
+            lifeline, self._lifeline = descriptors.pipe()
+            theirs.append(lifeline)
+            self.stacks, stacks = descriptors.pipe()
+            theirs.append(stacks)
+            for end in (self.stacks, stacks):
+                os.set_blocking(end.fileno(), False)  # a crash must not wait for a reader
+            theirs.append(stdout := self.stdout.open())
+            theirs.append(stderr := self.stderr.open())
+            self.process = process = starter(Ends(channel, lifeline, stacks, stdout, stderr))
+            self.history.pid = process.pid
+        finally:
+            descriptors.close(*theirs)
+
+    def watched(self) -> list[Channel | FileIO]:
+        """The files through which news of it arrives."""
+        files = (self.channel, self.stacks, self.process.sentinel if self.process else None)
+        return [file for file in files if file is not None]
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+        """A rank that has died takes no message. Its death is the news, and arrives by itself."""
+        if self.channel is not None:
+            with contextlib.suppress(ConnectionError):
+                self.channel.send(message, fds)
+
+    def signal(self, number: int) -> None:
+        if self.running and self.process is not None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.process.pid, number)
+
+    def read_messages(self) -> bool:
+        """False once no more can come."""
+        assert self.channel is not None
+        try:
+            while received := self.channel.receive(wait=False):
+                self._take(received[0])
+        except BrokenChannel as error:
+            self.history.fault = f"its channel to the harness is broken ({error})"
+            return False
+        except EOFError:
+            return False
+        return True
+
+    def _take(self, message: object) -> None:
+        history = self.history
+        if isinstance(message, Entered):
+            history.stage = message.stage
+            history.loaded_at = history.loaded_at or message.at
+        elif isinstance(message, Report):
+            history.report = replace(message, value=None)
+            try:
+                history.value = None if message.value is None else pickle.loads(message.value)
+            except Exception as error:
+                failure = pickle.UnpicklingError(f"the rank's result cannot be rebuilt: {error!r}")
+                remote = RemoteError.capture(failure)
+                history.report = Report("raised", "exit", message.at, message.exit_code, error=remote)
+        elif isinstance(message, StopAnswer):
+            self.stop_answer = message
+        else:
+            self.notes.append(message)
+
+    def read_stacks(self) -> bool:
+        """False once no more can come."""
+        assert self.stacks is not None
+        while data := self.stacks.read(1 << 16):
+            self._dump += data
+        return data is None
+
+    def end(self, exit_code: int | None, at: float) -> None:
+        self.history.exit_code, self.history.ended_at = exit_code, at
+        if self._dump:
+            self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))
+        self.step, self.due = None, math.inf
+        descriptors.close(self.channel, self.stacks, self.process)
+        self.channel = self.stacks = None
+
+    def has_leftovers(self) -> bool:
+        pid = self.history.pid
+        return self._lifeline is not None and pid is not None and system.has_leftovers(pid)
+
+    def release(self) -> None:
+        """Of a rank that has ended: kill what is left of its process group, and give up its files."""
+        if self._lifeline is not None and self.history.pid is not None:
+            system.kill_leftovers(self.history.pid)
+        descriptors.close(self._lifeline)
+        self._lifeline = None
+        self.stdout.release()
+        self.stderr.release()

@@ -1,0 +1,38 @@
+"""Who cleans up after a launch: a test or a fixture. With no scope, the process does at its exit."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .groups import Group
+
+
+class Scope:
+    def __init__(self) -> None:
+        self.groups: list[Group] = []
+        self.cleanups: list[Callable[[], object]] = []  # for processes that are not ranks
+        self.pid = os.getpid()
+
+    def is_empty(self) -> bool:
+        return not (self.groups or self.cleanups)
+
+    def close(self) -> None:
+        if self.is_empty() or self.pid != os.getpid():
+            return
+        # Newest first, and all of them even if one raises.
+        with contextlib.ExitStack() as closers:
+            for cleanup in self.cleanups:
+                closers.callback(cleanup)
+            for group in self.groups:
+                closers.callback(group.close)
+
+
+# The innermost comes last. The pytest side pushes and pops.
+stack: list[Scope] = []
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=stack.clear)

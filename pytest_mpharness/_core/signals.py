@@ -1,0 +1,31 @@
+"""Signals by name and by number."""
+
+from __future__ import annotations
+
+import signal
+
+from .wording import suggest
+
+
+def parse_signal(value: object) -> int:
+    """The number of a signal given as ``"SIGABRT"``, ``"abrt"``, ``6`` or an enum member."""
+    if isinstance(value, bool) or not isinstance(value, int | str):
+        raise TypeError("a signal is a name such as 'SIGTERM', or a number.")
+    if isinstance(value, int) or value.isdecimal():
+        if int(value) not in signal.valid_signals():
+            raise ValueError(f"no signal has the number {value}.")
+        return int(value)
+    name = "SIG" + value.strip().upper().removeprefix("SIG")
+    known = signal.Signals.__members__
+    if name not in known:
+        raise ValueError(f"there is no signal {value!r}. {suggest(name, known)}")
+    return int(known[name])
+
+
+def signal_name(number: int) -> str:
+    """One name for each number: SIGIOT is SIGABRT."""
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        first_realtime = getattr(signal, "SIGRTMIN", signal.NSIG)
+        return f"SIGRTMIN+{number - first_realtime}" if number > first_realtime else f"SIG{number}"

@@ -1,0 +1,257 @@
+"""The one loop that watches ranks. It waits on messages, deaths and deadlines together.
+
+It has no thread, since one would make every later fork unsafe: it runs in whichever thread waits on it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import selectors
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from . import descriptors, system
+from .messages import Begin
+from .outcomes import StopReason
+from .output import Echo
+from .processes import Lost, Starter
+from .ranks import Rank
+from .stopping import StopRoutine
+
+__tracebackhide__ = True
+
+_ECHO_INTERVAL = 0.05  # a file cannot be waited on
+_EXIT_LAG = 0.5  # the most that an exit code is taken to trail the end of a channel
+_LONGEST_WAIT = 86400.0  # selectors overflow on very long ones
+
+
+class Supervisor:
+    def __init__(self, routine: StopRoutine, deadline: float = math.inf, echo: Echo = "off") -> None:
+        self.ranks: list[Rank] = []
+        self.deadline = deadline
+        self._routine = routine
+        self._echo = echo
+        self._pid = os.getpid()
+        self._running: list[Rank] = []
+        # Any thread may wait. One of them blocks in select, and the others on the condition.
+        self._condition = threading.Condition()
+        self._selecting = False
+        self._selector: selectors.BaseSelector | None = None
+        self._wake_read: Any = None
+        self._wake_write: Any = None
+
+    def start(self, starter: Starter, begin: Begin, fds: Sequence[int] = ()) -> Rank:
+        """Add a rank. If this raises, it is on record as one that was never created."""
+        with self._condition:
+            rank = self.add_unstarted()
+            try:
+                self._open()
+                rank.start(starter)
+            except BaseException:
+                rank.end(None, system.now())
+                rank.release()
+                raise
+            rank.history.ended_at = None
+            self._running.append(rank)
+            for file in rank.watched():
+                assert self._selector is not None
+                self._selector.register(file, selectors.EVENT_READ, rank)
+            rank.send(begin, fds)
+            self._wake()
+            return rank
+
+    def add_unstarted(self) -> Rank:
+        rank = Rank(len(self.ranks), self._echo)
+        rank.history.ended_at = system.now()
+        self.ranks.append(rank)
+        return rank
+
+    def all_ended(self) -> bool:
+        return not self._running
+
+    def run_until(self, done: Callable[[], bool], until: float = math.inf) -> bool:
+        """Supervise until ``done()``, which sees a settled state. False if the time ``until`` comes first."""
+        if os.getpid() != self._pid:
+            raise RuntimeError("only the process that launched a group can wait for it or signal it")
+        with self._condition:
+            while True:
+                self._step()
+                if done():
+                    return True
+                if system.now() >= until or not self._running:
+                    return False
+                self._wait(until)
+
+    def poll(self) -> None:
+        """Catch up, and wait a moment for the exit codes of ranks that are seen to be dying."""
+
+        def caught_up() -> bool:
+            return all(rank.hung_up_at + _EXIT_LAG < system.now() for rank in self._running)
+
+        self.run_until(lambda: True)
+        if not caught_up():
+            self.run_until(caught_up, system.now() + _EXIT_LAG)
+
+    def signal(self, rank: Rank, number: int) -> None:
+        """A signal of the user's own: what comes of it is not the harness's doing."""
+        with self._condition:
+            self.poll()
+            rank.signal(number)
+
+    def stop(self, ranks: Iterable[Rank], reason: StopReason) -> None:
+        """Begin the stop routine. It goes on while the supervisor runs."""
+        with self._condition:
+            for rank in ranks:
+                self._routine.begin(rank, reason)
+            self._wake()
+
+    def close(self) -> None:
+        """Kill and reap whatever is left, at once."""
+        with self._condition:
+            for rank in self._running:
+                rank.history.note_stop("cancel", system.now())
+                self._routine.kill(rank)
+            self._wake()
+            try:
+                self.run_until(self.all_ended)
+            finally:
+                for rank in self.ranks:
+                    rank.release()
+                self._close_if_idle()
+
+    def _step(self) -> None:
+        """Take in all that has happened, and then do what is due."""
+        if self._running:
+            assert self._selector is not None
+            events = self._selector.select(0)
+            unreported = [rank for rank in self._running if rank.history.report is None]
+            dying = []
+            for key, _ in events:
+                if key.data is None:
+                    continue  # a wake-up, which is for the thread in select to take
+                if key.fileobj is key.data.process.sentinel:
+                    dying.append(key.data)
+                else:
+                    self._read(key.data, key.fileobj)
+            dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
+            self._bury(dying, unreported)
+            self._run_due_steps()
+            for rank in self._running if self._echo != "off" else ():
+                rank.stdout.echo()
+                rank.stderr.echo()
+            if events or not self._running:
+                self._wake()
+        self._close_if_idle()
+
+    def _read(self, rank: Rank, file: object) -> None:
+        if file is rank.channel and rank.channel is not None:
+            if not rank.read_messages():
+                self._forget(rank.channel)
+                rank.channel, rank.hung_up_at = None, system.now()
+            if rank.history.fault:
+                self._routine.kill(rank)
+            self._routine.answer_arrived(rank)
+        elif file is rank.stacks and rank.stacks is not None:
+            if not rank.read_stacks():
+                self._forget(rank.stacks)
+                rank.stacks = None
+            self._routine.stacks_arrived(rank)
+
+    def _bury(self, dying: list[Rank], unreported: list[Rank]) -> None:
+        """``dying`` is in the order of death where the system keeps it, as epoll does."""
+        dead: list[tuple[Rank, int | None]] = []
+        for rank in dying:
+            assert rank.process is not None
+            try:
+                if (code := rank.process.poll()) is None:
+                    continue
+            except Lost as error:
+                code, rank.history.fault = None, str(error)
+            dead.append((rank, code))
+            self._running.remove(rank)
+
+        for rank, code in dead:
+            if code is not None:
+                rank.history.ended_at = system.now()  # its pid is no longer ours to signal
+            self._read(rank, rank.channel)
+            self._read(rank, rank.stacks)
+            for file in rank.watched():
+                self._forget(file)
+            if (report := rank.history.report) and report.at > self.deadline:
+                rank.history.note_stop("timeout", self.deadline, "body")  # it overran while nobody looked
+            rank.end(code, system.now())
+            if not rank.has_leftovers():
+                rank.release()
+        _date_silent_deaths([rank for rank, _ in dead], unreported)
+
+    def _run_due_steps(self) -> None:
+        now = system.now()
+        for rank in self._running:
+            if now >= self.deadline:
+                self._routine.begin(rank, "timeout")
+            if rank.step is not None and now >= rank.due:
+                rank.step(rank)
+
+    def _wait(self, until: float) -> None:
+        now = system.now()
+        moments = [until, now + (_LONGEST_WAIT if self._echo == "off" else _ECHO_INTERVAL)]
+        for rank in self._running:
+            moments.append(self.deadline if rank.history.stop_reason is None else rank.due)
+            if rank.process is not None and rank.process.sentinel is None:
+                # A rank's channel closes as it dies, so look more often from then on.
+                moments.append(now + system.TICK * (10 if rank.channel else 0.2))
+        seconds = max(0, min(moments) - now)
+        if self._selecting:
+            self._condition.wait(seconds)
+            return
+        assert self._selector is not None
+        self._selecting = True
+        self._condition.release()
+        try:
+            self._selector.select(seconds)
+        finally:
+            self._condition.acquire()
+            self._selecting = False
+            self._wake_read.read(1 << 16)
+            self._condition.notify_all()
+
+    def _wake(self) -> None:
+        if self._selecting:
+            self._wake_write.write(b"!")
+
+    def _open(self) -> None:
+        if self._selector is None:
+            self._selector = descriptors.private(selectors.DefaultSelector)
+            self._wake_read, self._wake_write = descriptors.pipe()
+            for end in (self._wake_read, self._wake_write):
+                os.set_blocking(end.fileno(), False)
+            self._selector.register(self._wake_read, selectors.EVENT_READ)
+
+    def _close_if_idle(self) -> None:
+        if self._selector is not None and not self._running and not self._selecting:
+            descriptors.close(self._selector, self._wake_read, self._wake_write)
+            self._selector = None
+
+    def _forget(self, file: Any) -> None:
+        assert self._selector is not None
+        with contextlib.suppress(KeyError):
+            self._selector.unregister(file)
+        descriptors.close(file)
+
+
+def _date_silent_deaths(dead: list[Rank], unreported: list[Rank]) -> None:
+    """Date crashes before the failures that were reported in the same step by ranks that outlived them.
+
+    A report carries its time and a crash does not. Yet the crash is what makes peers raise.
+    """
+    fresh = {rank: rank.history.report.at for rank in unreported if rank.history.report}
+    moment = min([system.now(), *(at for rank, at in fresh.items() if rank not in dead)])
+    for rank in reversed(dead):
+        report = rank.history.report
+        if report is None:
+            moment = rank.history.ended_at = math.nextafter(moment, 0)
+        else:
+            moment = min(moment, fresh.get(rank, moment))

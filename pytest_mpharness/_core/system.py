@@ -1,0 +1,97 @@
+"""What differs between operating systems. Each Linux feature has a portable fallback."""
+
+from __future__ import annotations
+
+import _thread
+import contextlib
+import fcntl
+import functools
+import os
+import signal
+import tempfile
+import time
+from io import FileIO
+
+# One clock for all processes, and one that the libraries which freeze time for tests leave alone.
+now = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+
+# The controller's two requests to a rank. They leave every signal in common use to the user.
+if hasattr(signal, "SIGRTMIN"):
+    STOP_REQUEST, STACK_REQUEST = signal.SIGRTMIN + 5, signal.SIGRTMIN + 6
+else:
+    STOP_REQUEST, STACK_REQUEST = signal.SIGURG, signal.SIGVTALRM
+REQUESTS = (STOP_REQUEST, STACK_REQUEST)
+
+# How often to look where the system has no event to wait on.
+TICK = 0.005
+
+
+def exit_sentinel(pid: int) -> FileIO | None:
+    """A file that becomes readable when the process ends, where the system has one."""
+    try:
+        return FileIO(os.pidfd_open(pid))
+    except (AttributeError, OSError):
+        return None
+
+
+def arm_lifeline(read_end: int, pid: int) -> None:
+    """Have the kernel kill the process group of ``pid`` when the pipe's last writer closes.
+
+    Unlike PR_SET_PDEATHSIG this follows the launcher's process and not its thread, reaches
+    grandchildren, and works where the launcher is not the parent. Unlike a thread it needs no GIL.
+    """
+    if hasattr(fcntl, "F_SETSIG"):
+        fcntl.fcntl(read_end, fcntl.F_SETOWN, -pid)
+        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def watch_lifeline(read_end: int) -> None:
+    """In a rank: do with a thread what ``arm_lifeline`` could not leave to the kernel."""
+    if hasattr(fcntl, "F_SETSIG"):
+        return
+
+    def watch() -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        os.read(read_end, 1)
+        os.killpg(os.getpid(), signal.SIGKILL)  # a rank leads its own group
+
+    # Not a threading.Thread, which the user's code would see and a template would count as unsafe.
+    _thread.start_new_thread(watch, ())
+
+
+def has_leftovers(pid: int) -> bool:
+    """Whether the process group of a rank that has been reaped still has members.
+
+    A pid is not reused while a group bears it. So if a process has this pid again, the rank's group
+    has ended, and whatever bears the number now is a stranger's.
+    """
+    return not _exists(pid) and _exists(-pid)
+
+
+def kill_leftovers(pid: int) -> None:
+    if has_leftovers(pid):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.killpg(pid, signal.SIGKILL)
+
+
+def _exists(target: int) -> bool:
+    try:
+        os.kill(target, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def disk_file() -> FileIO:
+    """A file with no name, so that no death can leave it behind."""
+    return tempfile.TemporaryFile(buffering=0)
+
+
+def memory_file() -> FileIO:
+    try:
+        return FileIO(os.memfd_create("mpharness"), "r+")
+    except (AttributeError, OSError):
+        return disk_file()

@@ -1,0 +1,177 @@
+"""Values on their way to ranks, and results on their way back."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import marshal
+import pickle
+import sys
+from collections import ChainMap
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from multiprocessing import context, reduction
+from types import CodeType, FunctionType, ModuleType
+from typing import Any, ClassVar
+
+import cloudpickle
+
+from .culprits import find_culprit
+from .modules import Modules
+
+# In a rank: the descriptors that came with its job.
+received_fds: list[int] = []
+
+# In a rank: for each class that came by value, the id of the launcher's original.
+_originals: dict[type, int] = {}
+
+
+class Unsendable(Exception):
+    def __init__(self, label: str, explanation: str) -> None:
+        super().__init__(label, explanation)
+        self.label, self.explanation = label, explanation
+
+
+@dataclass(frozen=True)
+class Parcel:
+    """Values by label. Under fork it holds the values themselves, and nothing is pickled."""
+
+    values: Mapping[str, Any] | None
+    data: bytes = b""
+    modules: Modules | None = None
+    fds: tuple[int, ...] = ()
+
+    @classmethod
+    def pack(cls, values: Mapping[str, Any], start_method: str) -> Parcel:
+        """Raises Unsendable, with the label of the value at fault."""
+        if start_method == "fork":
+            return cls(values)
+        try:
+            pickler = _OutboundPickler()
+            data = pickler.pack(values)
+        except Exception as error:
+            label, path, cause = find_culprit(values, lambda value: _OutboundPickler().pack(value), error)
+            reason = str(cause).rstrip(".") or type(cause).__name__
+            raise Unsendable(label, f"{reason}, in {path}" if path else reason) from None
+        modules = Modules.locate(pickler.modules)
+        # The values stay alive with the parcel: a lock that is collected is gone for the ranks too.
+        return cls(values, data, modules, tuple(pickler.fds))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Parcel, (None, self.data, self.modules)
+
+    def unpack(self) -> Mapping[str, Any]:
+        if self.values is not None:
+            return self.values
+        assert self.modules is not None
+        self.modules.install()
+        unpickler = pickle.Unpickler(io.BytesIO(self.data))
+        values: Mapping[str, Any] = unpickler.load()
+        _originals.update(unpickler.load())
+        return values
+
+
+class _ReceivedFd:
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    def detach(self) -> int:
+        return received_fds[self._index]
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self) -> None:
+        self._buffer = io.BytesIO()
+        super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
+
+    def pack(self, value: object) -> bytes:
+        self.dump(value)
+        return self._buffer.getvalue()
+
+    def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is CodeType:  # cloudpickle would drop the file name, and tracebacks their source
+            return marshal.loads, (marshal.dumps(obj),)
+        return super().reducer_override(obj)
+
+
+class _OutboundPickler(_Pickler):
+    """cloudpickle for code, and multiprocessing's own reducers for queues, locks and shared memory.
+
+    To those reducers it poses as the Popen of a process that is being spawned.
+    """
+
+    dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
+        cloudpickle.Pickler.dispatch_table,
+        reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
+    )
+    DupFd = _ReceivedFd
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.fds: list[int] = []
+        self.modules: set[str] = set()
+        self._classes: list[tuple[type, int]] = []
+
+    def pack(self, value: object) -> bytes:
+        with self._spawning():
+            self.dump(value)
+            return super().pack(list(self._classes))
+
+    def duplicate_for_child(self, fd: int) -> int:
+        self.fds.append(fd)
+        return len(self.fds) - 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        kind = type(obj)
+        locks = sys.modules.get("multiprocessing.synchronize")
+        if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None:
+            raise pickle.PicklingError(
+                "it holds a lock of the fork start method (make it with mp_context instead)"
+            )
+        reduced = super().reducer_override(obj)
+        if issubclass(kind, ModuleType):
+            self.modules.add(obj.__name__)
+        elif issubclass(kind, type | FunctionType) and reduced is NotImplemented:
+            self.modules.add(obj.__module__)
+        elif issubclass(kind, type):
+            self._classes.append((obj, id(obj)))
+        return reduced
+
+    @contextlib.contextmanager
+    def _spawning(self) -> Iterator[None]:
+        before = context.get_spawning_popen()
+        context.set_spawning_popen(self)
+        try:
+            yield
+        finally:
+            context.set_spawning_popen(before)
+
+
+class _ResultPickler(_Pickler):
+    """Sends a local class home as the class that the launcher has, so that isinstance and == hold."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        reduced = super().reducer_override(obj)
+        is_local = reduced is not NotImplemented and issubclass(type(obj), type)
+        if not is_local or obj.__module__ == "builtins":
+            return reduced
+        copy = None
+        with contextlib.suppress(Exception):
+            copy = _Pickler().pack(obj)
+        # Under fork a class has the id that it had in the launcher.
+        return _same_class, (obj.__bases__[0], obj.__name__, _originals.get(obj, id(obj)), copy)
+
+
+def _same_class(base: type, name: str, original_id: int, copy: bytes | None) -> Any:
+    candidate: type
+    for candidate in type.__subclasses__(base):
+        if id(candidate) == original_id and candidate.__name__ == name:
+            return candidate
+    if copy is None:
+        raise pickle.UnpicklingError(f"class {name} exists only in the rank, and cannot be pickled")
+    return pickle.loads(copy)
+
+
+def pack_result(value: object) -> bytes:
+    """Without multiprocessing's reducers, which need the sender alive. ``pickle.loads`` reads it."""
+    return _ResultPickler().pack(value)

@@ -1,0 +1,152 @@
+"""Whether ranks ended as they should. Pure functions of their histories and expectations."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from .expectations import Exits, Expectation, Killed, Raises, Stopped
+from .messages import Stage
+from .outcomes import History
+from .signals import signal_name
+from .wording import first_line
+
+_STAGES: dict[Stage, str] = {
+    "load": " while loading",
+    "setup": " while setting up fixtures",
+    "body": "",
+    "teardown": " while tearing down fixtures",
+    "exit": " on its way out",
+}
+
+
+@dataclass(frozen=True)
+class Rule:
+    """What one rank is held to."""
+
+    expectation: Expectation | None = None
+    body_only: bool = False  # in a rank test, an ending outside the body meets no expectation
+
+
+@dataclass(frozen=True)
+class Failure:
+    history: History
+    expectation: Expectation | None
+
+    @property
+    def summary(self) -> str:
+        """What follows ``rank 1:``."""
+        history = self.history
+        if self.expectation is not None and self.is_miss:
+            return f"expected {self.expectation}, but it {describe(history)}"
+        if history.error and self.is_just_an_exception:
+            return first_line(history.error.summary)
+        return describe(history).removeprefix("was ")
+
+    @property
+    def is_just_an_exception(self) -> bool:
+        """Whether a traceback says all there is to say."""
+        history = self.history
+        return history.kind == "raised" and history.kept_its_word and not (history.fault or self.is_miss)
+
+    @property
+    def is_miss(self) -> bool:
+        """Whether the news is a missed expectation, and not that the rank never got to meet it."""
+        history = self.history
+        trouble = history.fault or history.kind in ("timed_out", "start_failed")
+        return self.expectation is not None and not trouble
+
+
+def judge(history: History, rule: Rule, read_stderr: Callable[[], str]) -> Failure | None:
+    """The failure of a rank, if it is one. A rank that still runs is judged by what it has reported."""
+    if history.ended_at is None:
+        report = history.report
+        if report is None or report.kind not in ("raised", "exited") or history.stop_reason:
+            return None
+        # Assume the best of its exit, and of the output that is still to come.
+        holds = _holds(replace(history, exit_code=report.exit_code), rule, None)
+    else:
+        holds = _holds(history, rule, read_stderr)
+    return None if holds else Failure(history, rule.expectation)
+
+
+def _holds(history: History, rule: Rule, read_stderr: Callable[[], str] | None) -> bool:
+    kind, report, expectation = history.kind, history.report, rule.expectation
+    if history.fault or history.stop_reason == "timeout" or kind == "start_failed":
+        return False
+    if kind == "stopped":
+        if history.stop_reason is None:
+            return False  # someone else sent the harness's request
+        if isinstance(expectation, Stopped):
+            return not (expectation.graceful and history.exit_code == -signal.SIGKILL)
+        # Stopped for another's sake, it had no chance. Left running to the end, it missed its cue.
+        return expectation is None or history.stop_reason != "close"
+    if expectation is None or (report and report.kind == "withdrew"):
+        return bool(report and report.success and history.kept_its_word)
+    if rule.body_only and history.failed_in != "body":
+        return False
+    if report and not report.success and not history.kept_its_word:
+        return False
+    if isinstance(expectation, Raises):
+        error = history.error
+        return bool(
+            error
+            and error.is_a(expectation.exception)
+            and re.search(expectation.match or "", error.message)
+            and history.failed_in == "body"
+        )
+    if isinstance(expectation, Exits):
+        ended_so = kind == "exited" and history.exit_code == expectation.code
+    elif isinstance(expectation, Killed):
+        # Also true of SIGINT, which Python turns into an exception before it dies of it.
+        code = history.exit_code or 0
+        ended_so = code < 0 and signal_name(-code) == expectation.signal
+    else:
+        return False
+    if not ended_so or expectation.stderr is None or read_stderr is None:
+        return ended_so
+    return re.search(expectation.stderr, read_stderr()) is not None
+
+
+def describe(history: History) -> str:
+    """What happened to a rank that has ended: the rest of a sentence that begins "it"."""
+    kind, where = history.kind, _STAGES[history.failed_in]
+    if history.fault:
+        return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {history.fault}"
+    if kind == "timed_out":
+        return f"timed out{where}"
+    if kind == "returned":
+        return "returned"
+    if kind == "stopped":
+        forced = history.exit_code == -signal.SIGKILL
+        return f"was stopped by the harness{', and needed SIGKILL' if forced else ''}"
+    if history.error:
+        raised = first_line(history.error.summary)
+        if kind == "start_failed":
+            return f"could not start: {raised}"
+        return f"raised {raised}{where}{_way_out(history)}"
+    code = history.outcome().exit_code or 0
+    if kind == "start_failed":
+        return f"could not start: it {_exit(code)} before its target had loaded"
+    if history.report is None and code == 0:
+        return f"{_exit(code)}{where or ' before its target had returned'}"
+    if history.report and not history.report.success and code != history.report.exit_code:
+        where = _STAGES["exit"]
+    return f"{_exit(code)}{where}{_way_out(history) if code != history.exit_code else ''}"
+
+
+def _way_out(history: History) -> str:
+    code = history.exit_code
+    if history.kept_its_word or code is None:
+        return ""
+    if history.stop_reason == "timeout":
+        return f", and then timed out{_STAGES[history.stopped_in]}"
+    if -code in history.signals:
+        return ", and then did not exit"
+    return f", and then {_exit(code)}{_STAGES[history.stage]}"
+
+
+def _exit(code: int) -> str:
+    return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
