@@ -1,0 +1,1 @@
+"""What joins the core and the toolkit to pytest."""

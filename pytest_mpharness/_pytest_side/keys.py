@@ -1,0 +1,22 @@
+"""What the plugin keeps in pytest's stashes."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from .._core.scopes import Scope
+    from .runs import Run
+    from .settings import Settings
+
+# On the config.
+SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()
+RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank test
+# The environment before any test has changed it. A template's imports serve many tests, and see this.
+IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
+
+# On an item, from its set-up to its teardown.
+RUN: pytest.StashKey[Run] = pytest.StashKey()
+TEST_SCOPE: pytest.StashKey[Scope] = pytest.StashKey()  # owns what the package's functions launch

@@ -1,0 +1,144 @@
+"""The hooks around every test. A test that does not use the harness loads no more of it than this."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+from collections.abc import Generator
+from typing import TYPE_CHECKING
+
+import pytest
+
+from .._core import modules, scopes
+from .._core.expectations import Stopped
+from . import internals
+from .asserts import AssertRewriter
+from .cases import CONTROLLER_FIXTURES, cases_of
+from .keys import IMPORT_ENVIRON, RANK, RUN, SETTINGS, TEST_SCOPE
+from .markers import RANK_FIXTURES, is_rank_test, read_markers
+from .refusals import refuse
+
+if TYPE_CHECKING:
+    from .runs import Run
+
+__tracebackhide__ = True
+
+_OUR_FIXTURES = frozenset((*CONTROLLER_FIXTURES, *RANK_FIXTURES))
+
+
+class Lifecycle:
+    def __init__(self, config: pytest.Config) -> None:
+        # pytester runs sessions inside sessions, so each puts back what it found.
+        self._outer_scopes = len(scopes.stack)
+        self._outer_rewriter = modules.rewriter
+        modules.rewriter = AssertRewriter(internals.rewritten_modules(config))
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        scope = item.stash[TEST_SCOPE] = scopes.Scope()
+        scopes.stack.append(scope)
+        if isinstance(item, pytest.Function) and RANK not in item.config.stash and _uses_the_harness(item):
+            # Planning may fail or skip, and must come after the skip marks have had their say.
+            vars(item)["setup"] = functools.partial(_plan_and_set_up, item, vars(item).get("setup"))
+        return (yield)
+
+    @pytest.hookimpl(wrapper=True, trylast=True)
+    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+        try:
+            return (yield)
+        finally:
+            if scope := item.stash.get(TEST_SCOPE, None):
+                del item.stash[TEST_SCOPE]
+                scopes.stack.remove(scope)
+                _close(scope)
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if (run := item.stash.get(RUN, None)) is None:
+            return (yield)
+        run.before_report(call)
+        report = yield
+        run.amend_report(call, report)
+        if call.when == "teardown":
+            run.hand_back()
+            del item.stash[RUN]
+        return report
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        """What a fixture of wider scope launches lives as long as that fixture, and not its first test."""
+        if fixturedef.scope == "function":
+            return (yield)
+        scope = scopes.Scope()
+        request.addfinalizer(functools.partial(_close, scope))
+        scopes.stack.append(scope)
+        try:
+            return (yield)
+        finally:
+            scopes.stack.remove(scope)
+
+    def pytest_unconfigure(self) -> None:
+        modules.rewriter = self._outer_rewriter
+        while len(scopes.stack) > self._outer_scopes:  # left by Ctrl-C
+            scopes.stack.pop().close()
+        if templates := sys.modules.get("pytest_mpharness._core.templates"):
+            templates.retire_all()
+
+
+def run_of(item: pytest.Function) -> Run:
+    """Also for a test that only asks for our fixtures through ``getfixturevalue``."""
+    from .runs import Run
+
+    if RUN not in item.stash:
+        item.stash[RUN] = Run(item, [item.config.stash[SETTINGS].defaults])
+    return item.stash[RUN]
+
+
+def _uses_the_harness(item: pytest.Function) -> bool:
+    return item.get_closest_marker("mp") is not None or not _OUR_FIXTURES.isdisjoint(item.fixturenames)
+
+
+def _plan_and_set_up(item: pytest.Function, replaced: object) -> None:
+    del vars(item)["setup"]
+    if replaced is not None:
+        vars(item)["setup"] = replaced
+    try:
+        run = item.stash[RUN] = _plan(item)
+    except (TypeError, ValueError) as error:
+        refuse(str(error))
+    run.take_over()
+    item.setup()
+
+
+def _plan(item: pytest.Function) -> Run:
+    from .rank_tests import RankRun
+    from .runs import Run
+
+    markers = read_markers(item)
+    in_ranks = is_rank_test(item, markers)
+    cases = cases_of(item, markers, item.config.stash[SETTINGS])
+    if not in_ranks:
+        return Run(item, cases, must_launch=markers.present)
+    source = f"@pytest.mark.mp on {item.name}"
+    for case in cases:
+        if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
+            raise ValueError(
+                f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
+                "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
+            )
+    return RankRun(item, cases)
+
+
+def _close(scope: scopes.Scope) -> None:
+    """Groups of the package's functions. As in torch.multiprocessing, only ``join`` raises for them."""
+    scope.close()
+    for group in scope.groups:
+        group.log_unobserved_error()

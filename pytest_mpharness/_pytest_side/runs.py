@@ -1,0 +1,121 @@
+"""A test that uses the harness, on its way through its cases. As it stands, a driver test."""
+
+from __future__ import annotations
+
+import unittest
+from collections.abc import Iterator, Sequence
+
+import pytest
+
+from .._core.errors import ProcessException
+from .._core.groups import Group
+from .._core.options import Options
+from .._core.output import Echo
+from .._core.scopes import Scope
+from .._toolkit.context import Context
+from .._toolkit.launcher import Launcher
+from . import internals
+from .keys import IMPORT_ENVIRON, TEST_SCOPE
+
+__tracebackhide__ = True
+
+
+class Run:
+    """It stands in for the item's ``setup`` and ``runtest``, so pytest's own protocol goes on around it."""
+
+    def __init__(self, item: pytest.Function, cases: Sequence[Options], *, must_launch: bool = False) -> None:
+        self.item = item
+        self.options = cases[0]
+        self.echo: Echo = "labelled" if item.config.getoption("capture", "no") == "no" else "off"
+        self._cases = cases
+        self._must_launch = must_launch
+        self._scope = Scope()
+        self._shown: list[Group] = []
+        self._set_up, self._run_body = item.setup, item.runtest
+        self._replaced = {name: vars(item).get(name) for name in ("setup", "runtest")}
+
+    def take_over(self) -> None:
+        vars(self.item).update(setup=self.set_up, runtest=self._run_cases)
+
+    def hand_back(self) -> None:
+        for name, before in self._replaced.items():
+            vars(self.item).pop(name, None)
+            if before is not None:
+                setattr(self.item, name, before)
+
+    def set_up(self) -> None:
+        self._set_up()
+
+    def run_case(self) -> None:
+        from_fixtures = len(self._scope.groups)
+        self._run_body()
+        if error := internals.take_unittest_error(self.item):
+            raise error
+        # A fixture may join its own groups in its teardown. Nobody will join the body's.
+        if failure := next(_unseen_failures(self._scope.groups[from_fixtures:]), None):
+            raise failure
+        if self._must_launch and self._scope.is_empty() and self.item.stash[TEST_SCOPE].is_empty():
+            message = (
+                f"{self.item.name} is a driver test, so its body ran once, but it started no process. "
+                "To run the body in every rank, mark it @pytest.mark.mp(driver=False)."
+            )
+            self.item.warn(pytest.PytestWarning(message))
+
+    def context(self) -> Iterator[Context]:
+        """The ``mp_context`` fixture."""
+        scope = self._scope = Scope()
+        environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
+        yield Context(Launcher(self.options, scope, self.echo, environ))
+        scope.close()
+        if failure := next(_unseen_failures(scope.groups), None):
+            raise failure
+
+    def before_report(self, call: pytest.CallInfo[None]) -> None:
+        if call.when != "setup" or call.excinfo is not None:
+            for group in self._scope.groups[len(self._shown) :]:
+                self._shown.append(group)
+                suffix = f" of launch {len(self._shown)}" if len(self._scope.groups) > 1 else ""
+                self.show_output(group, suffix)
+
+    def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        if report.failed and call.when == "call" and len(self._cases) > 1:
+            report.sections.insert(0, ("Failing case", self.case_name()))
+        if report.failed:
+            # The test's own failure, such as an empty queue, may only follow from a rank's.
+            for failure in _unseen_failures(self._scope.groups):
+                text = f"{failure}\n\n{failure.__cause__ or ''}".rstrip()
+                report.sections.insert(0, ("Failure of a group that was not joined", text))
+
+    def show_output(self, group: Group, suffix: str = "") -> None:
+        if self.echo != "off":
+            return
+        for rank in group.ranks:
+            for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
+                self.item.add_report_section(f"rank {rank.history.rank}{suffix}", name, stream.excerpt())
+
+    def case_name(self) -> str:
+        return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
+
+    def _run_cases(self) -> None:
+        """The first failure ends the test. It is skipped only if every case is."""
+        skips = []
+        for index, self.options in enumerate(self._cases):  # noqa: B020
+            try:
+                if index:
+                    internals.start_over(self.item)
+                    self._shown.clear()
+                self.run_case()
+            except (pytest.skip.Exception, unittest.SkipTest) as skip:
+                skips.append(skip)
+        if len(skips) == len(self._cases):
+            raise skips[-1]
+
+
+def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
+    """Of the groups that were never joined, waited for or cancelled. It stops their other ranks."""
+    for group in groups:
+        group.supervisor.poll()
+        if not group.observed and group.failures():
+            group.settle()
+            if error := group.unobserved_error():
+                yield error

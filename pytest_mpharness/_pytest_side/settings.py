@@ -1,0 +1,95 @@
+"""The command line and the ini file."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from dataclasses import dataclass, replace
+from typing import Any
+
+import pytest
+
+from .._core.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
+from . import internals
+
+# option: (whether the command line has it too, help)
+_SETTINGS = {
+    "start_methods": (True, "start methods to run tests under: fork, spawn, forkserver or all"),
+    "nprocs": (True, "ranks in a group (default: 2)"),
+    "timeout": (True, "seconds from a launch to its last exit, or 0 for no limit (default: 300)"),
+    "grace_period": (True, "seconds that peers may go on after a failure (default: 0)"),
+    "kill_after": (False, "seconds from the soft stop to SIGKILL (default: 2)"),
+    "preload": (False, "whether the forkserver template imports test modules (default: true)"),
+}
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
+_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Settings:
+    defaults: Options
+    methods: tuple[str, ...]
+    methods_are_a_filter: bool  # they came from the command line, and so skip a marker's others
+
+    def header(self) -> str:
+        timeout = "none" if self.defaults.timeout is None else f"{self.defaults.timeout:g}s"
+        methods = ",".join(self.methods)
+        return f"mpharness: start_methods={methods}, nprocs={self.defaults.nprocs}, timeout={timeout}"
+
+
+def add_options(parser: pytest.Parser) -> None:
+    group = parser.getgroup("mpharness", "tests in many processes")
+    for name, (has_flag, text) in _SETTINGS.items():
+        parser.addini(f"mp_{name}", text, default=None)
+        if has_flag:
+            metavar = {"start_methods": "LIST", "nprocs": "N"}.get(name, "SECONDS")
+            group.addoption(_flag(name), dest=f"mp_{name}", metavar=metavar, help=text)
+
+
+def read_settings(config: pytest.Config) -> Settings:
+    values: dict[str, Any] = {}
+    ini_name = config.inipath.name if config.inipath else "ini setting"
+    try:
+        for name in _SETTINGS:
+            # An ini value is checked even where the command line hides it.
+            if (raw := internals.raw_ini(config, f"mp_{name}")) is not None:
+                values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
+            if (raw := config.getoption(f"mp_{name}", None)) is not None:
+                values[name] = _parse(name, raw, f"{_flag(name)}={raw}")
+    except (TypeError, ValueError) as error:
+        raise pytest.UsageError(str(error)) from None
+    methods = values.pop("start_methods", (Options.start_method,))
+    usable = next((method for method in methods if method in AVAILABLE_START_METHODS), Options.start_method)
+    defaults = replace(Options(), start_method=usable, **values)
+    return Settings(defaults, methods, config.getoption("mp_start_methods") is not None)
+
+
+def parse_methods(value: object, origin: str) -> tuple[str, ...]:
+    """A list of start methods, as forgiving of commas, case and repeats as it can be."""
+    methods: list[str] = []
+    for part in value if isinstance(value, list | tuple) else [value]:
+        words = re.findall(r"[^\s,]+", part) if isinstance(part, str) else [part]
+        for word in words:
+            is_all = isinstance(word, str) and word.lower() == "all"
+            methods += START_METHODS if is_all else [check_option("start_method", word, origin)]
+    if not methods:
+        raise ValueError(f"{origin}: name a start method: {', '.join(START_METHODS)} or all.")
+    return tuple(dict.fromkeys(methods))
+
+
+def _parse(name: str, raw: object, origin: str) -> object:
+    if name == "start_methods":
+        return parse_methods(raw, origin)
+    value = raw
+    if isinstance(raw, str) and name == "preload":
+        value = _TRUTH.get(raw.strip().lower(), raw)
+    elif isinstance(raw, str):
+        with contextlib.suppress(ValueError):
+            value = int(raw) if name == "nprocs" else float(raw)
+    if name == "timeout" and value == 0 and value is not False:
+        return None
+    return check_option(name, value, origin)
+
+
+def _flag(name: str) -> str:
+    return f"--mp-{name.replace('_', '-')}"

@@ -1,0 +1,1 @@
+"""What users launch with: small clients of the core. Nothing here imports pytest."""

@@ -1,0 +1,77 @@
+"""The value of ``mp_context``: a multiprocessing context that also launches groups."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterable, Mapping
+from multiprocessing.context import BaseContext
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any
+
+from .launcher import Launcher
+from .process_group import ProcessGroup
+from .start_times import StartTimes, compare_start_times
+from .tracking import tracked_process_class
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import Pool
+
+__tracebackhide__ = True
+
+
+class Context(BaseContext):
+    def __init__(self, launcher: Launcher) -> None:
+        self._launcher = launcher
+        self._name = launcher.defaults.start_method
+
+    def __repr__(self) -> str:
+        return f"<mp_context {self.start_method}, nprocs={self.nprocs}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Context, (self._launcher,)
+
+    @property
+    def start_method(self) -> str:
+        return self._name
+
+    @property
+    def nprocs(self) -> int:
+        return self._launcher.defaults.nprocs
+
+    @functools.cached_property
+    def Process(self) -> type[BaseProcess]:
+        launcher = self._launcher
+        return tracked_process_class(self._name, lambda: launcher.here().scope, launcher.defaults.kill_after)
+
+    def Pool(self, *args: Any, **kwargs: Any) -> Pool:
+        pool = super().Pool(*args, **kwargs)
+        if scope := self._launcher.here().scope:
+            scope.cleanups.append(pool.terminate)  # before its workers, which it would replace
+        return pool
+
+    def start_processes(
+        self,
+        fn: Callable[..., object],
+        args: Iterable[Any] = (),
+        nprocs: int | None = None,
+        join: bool = True,
+        daemon: bool = False,
+        start_method: str | None = None,
+        kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> ProcessGroup:
+        """Call ``fn(rank, *args, **kwargs)`` in each rank. With ``join``, wait, and raise on a failure."""
+        options.update(nprocs=nprocs, start_method=start_method)
+        return self._launcher.here().start(fn, args, kwargs, options, join=join, daemon=daemon)
+
+    def assert_dead(self, pids: int | Iterable[int], within: float = 5) -> None:
+        """Fail, naming them, if any of ``pids`` lives after ``within`` seconds. A zombie has ended."""
+        from .liveness import assert_dead  # psutil is slow to import
+
+        assert_dead(pids, within)
+
+    def compare_start_times(
+        self, fn: Callable[..., object], args: Iterable[Any] = (), nprocs: int | None = None, repeats: int = 1
+    ) -> StartTimes:
+        """Launch ``fn`` serially and in parallel, without preloading, and time both starts."""
+        return compare_start_times(self._launcher.here(), fn, args, nprocs, repeats)

@@ -1,0 +1,40 @@
+"""The package's own launch functions. They take the place of ``torch.multiprocessing``'s."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from .._core.options import Options
+from .context import Context
+from .launcher import Launcher
+from .process_group import ProcessGroup
+
+__tracebackhide__ = True
+
+_DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
+
+
+def start_processes(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    nprocs: int | None = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str | None = "spawn",
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ProcessGroup:
+    """Call ``fn(rank, *args, **kwargs)`` in each rank. With ``join``, wait, and raise on a failure.
+
+    Works with or without pytest. Markers, the command line and the ini file do not apply.
+    """
+    return get_context().start_processes(fn, args, nprocs, join, daemon, start_method, kwargs, **options)
+
+
+spawn = start_processes
+
+
+def get_context(method: str | None = None) -> Context:
+    """A multiprocessing context with the methods of ``mp_context``, and the defaults of this module."""
+    return Context(Launcher(_DEFAULTS.overridden({"start_method": method}, "get_context")))

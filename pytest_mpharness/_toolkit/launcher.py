@@ -1,0 +1,105 @@
+"""Launches functions, with the defaults and the owner of a test or of the package."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .._core import scopes
+from .._core.errors import CannotTravel
+from .._core.launching import Work, launch
+from .._core.modules import Modules
+from .._core.options import Options
+from .._core.output import Echo
+from .._core.templates import Preload
+from .._core.travel import Unsendable
+from .._core.verdicts import Rule
+from .function_job import FunctionJob
+from .process_group import ProcessGroup
+
+__tracebackhide__ = True
+
+_SOURCE = "start_processes"
+
+
+@dataclass(frozen=True)
+class Launcher:
+    defaults: Options
+    own_scope: scopes.Scope | None = None  # None: whichever test or fixture runs at the time
+    echo: Echo = "plain"
+    import_environ: Mapping[str, str] | None = None  # what a template's imports should see
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Launcher, (self.defaults.nested(),)
+
+    def here(self) -> Launcher:
+        """A forked rank inherits its test's launcher, but not that test's clean-up."""
+        inherited = self.own_scope is not None and self.own_scope.pid != os.getpid()
+        return Launcher(self.defaults.nested()) if inherited else self
+
+    @property
+    def scope(self) -> scopes.Scope | None:
+        return self.own_scope or (scopes.stack[-1] if scopes.stack else None)
+
+    def start(
+        self,
+        fn: Callable[..., object],
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any] | None,
+        given: Mapping[str, object],
+        *,
+        join: bool,
+        daemon: bool = False,
+    ) -> ProcessGroup:
+        options = self.defaults.overridden(given, _SOURCE)
+        rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
+        _check_target(fn, args)
+        work = self._work(fn, args, kwargs or {}, options)
+        group = launch(work, options, rules, self.echo, daemon)
+        if scope := self.scope:
+            scope.groups.append(group)
+        handle = ProcessGroup(group)
+        if join:
+            try:
+                handle.join()
+            finally:
+                if not group.supervisor.all_ended():  # interrupted, and nobody holds the group
+                    handle.cancel()
+                elif scope is None:
+                    group.close()
+        return handle
+
+    def _work(
+        self, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], options: Options
+    ) -> Work:
+        try:
+            job = FunctionJob.pack(fn, args, kwargs, options.start_method)
+        except Unsendable as error:
+            message = (
+                f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}.\n"
+                "Build it inside the function, or pass plain data to build it from."
+            )
+            raise CannotTravel(message, 0, None) from None
+        preload = None
+        if options.start_method == "forkserver" and options.preload and job.parcel.modules:
+            # A lambda travels without its module, but that module's imports are what a rank will use.
+            modules = Modules.locate([*job.parcel.modules.needed, getattr(fn, "__module__", None) or ""])
+            preload = Preload("functions", modules.versions(), modules.import_all, self.import_environ)
+        # Test modules import pytest, which is no user code and takes long.
+        warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
+        return Work(job, job.parcel, preload, warm)
+
+
+def _check_target(fn: object, args: object) -> None:
+    if not callable(fn):
+        raise TypeError(f"{_SOURCE}: {fn!r} is not callable. Pass the function itself, and do not call it.")
+    if any(is_lazy(fn) for is_lazy in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
+        raise TypeError(f"{_SOURCE}: {fn!r} is async, so its body would never run. Call it in asyncio.run().")
+    if inspect.isgeneratorfunction(fn):
+        raise TypeError(f"{_SOURCE}: {fn!r} is a generator, so its body would never run. Remove the yield.")
+    if isinstance(args, str | bytes) or not isinstance(args, Iterable):
+        raise TypeError(f"{_SOURCE}: args={args!r} is not a tuple. Did you mean args=({args!r},)?")

@@ -1,0 +1,162 @@
+"""The user's view of a group and of its processes."""
+
+from __future__ import annotations
+
+import math
+import signal
+from typing import Any
+
+from .._core import system
+from .._core.groups import Group, State
+from .._core.options import check_option
+from .._core.outcomes import Outcome
+from .._core.ranks import Rank
+from .._core.signals import parse_signal
+from .._core.wording import name_ranks
+
+__tracebackhide__ = True
+
+
+class RankProcess:
+    """One process of a group."""
+
+    def __init__(self, group: Group, rank: Rank) -> None:
+        self._supervisor = group.supervisor
+        self._rank = rank
+
+    def __repr__(self) -> str:
+        return f"<rank {self._rank.history.rank}, pid {self.pid}>"
+
+    @property
+    def pid(self) -> int | None:
+        """None only if the timeout passed before the process was created."""
+        return self._rank.history.pid
+
+    @property
+    def exitcode(self) -> int | None:
+        """None while it runs. Negative for a signal."""
+        self._supervisor.poll()
+        return self._rank.history.exit_code
+
+    @property
+    def stdout(self) -> str:
+        """All that it has written so far."""
+        return self._rank.stdout.text()
+
+    @property
+    def stderr(self) -> str:
+        """All that it has written so far."""
+        return self._rank.stderr.text()
+
+    def is_alive(self) -> bool:
+        self._supervisor.poll()
+        return self._rank.running
+
+    def join(self, timeout: float | None = None) -> None:
+        """Wait for this process alone, as ``multiprocessing.Process.join`` does. It judges nothing."""
+        self._supervisor.run_until(lambda: not self._rank.running, _until(timeout))
+
+    def send_signal(self, sig: int | str) -> None:
+        """Signal this process alone. Does nothing once it has ended."""
+        self._supervisor.signal(self._rank, parse_signal(sig))
+
+    def terminate(self) -> None:
+        self.send_signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self.send_signal(signal.SIGKILL)
+
+
+class ProcessGroup:
+    """The ranks of one launch. ``start_processes`` returns it."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._outcomes: dict[Rank, Outcome] = {}
+        self.processes = [RankProcess(group, rank) for rank in group.ranks]
+
+    def __repr__(self) -> str:
+        return f"<ProcessGroup {self.id} of {name_ranks(range(len(self.processes)))}>"
+
+    def __getitem__(self, rank: int) -> RankProcess:
+        return self.processes[rank]
+
+    def __enter__(self) -> ProcessGroup:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """Stop what still runs, and raise a failure that the block did not see."""
+        if kind is not None:
+            self._group.close("cancel")
+            return
+        self._group.close()
+        if error := self._group.unobserved_error():
+            raise error
+
+    @property
+    def id(self) -> str:
+        return self._group.id
+
+    @property
+    def state(self) -> State:
+        return self._group.state()
+
+    @property
+    def outcomes(self) -> list[Any]:
+        """An Outcome for each rank that has ended, and None for each that still runs."""
+        self._group.supervisor.poll()
+        for rank in self._group.ranks:
+            if not rank.running and rank not in self._outcomes:
+                self._outcomes[rank] = rank.history.outcome()
+        return [self._outcomes.get(rank) for rank in self._group.ranks]
+
+    @property
+    def results(self) -> list[Any]:
+        """What each rank's function returned, and None where it has not."""
+        self._group.supervisor.poll()
+        return [history.value for history in self._group.histories]
+
+    @property
+    def start_seconds(self) -> float:
+        """From the launch until the last rank had loaded its target. Waits for that."""
+        group = self._group
+        group.supervisor.run_until(group.all_loaded)
+        last = max(history.loaded_at or history.ended_at or 0 for history in group.histories)
+        return last - group.launched_at
+
+    def pids(self) -> list[int]:
+        return [process.pid for process in self.processes if process.pid is not None]
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        """True once all ranks have ended as expected. False, with nothing stopped, after ``timeout``.
+
+        On a failure it gives the peers ``grace_period`` seconds, stops them, and raises.
+        """
+        if grace_period is not None:
+            check_option("grace_period", grace_period, f"join(grace_period={grace_period!r})")
+        if not self._settle(timeout, grace_period):
+            return False
+        if error := self._group.error() or self._group.cancellation():
+            raise error
+        return True
+
+    def wait(self, timeout: float | None = None) -> list[Outcome]:
+        """Like ``join``, but returns the outcomes and does not raise for a failure."""
+        if not self._settle(timeout, None):
+            running = name_ranks(rank.history.rank for rank in self._group.ranks if rank.running)
+            raise TimeoutError(f"{running} still ran after {timeout:g} s")
+        return self.outcomes
+
+    def cancel(self) -> None:
+        """Stop what still runs, and close the group."""
+        self._group.observed = True
+        self._group.close("cancel")
+
+    def _settle(self, timeout: float | None, grace_period: float | None) -> bool:
+        settled = self._group.settle(_until(timeout), grace_period)
+        self._group.observed |= settled
+        return settled
+
+
+def _until(timeout: float | None) -> float:
+    return math.inf if timeout is None else system.now() + timeout
