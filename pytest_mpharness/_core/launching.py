@@ -24,7 +24,7 @@ from .verdicts import Rule
 __tracebackhide__ = True
 
 _ADVICE: dict[int | None, str] = {
-    errno.EMFILE: ". A rank takes six descriptors: raise `ulimit -n`, or launch fewer ranks",
+    errno.EMFILE: ". A rank takes seven descriptors: raise `ulimit -n`, or launch fewer ranks",
     errno.EAGAIN: ". Raise `ulimit -u`, or launch fewer ranks",
 }
 

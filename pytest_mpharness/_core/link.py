@@ -97,8 +97,7 @@ class Link:
         if self.report is not None or self.interrupted:
             self.gave_way()
         elif isinstance(error, SystemExit):
-            code = _exit_code(error)
-            self._report("exited", code, at=at, success=may_exit and code == 0)
+            self._report("exited", _exit_code(error), at=at, success=may_exit and error.code in (0, None))
         else:
             code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1  # as Python itself ends
             self._report("raised", code, at=at, error=RemoteError.capture(error))

@@ -1,4 +1,4 @@
-"""Creates a rank's process, by fork or by spawn, as the leader of a process group with a lifeline."""
+"""Creates a rank's process, by fork or by spawn, as the leader of a process group."""
 
 from __future__ import annotations
 
@@ -47,9 +47,8 @@ Starter = Callable[[Ends], Process]
 class Child:
     """A process whose parent is this one."""
 
-    def __init__(self, pid: int, lifeline: FileIO) -> None:
+    def __init__(self, pid: int) -> None:
         self.pid = pid
-        system.arm_lifeline(lifeline.fileno(), pid)
         sentinel = system.exit_sentinel(pid)
         self.sentinel = sentinel and descriptors.adopt(sentinel)
 
@@ -81,7 +80,7 @@ def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
         # Both sides set the group, so that it exists whichever runs first.
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.setpgid(pid, pid)
-        return Child(pid, ends.lifeline)
+        return Child(pid)
 
 
 def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
@@ -103,7 +102,7 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
             **own_group,
         )
     popen.returncode = 0  # Child does the waiting: Popen would take a lost status for success
-    return Child(popen.pid, ends.lifeline)
+    return Child(popen.pid)
 
 
 @contextlib.contextmanager

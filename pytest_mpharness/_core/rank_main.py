@@ -21,7 +21,9 @@ def run_spawned() -> NoReturn:
     fds = [int(fd) for fd in sys.argv[2:]]
     for fd in fds:
         os.set_inheritable(fd, False)
-    report = _live(Ends.from_fds(fds), None, from_template=False)
+    ends = Ends.from_fds(fds)
+    report = _live(ends, None, from_template=False)
+    ends.channel.detach()  # it should close when the process does, and not when Python collects it
     if report.exit_code >= 0:
         sys.exit(report.exit_code)  # a whole finalisation, in which native code can still crash
     _leave(report)
@@ -36,8 +38,7 @@ def run_forked(ends: Ends, job: Job | None = None) -> NoReturn:
 def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     interpreter.redirect_streams(ends)
     link = descriptors.private(lambda: Link(ends))
-    # It stays open for good, in forked descendants too: the kernel's watch ends with the last copy.
-    lifeline = os.dup(ends.lifeline.fileno())
+    lifeline = os.dup(ends.lifeline.fileno())  # open for good: no object closes it at finalisation
     ends.lifeline.close()
 
     # The launcher sends this once the lifeline is armed. If it dies sooner, the channel ends.

@@ -35,7 +35,7 @@ class Rank:
         # The next step of the stop routine, and its time.
         self.step: Callable[[Rank], None] | None = None
         self.due = math.inf
-        self._lifeline: FileIO | None = None
+        self._lifeline: tuple[FileIO, ...] = ()
         self._dump = b""
 
     @property
@@ -50,8 +50,7 @@ class Rank:
             ours, channel = descriptors.socket_pair()
             theirs.append(channel)
             self.channel = Channel(ours)
-            lifeline, self._lifeline = descriptors.pipe()
-            theirs.append(lifeline)
+            self._lifeline = lifeline, _ = descriptors.pipe()
             self.stacks, stacks = descriptors.pipe()
             theirs.append(stacks)
             for end in (self.stacks, stacks):
@@ -60,6 +59,7 @@ class Rank:
             theirs.append(stderr := self.stderr.open())
             self.process = process = starter(Ends(channel, lifeline, stacks, stdout, stderr))
             self.history.pid = process.pid
+            system.arm_lifeline(self._lifeline, process.pid)
         finally:
             descriptors.close(*theirs)
 
@@ -127,13 +127,13 @@ class Rank:
 
     def has_leftovers(self) -> bool:
         pid = self.history.pid
-        return self._lifeline is not None and pid is not None and system.has_leftovers(pid)
+        return bool(self._lifeline) and pid is not None and system.has_leftovers(pid)
 
     def release(self) -> None:
         """Of a rank that has ended: kill what is left of its process group, and give up its files."""
-        if self._lifeline is not None and self.history.pid is not None:
+        if self._lifeline and self.history.pid is not None:
             system.kill_leftovers(self.history.pid)
-        descriptors.close(self._lifeline)
-        self._lifeline = None
+        descriptors.close(*self._lifeline)
+        self._lifeline = ()
         self.stdout.release()
         self.stderr.release()

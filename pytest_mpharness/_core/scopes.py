@@ -15,13 +15,14 @@ class Scope:
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self.cleanups: list[Callable[[], object]] = []  # for processes that are not ranks
+        self.launches = 0  # with those that were refused
         self.pid = os.getpid()
 
-    def is_empty(self) -> bool:
-        return not (self.groups or self.cleanups)
+    def is_unused(self) -> bool:
+        return not (self.launches or self.groups or self.cleanups)
 
     def close(self) -> None:
-        if self.is_empty() or self.pid != os.getpid():
+        if self.is_unused() or self.pid != os.getpid():
             return
         # Newest first, and all of them even if one raises.
         with contextlib.ExitStack() as closers:

@@ -10,6 +10,7 @@ import os
 import signal
 import tempfile
 import time
+from collections.abc import Iterable
 from io import FileIO
 
 # One clock for all processes, and one that the libraries which freeze time for tests leave alone.
@@ -34,16 +35,19 @@ def exit_sentinel(pid: int) -> FileIO | None:
         return None
 
 
-def arm_lifeline(read_end: int, pid: int) -> None:
-    """Have the kernel kill the process group of ``pid`` when the pipe's last writer closes.
+def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
+    """Have the kernel kill the process group of ``pid`` when the launcher lets go of the pipe.
 
     Unlike PR_SET_PDEATHSIG this follows the launcher's process and not its thread, reaches
     grandchildren, and works where the launcher is not the parent. Unlike a thread it needs no GIL.
+    The kernel signals through the end that is still open. Once the rank has ended the launcher holds
+    the only copies, and they close in no fixed order, so both are armed.
     """
-    if hasattr(fcntl, "F_SETSIG"):
-        fcntl.fcntl(read_end, fcntl.F_SETOWN, -pid)
-        fcntl.fcntl(read_end, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(read_end, fcntl.F_SETFL, os.O_ASYNC)
+    for end in pipe if hasattr(fcntl, "F_SETSIG") else ():
+        with contextlib.suppress(ProcessLookupError):
+            fcntl.fcntl(end, fcntl.F_SETOWN, -pid)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def watch_lifeline(read_end: int) -> None:
@@ -70,7 +74,8 @@ def has_leftovers(pid: int) -> bool:
 
 
 def kill_leftovers(pid: int) -> None:
-    if has_leftovers(pid):
+    """Do what an armed lifeline does when it closes, though with no guard against reuse in the kernel."""
+    if not hasattr(fcntl, "F_SETSIG") and has_leftovers(pid):
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(pid, signal.SIGKILL)
 

@@ -54,7 +54,7 @@ class Run:
         # A fixture may join its own groups in its teardown. Nobody will join the body's.
         if failure := next(_unseen_failures(self._scope.groups[from_fixtures:]), None):
             raise failure
-        if self._must_launch and self._scope.is_empty() and self.item.stash[TEST_SCOPE].is_empty():
+        if self._must_launch and self._scope.is_unused() and self.item.stash[TEST_SCOPE].is_unused():
             message = (
                 f"{self.item.name} is a driver test, so its body ran once, but it started no process. "
                 "To run the body in every rank, mark it @pytest.mark.mp(driver=False)."

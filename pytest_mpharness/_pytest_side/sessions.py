@@ -118,6 +118,7 @@ class _Collector:
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
         self._files: dict[Path, dict[tuple[str, ...], pytest.Item]] = {}
+        self._folders: dict[Path, object] = {}
         self._found: list[pytest.Item] = []
         self._errors: list[str] = []
         with _inside(self._folder), _showing_no_warnings():
@@ -136,6 +137,11 @@ class _Collector:
                 raise ImportError(f"the rank cannot collect {path.name}:\n{self._errors[0]}")
             self._files[path] = {_names(item): item for item in self._found}
         return self._files[path]
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_collect_directory(self, path: Path) -> Generator[None, object, object]:
+        """pytest ties a conftest's fixtures to the first node of its folder, so there is no second."""
+        return self._folders.setdefault(path, (yield))
 
     def pytest_itemcollected(self, item: pytest.Item) -> None:
         self._found.append(item)  # before any plugin can deselect it

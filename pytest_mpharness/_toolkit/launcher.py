@@ -55,12 +55,14 @@ class Launcher:
         join: bool,
         daemon: bool = False,
     ) -> ProcessGroup:
+        if scope := self.scope:
+            scope.launches += 1
         options = self.defaults.overridden(given, _SOURCE)
         rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
         _check_target(fn, args)
         work = self._work(fn, args, kwargs or {}, options)
         group = launch(work, options, rules, self.echo, daemon)
-        if scope := self.scope:
+        if scope is not None:
             scope.groups.append(group)
         handle = ProcessGroup(group)
         if join:
