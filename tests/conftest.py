@@ -1,0 +1,102 @@
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+import uuid
+from multiprocessing.connection import wait
+from pathlib import Path
+
+import psutil
+import pytest
+from support import METHODS, PATIENCE, tagged_processes
+
+import pytest_mpharness as mph
+
+HEADER = """\
+import atexit, os, signal, subprocess, sys, threading, unittest
+import pytest
+import pytest_mpharness as mph
+from support import *
+"""
+
+
+class Project:
+    """A user's project, run by a pytest of its own, which must leave no process behind."""
+
+    def __init__(self, pytester, tag):
+        self.pytester = pytester
+        self.path = pytester.path
+        self.tag = tag
+
+    def write(self, source, name="test_it.py"):
+        file = self.path / name
+        file.parent.mkdir(parents=True, exist_ok=True)
+        header = HEADER if name.endswith(".py") else ""
+        file.write_text(header + textwrap.dedent(source), encoding="utf-8")
+
+    def run(self, source=None, *args):
+        if source is not None:
+            self.write(source)
+        result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * PATIENCE)
+        assert "INTERNALERROR" not in result.stdout.str()
+        self.assert_nothing_is_left()
+        return result
+
+    def run_all(self, source, *args):
+        return self.run(source, "--mp-start-methods=all", *args)
+
+    def python(self, source):
+        self.write(source, "script.py")
+        result = self.pytester.run(sys.executable, "script.py", timeout=PATIENCE)
+        self.assert_nothing_is_left()
+        return result
+
+    @contextlib.contextmanager
+    def running(self, *args, announcements):
+        """Python with these arguments, once its ranks have called ``announce`` so often."""
+        os.mkfifo(self.path / "announcements")
+        fifo = os.open(self.path / "announcements", os.O_RDWR)
+        with open(self.path / "output", "wb") as output:
+            process = subprocess.Popen(
+                [sys.executable, *args],
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=output,
+                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
+            )
+        try:
+            for _ in range(announcements):
+                assert wait([fifo], PATIENCE), self.read("output")
+                os.read(fifo, 1)
+            yield process
+        finally:
+            os.close(fifo)
+            process.kill()
+            process.wait()
+
+    def read(self, name):
+        return (self.path / name).read_text()
+
+    def assert_nothing_is_left(self):
+        mph.get_context().assert_dead([p.pid for p in tagged_processes(self.tag)], within=20)
+
+
+@pytest.fixture
+def project(pytester, monkeypatch):
+    tag = uuid.uuid4().hex
+    monkeypatch.setenv("MPH_TEST_TAG", tag)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    monkeypatch.setenv("COLUMNS", "200")
+    for name in ("CI", "BUILD_NUMBER", "PYTEST_XDIST_WORKER"):
+        monkeypatch.delenv(name, raising=False)
+    yield Project(pytester, tag)
+    for process in tagged_processes(tag):
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+@pytest.fixture(params=METHODS)
+def method(request):
+    return request.param

@@ -1,0 +1,81 @@
+"""What tests and their ranks share."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+from multiprocessing.connection import wait
+
+import psutil
+
+METHODS = ["fork", "spawn", "forkserver"]
+PATIENCE = 60  # seconds: only a failing test waits this long
+
+
+def in_controller():
+    return multiprocessing.parent_process() is None
+
+
+def block(*_):
+    threading.Event().wait()
+
+
+def announce_and_block(rank, ready):
+    ready.release()
+    block()
+
+
+def await_ranks(ready, count=1):
+    for _ in range(count):
+        assert ready.acquire(timeout=PATIENCE)
+
+
+def await_death_unseen(pid):
+    """Wait without giving the supervisor a turn."""
+    if not hasattr(os, "pidfd_open"):
+        import pytest
+
+        pytest.skip("this Python has no pidfd_open")
+    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as sentinel:
+        assert wait([sentinel], PATIENCE)
+
+
+def announce():
+    """Tell ``Project.running`` that this process has got here."""
+    with open("announcements", "wb", buffering=0) as fifo:
+        fifo.write(b"!")
+
+
+def note(text):
+    with open("notes", "a") as notes:
+        notes.write(f"{text}\n")
+
+
+def die_of(number):
+    os.kill(os.getpid(), number)
+    block()
+
+
+def hold_the_gil():
+    """Spins in C, where no Python signal handler runs."""
+    sum(range(10**15))
+
+
+def ignore_stops():
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def kinds(group):
+    return [outcome.kind for outcome in group.outcomes]
+
+
+def tagged_processes(tag):
+    found = []
+    for process in psutil.process_iter():
+        try:
+            if process.environ().get("MPH_TEST_TAG") == tag:
+                found.append(process)
+        except psutil.Error:
+            continue
+    return found

@@ -1,0 +1,195 @@
+"""The stop routine, the timeout, and expectations that involve them."""
+
+import os
+import signal
+import sys
+import threading
+
+import pytest
+from support import (
+    PATIENCE,
+    announce_and_block,
+    await_death_unseen,
+    await_ranks,
+    block,
+    hold_the_gil,
+    ignore_stops,
+    kinds,
+)
+
+import pytest_mpharness as mph
+
+
+def test_a_peer_that_ends_within_the_grace_period_is_left_alone(mp_context, caplog):
+    go = mp_context.Semaphore(0)
+    group = mp_context.start_processes(lambda rank: go.acquire() if rank else sys.exit(1), join=False)
+    group[0].join()
+    go.release()
+    with pytest.raises(mph.ProcessExitedException):
+        group.join(grace_period=PATIENCE)
+    assert (kinds(group), caplog.records) == (["exited", "returned"], [])
+
+
+def test_a_peer_that_outlasts_the_grace_period_is_stopped_and_logged(mp_context, caplog):
+    group = mp_context.start_processes(lambda r: block() if r else 1 / 0, join=False, grace_period=0.05)
+    group.wait()
+    assert [(r.name, r.levelname, r.getMessage()) for r in caplog.records] == [
+        ("pytest_mpharness", "WARNING", f"Terminating process {group[1].pid} via signal SIGTERM")
+    ]
+    assert (group.outcomes[1].kind, group.outcomes[1].signal_name) == ("stopped", "SIGTERM")
+
+
+def stop_one(mp_context, work, **options):
+    ready = mp_context.Semaphore(0)
+    options.setdefault("kill_after", PATIENCE)
+    group = mp_context.start_processes(work, (ready,), nprocs=1, join=False, **options)
+    await_ranks(ready)
+    group.cancel()
+    return group
+
+
+@pytest.mark.parametrize("stop_signal", ["SIGTERM", "SIGINT", "SIGHUP"])
+def test_a_stopped_rank_unwinds(mp_context, stop_signal):
+    def work(rank, ready):
+        try:
+            announce_and_block(rank, ready)
+        finally:
+            print(isinstance(sys.exc_info()[1], KeyboardInterrupt))
+
+    group = stop_one(mp_context, work, stop_signal=stop_signal)
+    assert (kinds(group), group.outcomes[0].signal_name) == (["stopped"], stop_signal)
+    assert group[0].stdout == f"{stop_signal == 'SIGINT'}\n"
+
+
+def test_a_ranks_own_handler_gets_the_stop_signal_once(mp_context):
+    def work(rank, ready):
+        signal.signal(signal.SIGTERM, lambda *_: (print("handled"), sys.exit(143)))
+        announce_and_block(rank, ready)
+
+    group = stop_one(mp_context, work)
+    assert (kinds(group), group[0].exitcode, group[0].stdout) == (["stopped"], 143, "handled\n")
+
+
+def test_a_rank_that_cannot_run_python_gets_the_stop_signal(mp_context):
+    def work(rank, ready):
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals() - {signal.SIGTERM})
+        ready.release()
+        hold_the_gil()
+
+    group = stop_one(mp_context, work)
+    assert (kinds(group), group[0].exitcode) == (["stopped"], -signal.SIGTERM)
+
+
+def stubborn(rank, ready):
+    ignore_stops()
+    announce_and_block(rank, ready)
+
+
+def test_a_rank_that_ignores_the_stop_is_killed(mp_context):
+    group = stop_one(mp_context, stubborn, kill_after=0.05)
+    assert (kinds(group), group[0].exitcode) == (["stopped"], -signal.SIGKILL)
+
+
+@pytest.mark.parametrize("when", ["at once", "in the body"])
+def test_the_stop_signal_from_anyone_else_kills(mp_context, when):
+    ready = mp_context.Semaphore(0)
+    before = signal.signal(signal.SIGTERM, lambda *_: None)  # a forked rank must not keep it
+    try:
+        group = mp_context.start_processes(announce_and_block, (ready,), nprocs=1, join=False)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if when == "in the body":
+        await_ranks(ready)
+    os.kill(group[0].pid, signal.SIGTERM)
+    with pytest.raises(mph.ProcessExitedException, match=r"^process 0 terminated with signal SIGTERM$"):
+        group.join()
+    assert kinds(group) == ["killed"]
+
+
+def test_a_failed_rank_that_cannot_exit_does_not_hang_its_group(mp_context):
+    def work(rank):
+        threading.Thread(target=block).start()
+        raise ValueError("boom")
+
+    with pytest.raises(mph.ProcessRaisedException, match=r"ValueError: boom$"):
+        mp_context.start_processes(work, nprocs=1, kill_after=0.05, timeout=None)
+
+
+def test_a_timeout_shows_each_ranks_stack(mp_context):
+    with pytest.raises(mph.ProcessTimeoutException) as caught:
+        mp_context.start_processes(lambda r: hold_the_gil() if r else block(), timeout=5, kill_after=0.05)
+    text = str(caught.value)
+    assert isinstance(caught.value, TimeoutError)
+    assert "ranks 0-1 of 2 did not end within the timeout of 5 s" in text
+    assert "in block" in text
+    assert "in hold_the_gil" in text
+    assert "pytest_mpharness" not in text
+    assert "_pytest" not in text
+    assert [outcome.kind for outcome in caught.value.outcomes] == ["timed_out"] * 2
+
+
+def test_a_timeout_before_any_rank_starts(mp_context):
+    with pytest.raises(mph.ProcessTimeoutException, match="while loading"):
+        mp_context.start_processes(block, timeout=1e-9)
+
+
+def test_overrunning_while_nobody_looks_is_a_timeout(mp_context):
+    mp_context.start_processes(abs, preload=False)  # a warm template
+    overrun = lambda rank: threading.Event().wait(1)  # noqa: E731
+    group = mp_context.start_processes(overrun, nprocs=1, join=False, timeout=1, preload=False)
+    for pid in group.pids():
+        await_death_unseen(pid)
+    assert [outcome.kind for outcome in group.wait()] == ["timed_out"]
+
+
+def test_an_expected_death_lets_the_peers_go_on(mp_context):
+    go = mp_context.Semaphore(0)
+    expect = {0: mph.Killed("SIGKILL"), 1: mph.Raises(ArithmeticError, match="zero")}
+    work = lambda rank: 1 / 0 if rank == 1 else go.acquire()  # noqa: E731
+    group = mp_context.start_processes(work, nprocs=3, join=False, expect=expect)
+    group[0].kill()
+    group[0].join()
+    group[1].join()
+    assert group.join(timeout=0) is False
+    go.release()
+    assert group.join()
+    assert kinds(group) == ["killed", "raised", "returned"]
+
+
+def test_a_miss_says_both_sides(mp_context):
+    with pytest.raises(
+        mph.ExpectationFailed, match=r"^rank 0: expected to be killed by SIGABRT, but it returned"
+    ):
+        mp_context.start_processes(abs, nprocs=1, expect=mph.Killed(6))
+
+
+def test_an_expectation_on_stderr(mp_context):
+    mp_context.start_processes(lambda rank: sys.exit("bad flag"), expect=mph.Exits(1, stderr="^bad"))
+    with pytest.raises(mph.ExpectationFailed, match=r"(?s)stderr matching 'usage'.*bad flag"):
+        mp_context.start_processes(lambda rank: sys.exit("bad flag"), expect=mph.Exits(1, stderr="usage"))
+
+
+def test_the_harnesss_stop_is_no_expected_kill(mp_context):
+    group = mp_context.start_processes(block, join=False, expect=mph.Killed("SIGTERM"))
+    with pytest.raises(mph.ExpectationFailed, match="but it was stopped by the harness"), group:
+        pass
+
+
+def test_a_server_is_stopped_when_the_others_have_ended(mp_context, caplog):
+    expect = {0: mph.Stopped(graceful=True)}
+    group = mp_context.start_processes(lambda r: r or block(), expect=expect, kill_after=PATIENCE)
+    assert (kinds(group), group.state, caplog.records) == (["stopped", "returned"], "succeeded", [])
+
+
+def test_a_server_must_not_end_by_itself(mp_context):
+    with pytest.raises(mph.ExpectationFailed, match="expected to run until stopped, but it returned"):
+        mp_context.start_processes(lambda rank: rank and block(), expect={0: mph.Stopped()})
+
+
+def test_a_graceful_server_must_not_need_sigkill(mp_context):
+    ready = mp_context.Semaphore(0)
+    options = {"expect": mph.Stopped(graceful=True), "kill_after": 0.05}
+    group = mp_context.start_processes(stubborn, (ready,), nprocs=1, join=False, **options)
+    await_ranks(ready)
+    with pytest.raises(mph.ExpectationFailed, match=r"expected to stop gracefully, but .* needed SIGKILL"):
+        group.join()
