@@ -1,0 +1,47 @@
+"""Driver tests: the body runs once, and launches groups."""
+
+import os
+import threading
+
+import pytest
+
+import pytest_mpharness as mph
+
+
+def test_a_lock_keeps_a_counter_whole(mp_context):
+    counter = mp_context.Value("i", 0)
+
+    def count(rank):
+        for _ in range(1000):
+            with counter.get_lock():
+                counter.value += 1
+
+    mp_context.start_processes(count, nprocs=4)
+    assert counter.value == 4000
+
+
+def test_results_come_back_by_rank(mp_context):
+    assert mp_context.start_processes(lambda rank, base: base**rank, args=(3,), nprocs=3).results == [1, 3, 9]
+
+
+def test_a_crash_stops_the_peers(mp_context):
+    def work(rank):
+        os.abort() if rank == 1 else threading.Event().wait()
+
+    with pytest.raises(
+        mph.ProcessExitedException, match="process 1 terminated with signal SIGABRT"
+    ) as caught:
+        mp_context.start_processes(work)
+    assert [outcome.kind for outcome in caught.value.outcomes] == ["stopped", "killed"]
+
+
+def test_the_others_finish_when_one_is_killed(mp_context):
+    go = mp_context.Semaphore(0)
+    group = mp_context.start_processes(
+        lambda rank: go.acquire(), join=False, expect={0: mph.Killed("SIGKILL")}
+    )
+    group[0].kill()
+    mp_context.assert_dead([group[0].pid])
+    go.release()
+    assert group.join()
+    assert group.results == [None, True]
