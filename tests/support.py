@@ -1,6 +1,5 @@
 """What tests and their ranks share."""
 
-import contextlib
 import multiprocessing
 import os
 import signal
@@ -8,6 +7,8 @@ import threading
 from multiprocessing.connection import wait
 
 import psutil
+
+from pytest_mpharness._core.system import exit_sentinel
 
 METHODS = ["fork", "spawn", "forkserver"]
 PATIENCE = 60  # seconds: only a failing test waits this long
@@ -33,12 +34,11 @@ def await_ranks(ready, count=1):
 
 def await_death_unseen(pid):
     """Wait without giving the supervisor a turn."""
-    if not hasattr(os, "pidfd_open"):
-        import pytest
-
-        pytest.skip("this Python has no pidfd_open")
-    with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid)) as sentinel:
-        assert wait([sentinel], PATIENCE)
+    if sentinel := exit_sentinel(pid):
+        with sentinel:
+            assert wait([sentinel], PATIENCE)
+    else:
+        assert not psutil.pid_exists(pid)
 
 
 def announce():

@@ -1,20 +1,24 @@
 """Ranks die with their launcher, and with nothing less."""
 
+import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.connection import wait
 
 import psutil
 import pytest
 from support import PATIENCE, tagged_processes
 
 import pytest_mpharness as mph
+from pytest_mpharness._core.system import exit_sentinel
 
 # Takes away what only Linux has, in every process of the run.
 PORTABLE = """
 import fcntl, os, signal
-for module, name in [(os, "pidfd_open"), (os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN")]:
+for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN")]:
     vars(module).pop(name, None)
+os.pidfd_open = lambda pid: os.close(-1)  # an OSError, as from an old kernel
 """
 
 
@@ -66,7 +70,7 @@ def test_the_portable_supervisor(project, portable):
     result = project.run_all("""
         @pytest.mark.mp
         def test_pass():
-            assert not hasattr(os, "pidfd_open")
+            assert not hasattr(signal, "SIGRTMIN")
 
         @pytest.mark.mp
         def test_crash(mp_rank):
@@ -77,6 +81,14 @@ def test_the_portable_supervisor(project, portable):
     """)
     result.assert_outcomes(passed=6, failed=3)
     result.stdout.fnmatch_lines(["rank 1 of 2 failed first; rank 0 was stopped"] * 3)
+
+
+def test_a_python_without_pidfd_open_still_has_exit_sentinels(monkeypatch):
+    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat, exit_sentinel(cat.pid) as sentinel:
+        assert not wait([sentinel], 0)
+        cat.stdin.close()
+        assert wait([sentinel], PATIENCE)
 
 
 def test_a_forked_bystander_does_not_keep_ranks_alive(project, method):

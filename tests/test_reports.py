@@ -19,7 +19,7 @@ TOTALS = """
 
 @pytest.mark.parametrize("args", [[], ["-n1"]], ids=["plain", "xdist"])
 def test_a_failure_reads_like_pytests_own(project, method, args):
-    result = project.run(TOTALS, f"--mp-start-methods={method}", *args)
+    result = project.run(TOTALS, f"--mp-start-methods={method}", "-Wignore::DeprecationWarning", *args)
     result.assert_outcomes(failed=1)
     result.stdout.fnmatch_lines(
         [

@@ -35,12 +35,14 @@ TEXT = FORM.format("'fork,spawn'", "'3'", "'0'", "'.5'", "'no'")
     [
         ("pytest.ini", f"[pytest]\n{INI}"),
         ("tox.ini", f"[pytest]\n{INI}"),
+        ("pytest.ini", f"[pytest]\n{TYPED}"),
+        ("pytest.ini", f"[pytest]\n{TEXT}"),
         ("pyproject.toml", f"[tool.pytest.ini_options]\n{TYPED}"),
         ("pyproject.toml", f"[tool.pytest.ini_options]\n{TEXT}"),
         pytest.param("pyproject.toml", f"[tool.pytest]\n{TYPED}", marks=pytest_9),
         pytest.param("pyproject.toml", f"[tool.pytest]\n{TEXT}", marks=pytest_9),
     ],
-    ids=["ini", "tox", "toml", "toml-text", "native", "native-text"],
+    ids=["ini", "tox", "ini-list", "ini-quoted", "toml", "toml-text", "native", "native-text"],
 )
 def test_every_file_format(pytester, name, content):
     (pytester.path / name).write_text(content)
@@ -69,6 +71,11 @@ def test_every_file_format(pytester, name, content):
 def test_a_wrong_setting_is_a_usage_error(pytester, args, says):
     with pytest.raises(pytest.UsageError, match=says):
         settings(pytester, *args)
+
+
+def test_an_empty_ini_value_is_the_default(pytester):
+    pytester.makeini("[pytest]\nmp_nprocs = 5")
+    assert settings(pytester, "-o", "mp_nprocs=").defaults.nprocs == 2
 
 
 def test_the_header(project):

@@ -8,6 +8,7 @@ import fcntl
 import functools
 import os
 import signal
+import sys
 import tempfile
 import time
 from collections.abc import Iterable
@@ -30,9 +31,22 @@ TICK = 0.005
 def exit_sentinel(pid: int) -> FileIO | None:
     """A file that becomes readable when the process ends, where the system has one."""
     try:
-        return FileIO(os.pidfd_open(pid))
-    except (AttributeError, OSError):
+        return FileIO(getattr(os, "pidfd_open", _pidfd_open)(pid))
+    except (ImportError, OSError):
         return None
+
+
+def _pidfd_open(pid: int) -> int:
+    """For Pythons that were built against an old kernel, as conda's are."""
+    import ctypes
+
+    # The call has this number on both, and has had since Linux 5.3.
+    if sys.platform != "linux" or os.uname().machine not in ("x86_64", "aarch64"):
+        raise OSError("no pidfd_open")
+    fd: int = ctypes.CDLL(None).syscall(ctypes.c_long(434), ctypes.c_long(pid), ctypes.c_long(0))
+    if fd < 0:
+        raise OSError("pidfd_open failed")
+    return fd
 
 
 def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:

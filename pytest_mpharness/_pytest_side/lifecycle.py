@@ -41,10 +41,12 @@ class Lifecycle:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         scope = item.stash[TEST_SCOPE] = scopes.Scope()
         scopes.stack.append(scope)
-        if isinstance(item, pytest.Function) and RANK not in item.config.stash and _uses_the_harness(item):
-            # Planning may fail or skip, and must come after the skip marks have had their say.
-            vars(item)["setup"] = functools.partial(_plan_and_set_up, item, vars(item).get("setup"))
-        return (yield)
+        if not (isinstance(item, pytest.Function) and RANK not in item.config.stash and _uses_us(item)):
+            return (yield)
+        # Planning may fail or skip, and must come after the skip marks have had their say.
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setitem(vars(item), "setup", functools.partial(_plan_and_set_up, item, patch))
+            return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
@@ -102,14 +104,12 @@ def run_of(item: pytest.Function) -> Run:
     return item.stash[RUN]
 
 
-def _uses_the_harness(item: pytest.Function) -> bool:
+def _uses_us(item: pytest.Function) -> bool:
     return item.get_closest_marker("mp") is not None or not _OUR_FIXTURES.isdisjoint(item.fixturenames)
 
 
-def _plan_and_set_up(item: pytest.Function, replaced: object) -> None:
-    del vars(item)["setup"]
-    if replaced is not None:
-        vars(item)["setup"] = replaced
+def _plan_and_set_up(item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
+    patch.undo()
     try:
         run = item.stash[RUN] = _plan(item)
     except (TypeError, ValueError) as error:

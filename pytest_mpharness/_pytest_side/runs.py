@@ -32,16 +32,14 @@ class Run:
         self._scope = Scope()
         self._shown: list[Group] = []
         self._set_up, self._run_body = item.setup, item.runtest
-        self._replaced = {name: vars(item).get(name) for name in ("setup", "runtest")}
+        self._patch = pytest.MonkeyPatch()
 
     def take_over(self) -> None:
-        vars(self.item).update(setup=self.set_up, runtest=self._run_cases)
+        self._patch.setitem(vars(self.item), "setup", self.set_up)
+        self._patch.setitem(vars(self.item), "runtest", self._run_cases)
 
     def hand_back(self) -> None:
-        for name, before in self._replaced.items():
-            vars(self.item).pop(name, None)
-            if before is not None:
-                setattr(self.item, name, before)
+        self._patch.undo()
 
     def set_up(self) -> None:
         self._set_up()

@@ -52,7 +52,7 @@ def read_settings(config: pytest.Config) -> Settings:
     try:
         for name in _SETTINGS:
             # An ini value is checked even where the command line hides it.
-            if (raw := internals.raw_ini(config, f"mp_{name}")) is not None:
+            if (raw := internals.raw_ini(config, f"mp_{name}")) not in (None, ""):
                 values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
                 values[name] = _parse(name, raw, f"{_flag(name)}={raw}")
@@ -65,10 +65,10 @@ def read_settings(config: pytest.Config) -> Settings:
 
 
 def parse_methods(value: object, origin: str) -> tuple[str, ...]:
-    """A list of start methods, as forgiving of commas, case and repeats as it can be."""
+    """A list of start methods, in any case, with any commas, and with the quotes that TOML would have."""
     methods: list[str] = []
     for part in value if isinstance(value, list | tuple) else [value]:
-        words = re.findall(r"[^\s,]+", part) if isinstance(part, str) else [part]
+        words = re.findall(r"""[^\s,"'[\]]+""", part) if isinstance(part, str) else [part]
         for word in words:
             is_all = isinstance(word, str) and word.lower() == "all"
             methods += START_METHODS if is_all else [check_option("start_method", word, origin)]
@@ -81,11 +81,10 @@ def _parse(name: str, raw: object, origin: str) -> object:
     if name == "start_methods":
         return parse_methods(raw, origin)
     value = raw
-    if isinstance(raw, str) and name == "preload":
-        value = _TRUTH.get(raw.strip().lower(), raw)
-    elif isinstance(raw, str):
-        with contextlib.suppress(ValueError):
-            value = int(raw) if name == "nprocs" else float(raw)
+    if isinstance(raw, str):
+        text = raw.strip().strip("\"'").lower()
+        with contextlib.suppress(KeyError, ValueError):
+            value = _TRUTH[text] if name == "preload" else int(text) if name == "nprocs" else float(text)
     if name == "timeout" and value == 0 and value is not False:
         return None
     return check_option(name, value, origin)
