@@ -18,6 +18,7 @@ from support import (
 )
 
 import pytest_mpharness as mph
+from pytest_mpharness._core.system import STOP_REQUEST
 
 
 def test_a_peer_that_ends_within_the_grace_period_is_left_alone(mp_context, caplog):
@@ -78,6 +79,27 @@ def test_a_rank_that_cannot_run_python_gets_the_stop_signal(mp_context):
 
     group = stop_one(mp_context, work)
     assert (kinds(group), group[0].exitcode) == (["stopped"], -signal.SIGTERM)
+
+
+def test_a_request_that_the_rank_missed_is_repeated(mp_context):
+    def work(rank, ready):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_REQUEST])
+        ready.release()
+        try:
+            signal.sigwait([STOP_REQUEST])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_REQUEST])
+            block()
+        finally:
+            print("unwound")
+
+    assert stop_one(mp_context, work)[0].stdout == "unwound\n"
+
+
+def test_the_tests_own_signal_counts_though_the_stop_follows_at_once(mp_context):
+    with mp_context.start_processes(block, nprocs=1, join=False, expect=mph.Killed("SIGTERM")) as group:
+        assert group.start_seconds > 0
+        group[0].terminate()
+    assert kinds(group) == ["killed"]
 
 
 def stubborn(rank, ready):

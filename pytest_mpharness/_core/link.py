@@ -43,6 +43,7 @@ class Link:
         self._stop_signal = int(signal.SIGTERM)
         self._send_lock = threading.Lock()
         self._sender: int | None = None
+        self._stop_seen = False
         self._stop_unanswered = False
         self._stop_due = False
         self._interruptible = False
@@ -122,7 +123,9 @@ class Link:
 
     def _on_stop_request(self, *_: object) -> None:
         """The stop signal itself keeps its default effect, so that one from anyone else kills."""
-        self._stop_unanswered = True
+        if self._stop_seen:
+            return
+        self._stop_seen = self._stop_unanswered = True
         if self._sender is None:  # else the answer would land inside another message
             self._answer_stop_request()
 

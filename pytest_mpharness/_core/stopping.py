@@ -20,6 +20,8 @@ from .ranks import Rank
 _STACK_PATIENCE = 1.0  # for a dump to begin
 _STACK_QUIET = 0.05  # a dump has no end mark, but faulthandler writes it without a pause
 _ANSWER_PATIENCE = 1.0
+# Python runs no handler for a signal that comes just before a blocking call, until another one comes.
+_REPEAT = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,26 +45,39 @@ class StopRoutine:
             rank.due = system.now() + _STACK_QUIET
 
     def answer_arrived(self, rank: Rank) -> None:
-        if rank.stop_answer is not None and rank.history.signalled_at is None:
-            rank.due = min(rank.due, system.now())
+        if rank.history.stop_reason is not None and rank.history.signalled_at is None:
+            rank.due = system.now()
 
     def kill(self, rank: Rank) -> None:
         _send(rank, signal.SIGKILL)
         _schedule(rank, None, float("inf"))
 
     def _request(self, rank: Rank) -> None:
-        soften = partial(self._soft_signal, kill_at=system.now() + self.kill_after)
-        if rank.channel is None or self.stop_signal == signal.SIGKILL:
-            soften(rank)
-        else:
-            rank.signal(system.STOP_REQUEST)
-            _schedule(rank, soften, system.now() + min(_ANSWER_PATIENCE, self.kill_after / 2))
+        now = system.now()
+        patience = 0 if self.stop_signal == signal.SIGKILL else min(_ANSWER_PATIENCE, self.kill_after / 2)
+        self._await_answer(rank, give_up_at=now + patience, kill_at=now + self.kill_after)
 
-    def _soft_signal(self, rank: Rank, kill_at: float) -> None:
-        answer, rank.stop_answer = rank.stop_answer, None
+    def _await_answer(self, rank: Rank, give_up_at: float, kill_at: float) -> None:
+        answer, now = rank.stop_answer, system.now()
+        if answer is None and now < give_up_at:
+            _ask(rank)
+            again = partial(self._await_answer, give_up_at=give_up_at, kill_at=kill_at)
+            _schedule(rank, again, min(now + _REPEAT, give_up_at))
+            return
         if answer is None or answer.wants_signal:
             _send(rank, self.stop_signal)
+        _schedule(rank, partial(self._nudge, kill_at=kill_at), min(now + _REPEAT, kill_at))
+
+    def _nudge(self, rank: Rank, kill_at: float) -> None:
+        """The rank's own handler can miss its moment in the same way."""
+        if rank.stop_answer is not None and rank.stop_answer.wants_signal:
+            _ask(rank)
         _schedule(rank, self.kill, kill_at)
+
+
+def _ask(rank: Rank) -> None:
+    if rank.channel is not None:  # else it is dying, or has replaced itself with another program
+        rank.signal(system.STOP_REQUEST)
 
 
 def _send(rank: Rank, number: int) -> None:

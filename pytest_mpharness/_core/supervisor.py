@@ -148,12 +148,14 @@ class Supervisor:
 
     def _read(self, rank: Rank, file: object) -> None:
         if file is rank.channel and rank.channel is not None:
+            answer = rank.stop_answer
             if not rank.read_messages():
                 self._forget(rank.channel)
                 rank.channel, rank.hung_up_at = None, system.now()
             if rank.history.fault:
                 self._routine.kill(rank)
-            self._routine.answer_arrived(rank)
+            elif rank.stop_answer is not answer:
+                self._routine.answer_arrived(rank)
         elif file is rank.stacks and rank.stacks is not None:
             if not rank.read_stacks():
                 self._forget(rank.stacks)
