@@ -129,6 +129,18 @@ def test_a_script_with_no_main_guard(project, method):
     assert (result.ret, result.outlines, result.errlines) == (0, ["main ran", "hello"], ["oh"])
 
 
+def test_a_scripts_class_goes_through_a_queue(project, method):
+    result = project.python(f"""
+        class Result:
+            pass
+
+        queue = mph.get_context("{method}").SimpleQueue()
+        mph.spawn(lambda rank: queue.put(Result()), start_method="{method}")
+        print(type(queue.get()) is Result)
+    """)
+    assert result.outlines == ["True"]
+
+
 def test_groups_live_as_long_as_the_fixture_or_test_that_launched_them(project):
     project.run("""
         @pytest.fixture(scope="module")

@@ -4,7 +4,7 @@
 def test_wider_scopes_run_once_in_the_controller(project):
     project.run_all("""
         @pytest.fixture(scope="session")
-        def server(pytestconfig):
+        def cache(pytestconfig):  # the name of one of pytest's own
             note("up")
             yield {"pid": os.getpid()}
             note("down")
@@ -14,21 +14,21 @@ def test_wider_scopes_run_once_in_the_controller(project):
             return threading.Lock()
 
         @pytest.fixture
-        def client(server):
-            return server["pid"], os.getpid()
+        def client(cache):
+            return cache["pid"], os.getpid()
 
         @pytest.fixture(scope="session")
         def own(mp_rank):
             return os.getpid()
 
-        def test_before(server): pass
+        def test_before(cache): pass
 
         @pytest.mark.mp
         def test_a(client, own):
             assert client[0] != client[1] == own == os.getpid()
 
-        def test_after(server):
-            assert server == {"pid": os.getpid()}
+        def test_after(cache):
+            assert cache == {"pid": os.getpid()}
     """).assert_outcomes(passed=5)
     assert project.read("notes").split() == ["up", "down"]
 
@@ -66,6 +66,26 @@ def test_a_fixtures_error_is_an_error_that_names_its_rank(project):
     """)
     result.assert_outcomes(passed=3, errors=6)
     result.stdout.fnmatch_lines(["ERROR * - rank 1: AssertionError: early", "ERROR * - rank 1: *: late"])
+
+
+def test_a_teardown_error_leaves_no_peer_waiting(project):
+    result = project.run("""
+        @pytest.fixture
+        def late(mp_rank):
+            yield
+            assert mp_rank == 0
+
+        @pytest.mark.mp(timeout=None)
+        def test_a(late, mp_rank):
+            mp_rank or block()
+    """)
+    result.assert_outcomes(failed=1, errors=1)
+    result.stdout.fnmatch_lines(["rank 0: stopped before the body's end, since a peer's teardown failed"])
+
+
+def test_a_missing_fixture(project):
+    result = project.run("@pytest.mark.mp(nprocs=1)\ndef test_a(nosuch): pass")
+    result.stdout.fnmatch_lines(["ERROR * - rank 0: fixture 'nosuch' not found"])
 
 
 def test_failed_and_stopped_ranks_tear_down(project):
@@ -113,4 +133,5 @@ def test_setup_only_runs_no_body(project):
         def test_a(own): note("body")
     """
     assert project.run_all(source, "--setup-only").ret == 0
+    assert project.run_all(source, "--setup-plan").ret == 0
     assert project.read("notes").splitlines() == ["set up"] * 3

@@ -65,6 +65,32 @@ def test_the_first_failure_leads_though_nobody_was_looking(mp_context, order, fi
     assert caught.value.error_index == first
 
 
+def test_a_failure_leads_a_later_crash_though_its_rank_lingers(mp_context):
+    turn = mp_context.Semaphore(0)
+
+    def work(rank):
+        if rank == 1:
+            turn.acquire()
+            os._exit(3)
+        threading.Thread(target=lambda: (threading.main_thread().join(), turn.release(), block())).start()
+        raise ValueError
+
+    group = mp_context.start_processes(work, join=False, kill_after=0.05)
+    await_death_unseen(group.pids()[1])
+    with pytest.raises(mph.ProcessRaisedException):
+        group.join()
+
+
+def test_mocks_of_os_do_not_reach_the_harness(mp_context, monkeypatch):
+    def work(rank):
+        os.getpid = lambda: 4242
+        block() if rank else 1 / 0
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "kill", lambda *args: None)
+        assert [o.kind for o in mp_context.start_processes(work, join=False).wait()] == ["raised", "stopped"]
+
+
 def test_cancel(mp_context):
     group = mp_context.start_processes(block, join=False)
     group.cancel()

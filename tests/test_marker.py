@@ -238,3 +238,43 @@ def test_test_modules_travel_under_every_import_mode(project, mode):
     """
     project.write(source, "code/deep/test_it.py")
     project.run_all(None, f"--import-mode={mode}").assert_outcomes(passed=6)
+
+
+def test_a_testcases_set_up_and_tear_down_neither_hide_nor_stand_in_for_its_body(project):
+    result = project.run_all("""
+        @pytest.mark.mp(nprocs=1)
+        class TestBoth(unittest.TestCase):
+            def tearDown(self): raise ValueError("second")
+            def test_both_show(self): assert False, "first"
+
+            @pytest.mark.mp(expect=mph.Raises(ValueError))
+            def test_missed(self): pass
+
+        @pytest.mark.mp(nprocs=1, expect=mph.Raises(ValueError))
+        class TestEarly(unittest.TestCase):
+            def setUp(self): raise ValueError
+            def test_missed(self): pass
+
+        @pytest.mark.mp(expect={0: mph.Raises(ValueError), 1: mph.Stopped()})
+        class TestGood(unittest.TestCase):
+            def test_met(self): block() if os.environ["MP_RANK"] == "1" else int("x")
+
+        @pytest.mark.mp(nprocs=1, expect=mph.Killed(6))
+        class TestLate(unittest.TestCase):
+            def tearDown(self): os.abort()
+            def test_missed(self): pass
+    """)
+    result.assert_outcomes(passed=1, failed=4, errors=1)
+    result.stdout.fnmatch_lines_random(["FAILED *both_show - *first*", "ERROR *both_show - *second"])
+
+
+def test_xfail_covers_no_wrong_marker_and_no_met_expectation(project):
+    project.run("""
+        pytestmark = pytest.mark.xfail(strict=True)
+
+        @pytest.mark.mp(nproc=2)
+        def test_typo(): pass
+
+        @pytest.mark.mp(expect=mph.Raises(ValueError))
+        def test_passes_unexpectedly(): raise ValueError
+    """).assert_outcomes(errors=1, failed=1)

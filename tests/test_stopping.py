@@ -215,3 +215,26 @@ def test_a_graceful_server_must_not_need_sigkill(mp_context):
     await_ranks(ready)
     with pytest.raises(mph.ExpectationFailed, match=r"expected to stop gracefully, but .* needed SIGKILL"):
         group.join()
+
+
+def test_a_server_that_fails_at_once_is_not_stopped_first(mp_context):
+    with pytest.raises(mph.ExpectationFailed, match="but it raised ZeroDivisionError"):
+        mp_context.start_processes(lambda rank: 1 / 0, nprocs=1, expect=mph.Stopped())
+
+
+def test_a_server_must_not_raise_as_it_is_stopped(mp_context):
+    def serve(rank, ready):
+        try:
+            announce_and_block(rank, ready)
+        finally:
+            raise OSError("flush")
+
+    ready = mp_context.Semaphore(0)
+    group = mp_context.start_processes(serve, (ready,), nprocs=1, join=False, expect=mph.Stopped())
+    await_ranks(ready)
+    with pytest.raises(mph.ExpectationFailed, match="but it raised OSError: flush as it was stopped"):
+        group.join()
+
+
+def test_a_stop_signal_that_does_not_kill(mp_context):
+    assert kinds(stop_one(mp_context, announce_and_block, stop_signal="SIGWINCH")) == ["stopped"]

@@ -55,6 +55,14 @@ def test_modules_share_a_template_and_its_conftest(project):
     assert len(set(project.read("notes").split())) == 1
 
 
+def test_a_template_keeps_the_conftests_of_later_folders(project):
+    for name in ("unit", "system"):
+        project.write(f"@pytest.fixture(autouse=True)\ndef auto(): note('{name}')", f"{name}/conftest.py")
+        project.write("@pytest.mark.mp(nprocs=1)\ndef test_a(): pass", f"{name}/test_{name}.py")
+    project.run(None, "unit", "system").assert_outcomes(passed=2)
+    assert project.read("notes").split() == ["unit", "system"]
+
+
 def test_one_tests_environment_does_not_reach_anothers_imports(project):
     project.run("""
         AT_IMPORT = os.environ.get("FLAVOUR")

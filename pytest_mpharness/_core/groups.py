@@ -29,6 +29,7 @@ State = Literal["running", "succeeded", "failed", "cancelled"]
 logger = logging.getLogger("pytest_mpharness")
 
 _WITHDRAWAL_GRACE = 1.0
+_RUN_IN = 0.25  # a server that fails on its first line must not be stopped just before it
 
 
 class Group:
@@ -65,7 +66,7 @@ class Group:
 
     def is_decided(self) -> bool:
         """Whether there is nothing more to wait for before the ranks that remain are stopped."""
-        return self._only_servers_run() or self._is_failing() or any(map(_withdrew, self.ranks))
+        return self._only_servers_run() or self._is_failing() or any(map(_frees_peers, self.ranks))
 
     def settle(self, until: float = math.inf, grace_period: float | None = None) -> bool:
         """Supervise to the end. False, with nothing stopped, if ``until`` comes before the decision."""
@@ -74,12 +75,13 @@ class Group:
             return False
         grace = self.options.grace_period if grace_period is None else grace_period
         reason: StopReason = "finished"
-        if any(map(_withdrew, self.ranks)):
-            reason = "withdrawal"
+        if any(map(_frees_peers, self.ranks)):
             # The second is for the peers' own code, so a slow start must not use it up.
             run_until(lambda: self._is_failing() or self.all_loaded())
             limit = system.now() + max(grace, _WITHDRAWAL_GRACE)
-            run_until(lambda: self._is_failing() or self._only_servers_run(), limit)
+            if not run_until(lambda: self._is_failing() or self._only_servers_run(), limit):
+                reason = "withdrawal"
+        self._run_in_servers()
         if self._is_failing():
             reason = "failure"
             run_until(self._only_servers_run, system.now() + grace)
@@ -91,6 +93,7 @@ class Group:
         try:
             if reason == "close":
                 self.supervisor.run_until(lambda: self._is_failing() or self._servers_started())
+                self._run_in_servers()
             self._stop("failure" if self._is_failing() else reason)
         finally:
             self.supervisor.close()  # at once, if Ctrl-C cut the routine short
@@ -146,6 +149,10 @@ class Group:
         self.supervisor.run_until(stop_and_see)
         self.keeps_alive = None
 
+    def _run_in_servers(self) -> None:
+        if started := [r.history.entered_at for r in self.ranks if r.running and self._is_server(r)]:
+            self.supervisor.run_until(self._is_failing, max(started) + _RUN_IN)
+
     def _verdict(self, rank: Rank) -> Failure | None:
         if rank in self._verdicts:
             return self._verdicts[rank]
@@ -181,8 +188,8 @@ def _is_starting(rank: Rank) -> bool:
     return rank.running and rank.history.stage in ("load", "setup")
 
 
-def _withdrew(rank: Rank) -> bool:
-    return rank.history.report is not None and rank.history.report.kind == "withdrew"
+def _frees_peers(rank: Rank) -> bool:
+    return rank.history.report is not None and rank.history.report.frees_peers
 
 
 def _is_cleaning_up(rank: Rank) -> bool:

@@ -118,8 +118,8 @@ def _time_out_the_rest(group: Group, stacks: str = "") -> None:
 
 def _track(group: Group) -> None:
     global _exit_handler_pid
-    if _exit_handler_pid != os.getpid():  # a forked rank starts with no exit handlers
-        _exit_handler_pid = os.getpid()
+    if _exit_handler_pid != system.getpid():  # a forked rank starts with no exit handlers
+        _exit_handler_pid = system.getpid()
         atexit.register(_close_all)
     for other in list(_open_groups):
         if other.is_spent():

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
-import os
 import signal
 import sys
 import threading
 from collections.abc import Iterator
-from typing import Any, Protocol
+from typing import Protocol
 
 from . import system
 from .channel import Channel
@@ -39,7 +38,6 @@ class Link:
         self.interrupted = False
         self.channel = Channel(ends.channel)
         self._stacks = ends.stacks
-        self._pid = os.getpid()
         self._stop_signal = int(signal.SIGTERM)
         self._send_lock = threading.Lock()
         self._sender: int | None = None
@@ -72,7 +70,7 @@ class Link:
         self.send(Entered(stage, system.now()))
 
     def send(self, message: object) -> None:
-        if os.getpid() != self._pid:
+        if self._stacks.closed:
             return  # a child of the user's os.fork() has returned into the harness
         self._sender, before = threading.get_ident(), self._sender
         try:
@@ -83,33 +81,49 @@ class Link:
         if self._stop_unanswered and threading.current_thread() is threading.main_thread():
             self._answer_stop_request()
 
-    def returned(self, value: bytes | None = None) -> None:
-        self._report("returned", 0, success=True, value=value)
+    def returned(self, value: bytes | None = None, *, frees_peers: bool = False) -> None:
+        self._report(Report("returned", self.stage, system.now(), 0, True, value, frees_peers=frees_peers))
 
     def withdrew(self) -> None:
-        self._report("withdrew", 0, success=True)
+        self._report(Report("withdrew", self.stage, system.now(), 0, True, frees_peers=True))
 
-    def gave_way(self) -> None:
-        self._report("interrupted", -self._stop_signal)
+    def gave_way(self, error: BaseException | None = None) -> None:
+        """The stop has unwound the target, and ``error`` is what came out of it."""
+        remote = None if error is None or _is_the_stop(error) else RemoteError.capture(error)
+        self._send_report(Report("interrupted", self.stage, system.now(), -self._stop_signal, error=remote))
 
-    def failed(self, error: BaseException, *, at: float | None = None, may_exit: bool = False) -> None:
+    def failed(
+        self,
+        error: BaseException,
+        *,
+        at: float | None = None,
+        stage: Stage | None = None,
+        may_exit: bool = False,
+    ) -> None:
         """The target raised. With ``may_exit``, ``sys.exit(0)`` is a success."""
-        at = at or system.now()
-        if self.report is not None or self.interrupted:
-            self.gave_way()
-        elif isinstance(error, SystemExit):
-            self._report("exited", _exit_code(error), at=at, success=may_exit and error.code in (0, None))
-        else:
-            code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1  # as Python itself ends
-            self._report("raised", code, at=at, error=RemoteError.capture(error))
-
-    def _report(self, kind: Any, exit_code: int, *, at: float | None = None, **facts: Any) -> None:
+        at, stage = at or system.now(), stage or self.stage
         if self.report is not None:
             return
-        if self.interrupted:  # whatever the target then made of it
-            kind, exit_code, facts = "interrupted", -self._stop_signal, {}
-        self.report = Report(kind, self.stage, at or system.now(), exit_code, **facts)
-        self.send(self.report)
+        if self.interrupted:
+            self.gave_way(error)
+        elif isinstance(error, SystemExit):
+            self._report(Report("exited", stage, at, _exit_code(error), may_exit and error.code in (0, None)))
+        else:
+            code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1  # as Python itself ends
+            self._report(Report("raised", stage, at, code, error=RemoteError.capture(error)))
+
+    def _report(self, report: Report) -> None:
+        if self.interrupted:  # and the target has swallowed that
+            self.gave_way()
+        else:
+            self._send_report(report)
+
+    def _send_report(self, report: Report) -> None:
+        if self.report is None:
+            self.report = report
+            self.send(report)
+            if not report.success and not self._stacks.closed:
+                self._stacks.write(b"\n")  # takes this failure's place in line with the peers' crashes
 
     @contextlib.contextmanager
     def interruptible(self) -> Iterator[None]:
@@ -143,6 +157,12 @@ class Link:
             self._interruptible = False
             self.interrupted = True
             raise KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted
+
+
+def _is_the_stop(error: BaseException) -> bool:
+    if inner := getattr(error, "exceptions", None):  # task groups wrap it
+        return all(map(_is_the_stop, inner))
+    return isinstance(error, SystemExit | KeyboardInterrupt)
 
 
 def _exit_code(error: SystemExit) -> int:

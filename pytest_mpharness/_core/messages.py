@@ -39,7 +39,7 @@ class Entered:
 class Report:
     """How the rank's target ended, and the exit code that should follow. A rank sends at most one.
 
-    "withdrew" is a skip: no failure, but the peers should not wait for this rank.
+    "withdrew" is a skip, which excuses the rank from its expectation.
     "interrupted" means that the rank gave way to the controller's stop.
     """
 
@@ -50,6 +50,7 @@ class Report:
     success: bool = False
     value: bytes | None = None
     error: RemoteError | None = None
+    frees_peers: bool = False  # no failure, but the peers may be waiting for this rank in vain
 
 
 @dataclass(frozen=True)

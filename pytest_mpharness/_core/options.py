@@ -20,6 +20,7 @@ START_METHODS = ("fork", "spawn", "forkserver")
 AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
+_AGES = 1e12  # seconds: as good as any more, and safe to add to a clock
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ def _seconds(value: object) -> float:
         raise TypeError("give a number of seconds.")
     if not value >= 0:  # also catches NaN
         raise ValueError("give a number of seconds that is not negative.")
-    return value
+    return min(value, _AGES)
 
 
 def _timeout(value: object) -> float | None:

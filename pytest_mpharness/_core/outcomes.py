@@ -34,7 +34,7 @@ class Outcome:
     """Negative for a signal."""
     signal_name: str | None = None
     duration: float = 0
-    """Seconds from the rank's start to its end."""
+    """Seconds from the rank's start until its target ended, or else until its death was seen."""
 
 
 @dataclass
@@ -45,6 +45,7 @@ class History:
     started_at: float
     pid: int | None = None
     stage: Stage = "load"
+    entered_at: float = 0  # that stage
     loaded_at: float | None = None
     report: Report | None = None
     value: Any = None
@@ -55,6 +56,7 @@ class History:
     signals: set[int] = field(default_factory=set)  # those that the harness sent
     fault: str | None = None  # why the harness lost track of it
     stacks: str = ""
+    trouble_at: float | None = None  # the first sign of its failure or death
     exit_code: int | None = None
     ended_at: float | None = None
 
@@ -83,7 +85,9 @@ class History:
 
     @property
     def error(self) -> RemoteError | None:
-        return self.report.error if self.report and self._reported_failure() else None
+        """What it raised: by itself, or as the stop unwound it."""
+        report = self.report
+        return report.error if report and (self._reported_failure() or report.kind == "interrupted") else None
 
     @property
     def kept_its_word(self) -> bool:
@@ -96,7 +100,7 @@ class History:
             return self.report.at
         if self.stop_reason == "timeout" and self.stopped_at is not None:
             return self.stopped_at
-        return self.started_at if self.ended_at is None else self.ended_at
+        return self.trouble_at or self.ended_at or self.started_at
 
     @property
     def failed_in(self) -> Stage:
@@ -112,6 +116,7 @@ class History:
     def outcome(self) -> Outcome:
         assert self.ended_at is not None
         code = self.report.exit_code if self.report and self._hung_after_exit() else self.exit_code
+        end = self.report.at if self.report and self.kept_its_word else self.ended_at
         return Outcome(
             rank=self.rank,
             pid=self.pid,
@@ -121,7 +126,7 @@ class History:
             traceback=self.error.traceback if self.error else self.stacks or None,
             exit_code=code,
             signal_name=signal_name(-code) if code is not None and code < 0 else None,
-            duration=max(0, self.ended_at - self.started_at),
+            duration=max(0, end - self.started_at),
         )
 
     def _reported_failure(self) -> bool:
@@ -148,4 +153,4 @@ class History:
             return self.report.kind == "interrupted" or self._reported_after_signal()
         if code < 0:
             return -code in self.signals
-        return self.signalled_at is not None and self.report is None
+        return self.report.kind == "interrupted" if self.report else self.signalled_at is not None

@@ -77,7 +77,7 @@ class Rank:
     def signal(self, number: int) -> None:
         if self.running and self.process is not None:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(self.process.pid, number)
+                system.kill(self.process.pid, number)
 
     def read_messages(self) -> bool:
         """False once no more can come."""
@@ -95,7 +95,7 @@ class Rank:
     def _take(self, message: object) -> None:
         history = self.history
         if isinstance(message, Entered):
-            history.stage = message.stage
+            history.stage, history.entered_at = message.stage, message.at
             history.loaded_at = history.loaded_at or message.at
         elif isinstance(message, Report):
             history.report = replace(message, value=None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from os import getpid  # before any test can mock it
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -16,13 +17,17 @@ class Scope:
         self.groups: list[Group] = []
         self.cleanups: list[Callable[[], object]] = []  # for processes that are not ranks
         self.launches = 0  # with those that were refused
-        self.pid = os.getpid()
+        self._pid = getpid()
+
+    def is_inherited(self) -> bool:
+        """Whether this is a forked child's copy."""
+        return self._pid != getpid()
 
     def is_unused(self) -> bool:
         return not (self.launches or self.groups or self.cleanups)
 
     def close(self) -> None:
-        if self.is_unused() or self.pid != os.getpid():
+        if self.is_unused() or self.is_inherited():
             return
         # Newest first, and all of them even if one raises.
         with contextlib.ExitStack() as closers:

@@ -34,7 +34,7 @@ class Supervisor:
         self.deadline = deadline
         self._routine = routine
         self._echo = echo
-        self._pid = os.getpid()
+        self._pid = system.getpid()
         self._running: list[Rank] = []
         # Any thread may wait. One of them blocks in select, and the others on the condition.
         self._condition = threading.Condition()
@@ -74,7 +74,7 @@ class Supervisor:
 
     def run_until(self, done: Callable[[], bool], until: float = math.inf) -> bool:
         """Supervise until ``done()``, which sees a settled state. False if the time ``until`` comes first."""
-        if os.getpid() != self._pid:
+        if system.getpid() != self._pid:
             raise RuntimeError("only the process that launched a group can wait for it or signal it")
         with self._condition:
             while True:
@@ -127,7 +127,11 @@ class Supervisor:
         if self._running:
             assert self._selector is not None
             events = self._selector.select(0)
-            unreported = [rank for rank in self._running if rank.history.report is None]
+            troubled = [
+                key.data
+                for key, _ in events
+                if key.data and key.fileobj is key.data.stacks and key.data.history.trouble_at is None
+            ]
             dying = []
             for key, _ in events:
                 if key.data is None:
@@ -137,7 +141,8 @@ class Supervisor:
                 else:
                     self._read(key.data, key.fileobj)
             dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
-            self._bury(dying, unreported)
+            self._bury(dying)
+            _date_trouble(troubled)
             self._run_due_steps()
             for rank in self._running if self._echo != "off" else ():
                 rank.stdout.echo()
@@ -162,8 +167,7 @@ class Supervisor:
                 rank.stacks = None
             self._routine.stacks_arrived(rank)
 
-    def _bury(self, dying: list[Rank], unreported: list[Rank]) -> None:
-        """``dying`` is in the order of death where the system keeps it, as epoll does."""
+    def _bury(self, dying: list[Rank]) -> None:
         dead: list[tuple[Rank, int | None]] = []
         for rank in dying:
             assert rank.process is not None
@@ -187,7 +191,6 @@ class Supervisor:
             rank.end(code, system.now())
             if not rank.has_leftovers():
                 rank.release()
-        _date_silent_deaths([rank for rank, _ in dead], unreported)
 
     def _run_due_steps(self) -> None:
         now = system.now()
@@ -244,16 +247,14 @@ class Supervisor:
         descriptors.close(file)
 
 
-def _date_silent_deaths(dead: list[Rank], unreported: list[Rank]) -> None:
-    """Date crashes before the failures that were reported in the same step by ranks that outlived them.
+def _date_trouble(troubled: list[Rank]) -> None:
+    """Date the crashes among failures that came while nobody looked. Only a report carries its time.
 
-    A report carries its time and a crash does not. Yet the crash is what makes peers raise.
+    A rank's stacks pipe is silent until it fails or dies, and epoll lists files in the order in which
+    they became ready.
     """
-    fresh = {rank: rank.history.report.at for rank in unreported if rank.history.report}
-    moment = min([system.now(), *(at for rank, at in fresh.items() if rank not in dead)])
-    for rank in reversed(dead):
+    moment = system.now()
+    for rank in reversed(troubled):
         report = rank.history.report
-        if report is None:
-            moment = rank.history.ended_at = math.nextafter(moment, 0)
-        else:
-            moment = min(moment, fresh.get(rank, moment))
+        moment = math.nextafter(moment if report is None or report.success else min(moment, report.at), 0)
+        rank.history.trouble_at = moment

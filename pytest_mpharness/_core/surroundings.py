@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing import resource_tracker
 
+from . import system
 from .link import Job
 from .messages import Begin
 from .options import Options
@@ -69,7 +70,7 @@ class Surroundings:
             authkey=bytes(launcher.authkey),
             daemon=daemon,
             stop_signal=int(stop_signal),
-            parent=(launcher.name, os.getpid()),
+            parent=(launcher.name, system.getpid()),
             job=None if job is None else pickle.dumps(job, pickle.HIGHEST_PROTOCOL),
             with_tracker=tracker is not None,
         )

@@ -7,6 +7,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import posix
 import signal
 import sys
 import tempfile
@@ -16,6 +17,9 @@ from io import FileIO
 
 # One clock for all processes, and one that the libraries which freeze time for tests leave alone.
 now = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
+
+# Tests of locks and pid files like to mock these in `os`.
+getpid, kill = posix.getpid, posix.kill
 
 # The controller's two requests to a rank. They leave every signal in common use to the user.
 if hasattr(signal, "SIGRTMIN"):
@@ -72,7 +76,7 @@ def watch_lifeline(read_end: int) -> None:
     def watch() -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
         os.read(read_end, 1)
-        os.killpg(os.getpid(), signal.SIGKILL)  # a rank leads its own group
+        os.killpg(getpid(), signal.SIGKILL)  # a rank leads its own group
 
     # Not a threading.Thread, which the user's code would see and a template would count as unsafe.
     _thread.start_new_thread(watch, ())
@@ -96,7 +100,7 @@ def kill_leftovers(pid: int) -> None:
 
 def _exists(target: int) -> bool:
     try:
-        os.kill(target, 0)
+        kill(target, 0)
     except ProcessLookupError:
         return False
     except PermissionError:

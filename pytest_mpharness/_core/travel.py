@@ -67,7 +67,10 @@ class Parcel:
         self.modules.install()
         unpickler = pickle.Unpickler(io.BytesIO(self.data))
         values: Mapping[str, Any] = unpickler.load()
-        _originals.update(unpickler.load())
+        classes, of_main = unpickler.load()
+        _originals.update(classes)
+        # The script does not run again, but what came from it must pickle by name, as for a queue.
+        vars(sys.modules["__main__"]).update(of_main)
         return values
 
 
@@ -111,11 +114,12 @@ class _OutboundPickler(_Pickler):
         self.fds: list[int] = []
         self.modules: set[str] = set()
         self._classes: list[tuple[type, int]] = []
+        self._of_main: dict[str, object] = {}
 
     def pack(self, value: object) -> bytes:
         with self._spawning():
             self.dump(value)
-            return super().pack(list(self._classes))
+            return super().pack((list(self._classes), dict(self._of_main)))
 
     def duplicate_for_child(self, fd: int) -> int:
         self.fds.append(fd)
@@ -133,8 +137,11 @@ class _OutboundPickler(_Pickler):
             self.modules.add(obj.__name__)
         elif issubclass(kind, type | FunctionType) and reduced is NotImplemented:
             self.modules.add(obj.__module__)
-        elif issubclass(kind, type):
-            self._classes.append((obj, id(obj)))
+        elif issubclass(kind, type | FunctionType):
+            if issubclass(kind, type):
+                self._classes.append((obj, id(obj)))
+            if vars(sys.modules["__main__"]).get(name := obj.__name__) is obj:
+                self._of_main[name] = obj
         return reduced
 
     @contextlib.contextmanager

@@ -80,7 +80,7 @@ def _holds(history: History, rule: Rule, read_stderr: Callable[[], str] | None) 
         if history.stop_reason is None:
             return False  # someone else sent the harness's request
         if isinstance(expectation, Stopped):
-            return not (expectation.graceful and history.exit_code == -signal.SIGKILL)
+            return not (history.error or (expectation.graceful and history.exit_code == -signal.SIGKILL))
         # Stopped for another's sake, it had no chance. Left running to the end, it missed its cue.
         return expectation is None or history.stop_reason != "close"
     if expectation is None or (report and report.kind == "withdrew"):
@@ -119,6 +119,8 @@ def describe(history: History) -> str:
         return f"timed out{where}"
     if kind == "returned":
         return "returned"
+    if kind == "stopped" and history.error:
+        return f"raised {first_line(history.error.summary)} as it was stopped"
     if kind == "stopped":
         forced = history.exit_code == -signal.SIGKILL
         return f"was stopped by the harness{', and needed SIGKILL' if forced else ''}"

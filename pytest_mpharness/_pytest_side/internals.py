@@ -6,6 +6,7 @@ import functools
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from types import CodeType
 from typing import Any
@@ -61,14 +62,6 @@ def fixture_definitions(item: Any) -> Mapping[str, Sequence[pytest.FixtureDef[ob
     return definitions
 
 
-def is_parameter(definition: pytest.FixtureDef[object]) -> bool:
-    return getattr(definition.func, "__name__", "") == "get_direct_param_fixture_func"
-
-
-def is_xunit_setup(name: str) -> bool:
-    return name.startswith(("_xunit_setup_", "_unittest_"))
-
-
 def fixture_value(item: Any, name: str) -> object:
     return item._request.getfixturevalue(name)
 
@@ -92,10 +85,21 @@ def start_over(item: Any) -> None:
     state.setup(item)
 
 
-def take_unittest_error(item: Any) -> BaseException | None:
-    """A TestCase records its failure or skip, where other tests raise theirs."""
-    recorded = getattr(item, "_excinfo", None)
-    return recorded.pop(0).value if recorded else None
+def unittest_errors(item: Any) -> list[pytest.ExceptionInfo[BaseException]]:
+    """A TestCase records its failures and skips in this list, where other tests raise theirs."""
+    return getattr(item, "_excinfo", None) or []
+
+
+def wrap_test_method(item: Any, around: Callable[[], AbstractContextManager[object]]) -> None:
+    """Of a TestCase, whose ``runtest`` also holds setUp and tearDown."""
+    call = item.instance._callTestMethod
+
+    def call_wrapped(method: object) -> None:
+        __tracebackhide__ = True
+        with around():
+            call(method)
+
+    item.instance._callTestMethod = call_wrapped
 
 
 def base_temp(config: Any) -> Path | None:
@@ -161,7 +165,9 @@ def portable_failure(longrepr: object) -> object:
 def failure_message(longrepr: object) -> str | None:
     """What the short summary shows."""
     crash = getattr(longrepr, "reprcrash", None)
-    return crash.message if crash else None
+    if crash is not None:
+        return str(crash.message)
+    return next((line[1:].strip() for line in str(longrepr).splitlines() if line.startswith("E ")), None)
 
 
 def compose_failure(

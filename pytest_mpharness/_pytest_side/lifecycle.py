@@ -17,7 +17,7 @@ from .asserts import AssertRewriter
 from .cases import CONTROLLER_FIXTURES, cases_of
 from .keys import IMPORT_ENVIRON, RANK, RUN, SETTINGS, TEST_SCOPE
 from .markers import RANK_FIXTURES, is_rank_test, read_markers
-from .refusals import refuse
+from .refusals import Refused, refuse
 
 if TYPE_CHECKING:
     from .runs import Run
@@ -62,14 +62,17 @@ class Lifecycle:
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if (run := item.stash.get(RUN, None)) is None:
-            return (yield)
-        run.before_report(call)
+        if run := item.stash.get(RUN, None):
+            run.before_report(call)
         report = yield
-        run.amend_report(call, report)
-        if call.when == "teardown":
-            run.hand_back()
-            del item.stash[RUN]
+        if call.excinfo is not None and isinstance(call.excinfo.value, Refused):
+            report.outcome = "failed"
+            vars(report).pop("wasxfail", None)
+        if run is not None:
+            run.amend_report(call, report)
+            if call.when == "teardown":
+                run.hand_back()
+                del item.stash[RUN]
         return report
 
     @pytest.hookimpl(wrapper=True)

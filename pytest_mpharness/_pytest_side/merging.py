@@ -42,11 +42,18 @@ class Merger:
             phase = self._raising_phase(failures[0].history)
             assert phase is not None
             return _as_it_stands(phase)
-        for wanted in (_is_skip, _is_xpass):
-            for phases in self.phases.values():
-                if phase := next(filter(wanted, phases), None):
-                    return _as_it_stands(phase)
-        return None
+        for history in self.histories:
+            if history.report and history.report.kind == "withdrew":
+                return _as_it_stands(next(phase for phase in self.phases[history.rank] if phase.raised))
+        if unfinished := [
+            h.rank for h in self.histories if h.stop_reason == "withdrawal" and _was_cut_off(h)
+        ]:
+            message = (
+                f"{name_ranks(unfinished)}: stopped before the body's end, since a peer's teardown failed"
+            )
+            return Result("call", "failed", message)
+        xpasses = (phase for phases in self.phases.values() for phase in phases if _is_xpass(phase))
+        return next(map(_as_it_stands, xpasses), None)
 
     def teardown_error(self) -> Result | None:
         # A stop that cuts a fixture's set-up short may well break its teardown.
@@ -66,8 +73,9 @@ class Merger:
         sections = [(f"{fold.name} {_verb(fold)}", self._text(account, fold)) for fold in later]
         composed = internals.compose_failure(preface, longrepr, message, self.location, sections)
         in_a_fixture = history.failed_in == "setup" and history.kind != "timed_out"
-        error = account.exception() if phase is None or lead.first.is_miss else None
-        return Result("setup" if in_a_fixture else "call", "failed", composed, error=error)
+        when = phase.when if phase else "setup" if in_a_fixture else "call"
+        is_judged = phase is not None and history.kept_its_word and not lead.first.is_miss
+        return Result(when, "failed", composed, error=None if is_judged else account.exception())
 
     def _text(self, account: Account, fold: Fold) -> str:
         phase = self._raising_phase(fold.first.history)
@@ -100,7 +108,7 @@ class Merger:
 
     def _is_xfail(self, failure: Failure) -> bool:
         phase = self._raising_phase(failure.history)
-        return phase is not None and phase.wasxfail is not None
+        return phase is not None and phase.wasxfail is not None and failure.history.kept_its_word
 
 
 def _verb(fold: Fold) -> str:
@@ -112,8 +120,8 @@ def _failed_quietly(phase: Phase) -> bool:
     return is_failure and not phase.raised and phase.when != "teardown"
 
 
-def _is_skip(phase: Phase) -> bool:
-    return phase.outcome == "skipped" and phase.when != "teardown"
+def _was_cut_off(history: History) -> bool:
+    return history.kind == "stopped" and history.failed_in in ("load", "setup", "body")
 
 
 def _is_xpass(phase: Phase) -> bool:

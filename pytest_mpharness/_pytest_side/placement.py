@@ -14,23 +14,10 @@ from .markers import RANK_FIXTURES
 
 _SHARED = {"tmp_path", "tmpdir"}
 
-# These are bound to their process. They run on whichever side needs them, and move no other fixture.
-_ON_EITHER_SIDE = {
-    "anyio_backend",
-    "cache",
-    "class_mocker",
-    "doctest_namespace",
-    "event_loop_policy",
-    "free_tcp_port_factory",
-    "free_udp_port_factory",
-    "module_mocker",
-    "package_mocker",
-    "pytestconfig",
-    "record_testsuite_property",
-    "session_mocker",
-    "tmp_path_factory",
-    "tmpdir_factory",
-}
+# Their fixtures are bound to a process, so they run on whichever side needs them and move no other.
+# pytest's include parameters, and setUpClass and its kin, whose side effects would not travel.
+_PLUGINS_ON_EITHER_SIDE = {"_pytest", "anyio", "pytest_asyncio", "pytest_mock"}
+_OVERRIDES_ON_EITHER_SIDE = {"anyio_backend", "event_loop_policy"}
 
 
 @dataclass(frozen=True)
@@ -54,13 +41,13 @@ def place(item: pytest.Function) -> Placement:
 
     @functools.cache
     def in_controller(name: str) -> bool:
-        if not definitions.get(name) or name in _ON_EITHER_SIDE or name.endswith("_scoped_runner"):
+        if not definitions.get(name) or name in _OVERRIDES_ON_EITHER_SIDE or needs_a_rank(name):
             return False
         definition = definitions[name][-1]
-        # setUpClass and its kin work by side effects, which do not travel.
-        if internals.is_parameter(definition) or internals.is_xunit_setup(name):
-            return False
-        return (definition.scope != "function" or name in _SHARED) and not needs_a_rank(name)
+        plugin = definition.func.__module__.partition(".")[0]
+        if name in _SHARED:
+            return True
+        return definition.scope != "function" and plugin not in _PLUGINS_ON_EITHER_SIDE
 
     in_ranks = [name for name in item.fixturenames if not in_controller(name)]
     asked = {*internals.own_arguments(item), *(other for name in in_ranks for other in needs(name))}

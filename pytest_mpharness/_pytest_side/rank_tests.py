@@ -18,7 +18,7 @@ from . import internals
 from .keys import IMPORT_ENVIRON
 from .merging import Merger, Result
 from .phases import Phase, SessionExit
-from .placement import describe_fixture, place
+from .placement import Placement, describe_fixture, place
 from .refusals import refuse
 from .runs import Run
 from .sessions import Address
@@ -37,6 +37,9 @@ class RankRun(Run):
 
     def set_up(self) -> None:
         self._group = self._merger = self._verdict = None
+        if self.item.config.getoption("setupplan", False):
+            self._set_up_own_fixtures()
+            return
         work = self._prepare()
         rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
         try:
@@ -52,12 +55,13 @@ class RankRun(Run):
             group.supervisor.run_until(lambda: group.is_decided() or group.all_started())
         if group.is_decided():
             self._settle(group)
-            self._deliver(self._verdict, "setup")
+            if self._verdict is not None and self._verdict.when == "setup":
+                self._deliver(self._verdict)
 
     def run_case(self) -> None:
         if self._group is not None:
             self._settle(self._group)
-        self._deliver(self._verdict, "call")
+        self._deliver(self._verdict)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         super().amend_report(call, report)
@@ -71,13 +75,17 @@ class RankRun(Run):
             if result.wasxfail is not None:
                 report.wasxfail = result.wasxfail
 
+    def _set_up_own_fixtures(self) -> Placement:
+        placement = place(self.item)
+        for name in placement.in_controller:
+            self.item.funcargs[name] = internals.fixture_value(self.item, name)
+        internals.set_up_without_fixtures(self.item)
+        return placement
+
     def _prepare(self) -> Work:
         item, method = self.item, self.options.start_method
-        placement = place(item)
-        for name in placement.in_controller:
-            item.funcargs[name] = internals.fixture_value(item, name)
+        placement = self._set_up_own_fixtures()
         values = {name: item.funcargs[name] for name in placement.sent}
-        internals.set_up_without_fixtures(item)
         try:
             parcel = Parcel.pack(values, method)
         except Unsendable as error:
@@ -90,9 +98,9 @@ class RankRun(Run):
         uses_base_temp = "tmp_path_factory" in item.fixturenames or item.config.getoption("basetemp", None)
         base_temp = internals.base_temp(item.config) if uses_base_temp else None
         address = Address.of(item)
-        job = TestJob(
-            item if method == "fork" else address, self.options.nested(), placement, parcel, base_temp
-        )
+        test = item if method == "fork" else address
+        run_body = not item.config.getoption("setuponly", False)
+        job = TestJob(test, self.options.nested(), placement, parcel, base_temp, run_body)
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
         preload = Preload(address.invocation, {str(item.path): None}, address.collect, environ)
         return Work(job, parcel, preload, warm=[TestJob.__module__])
@@ -127,11 +135,11 @@ class RankRun(Run):
         finally:
             group.close("cancel")
         if self._merger is not None:
-            self._deliver(self._merger.teardown_error(), "teardown")
+            self._deliver(self._merger.teardown_error())
 
-    def _deliver(self, result: Result | None, when: str) -> None:
+    def _deliver(self, result: Result | None) -> None:
         """Raise, so that pytest and plugins see the phase end badly. ``amend_report`` puts in the words."""
-        if result is None or result.when != when:
+        if result is None:
             return
         error: BaseException
         if result.error is not None:

@@ -47,8 +47,10 @@ class Run:
     def run_case(self) -> None:
         from_fixtures = len(self._scope.groups)
         self._run_body()
-        if error := internals.take_unittest_error(self.item):
-            raise error
+        if recorded := internals.unittest_errors(self.item):
+            if len(recorded) == 1 and isinstance(recorded[0].value, pytest.skip.Exception):
+                raise recorded.pop().value
+            return
         # A fixture may join its own groups in its teardown. Nobody will join the body's.
         if failure := next(_unseen_failures(self._scope.groups[from_fixtures:]), None):
             raise failure
@@ -105,6 +107,8 @@ class Run:
                 self.run_case()
             except (pytest.skip.Exception, unittest.SkipTest) as skip:
                 skips.append(skip)
+            if internals.unittest_errors(self.item):
+                return
         if len(skips) == len(self._cases):
             raise skips[-1]
 

@@ -88,6 +88,7 @@ def mute(config: pytest.Config) -> None:
     """Reporters act in the controller alone. The terminal stays loaded, since asserts need it."""
     for hook in _REPORTER_HOOKS:
         internals.unhook(config, hook=hook)
+    config.option.setupshow = False  # it would write into the test's capfd
     plugins = config.pluginmanager
     if terminal := plugins.get_plugin("terminalreporter"):
         internals.unhook(config, terminal)
@@ -124,7 +125,10 @@ class _Collector:
         with _inside(self._folder), _showing_no_warnings():
             plugins = [*invocation.plugins, _Muter()]
             self._session = internals.start_session(list(invocation.args), plugins, mute)
-        self._session.config.pluginmanager.register(self)
+        config = self._session.config
+        config.pluginmanager.register(self)
+        # Another file may follow, and pytest would drop the conftests that no file has needed so far.
+        internals.unhook(config, config.pluginmanager.get_plugin("funcmanage"), "pytest_collection_finish")
 
     def collect(self, path: Path) -> dict[tuple[str, ...], pytest.Item]:
         if path not in self._files:

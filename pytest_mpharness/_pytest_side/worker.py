@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import unittest
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -28,6 +31,7 @@ class TestJob:
     placement: Placement
     parcel: Parcel  # the values of the fixtures that are sent, in their order
     base_temp: Path | None
+    run_body: bool  # false under --setup-only
 
     def run(self, link: Link) -> None:
         with link.interruptible():
@@ -45,9 +49,8 @@ class TestJob:
         item.config.stash[RANK] = link.rank
         run = item.stash[RUN] = _InterruptibleRun(item, self.nested_options, link)
         run.take_over()
-        item.config.pluginmanager.register(_Worker(link))
+        item.config.pluginmanager.register(_Worker(link, self.run_body))
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
-        link.returned()
 
     def _load(self) -> pytest.Function:
         if isinstance(self.test, sessions.Address):
@@ -76,16 +79,21 @@ class _InterruptibleRun(Run):
 
 
 class _Worker:
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, run_body: bool) -> None:
         self._link = link
+        self._run_body = run_body
+        self._body_error: BaseException | None = None
 
     @pytest.hookimpl(tryfirst=True)
-    def pytest_runtest_protocol(self, item: pytest.Item) -> bool:
+    def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
         link = self._link
         link.enter("setup")
         self._run_phase(item, "setup")
-        if link.report is None and not item.config.getoption("setuponly", False):
-            link.enter("body")
+        if link.report is None and self._run_body:
+            if isinstance(item.instance, unittest.TestCase):
+                internals.wrap_test_method(item, self._test_method)
+            else:
+                link.enter("body")
             self._run_phase(item, "call")
         link.enter("teardown")
         self._run_phase(item, "teardown", nextitem=None)
@@ -93,8 +101,20 @@ class _Worker:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests come this way."""
-        if report.failed:
+        if report.failed and not self._link.interrupted:
             self._link.send(Phase.of(report, raised=False))
+
+    @contextlib.contextmanager
+    def _test_method(self) -> Iterator[None]:
+        """To an expectation, a TestCase's setUp and tearDown are fixtures."""
+        self._link.enter("body")
+        try:
+            yield
+        except BaseException as error:
+            self._body_error = error
+            raise
+        finally:
+            self._link.enter("teardown")
 
     def _run_phase(self, item: pytest.Item, when: Literal["setup", "call", "teardown"], **more: None) -> None:
         link = self._link
@@ -102,17 +122,23 @@ class _Worker:
         call = pytest.CallInfo.from_call(lambda: hook(item=item, **more), when)
         ended_at = system.now()
         if link.interrupted and when != "teardown":
-            link.gave_way()
+            recorded = internals.unittest_errors(item)
+            raised = call.excinfo or next(iter(recorded), None)
+            recorded.clear()
+            link.gave_way(raised.value if raised else None)
             return
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, pytest.exit.Exception):
             link.send(SessionExit(error.msg, error.returncode))
         link.send(Phase.of(report, raised=error is not None))
-        if when == "teardown" or error is None or report.passed:
-            return  # an error in teardown is reported beside the verdict, and stops no peer
         is_expected = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
-        if report.failed or is_expected:
-            link.failed(error, at=ended_at)
+        if when == "teardown":
+            # An error here stands beside the verdict, so the peers get time to reach theirs.
+            link.returned(frees_peers=report.failed)
+        elif error is None or report.passed:
+            pass
+        elif report.failed or is_expected:
+            link.failed(error, at=ended_at, stage="body" if error is self._body_error else None)
         else:
             link.withdrew()

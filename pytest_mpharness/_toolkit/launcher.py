@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
@@ -38,7 +37,7 @@ class Launcher:
 
     def here(self) -> Launcher:
         """A forked rank inherits its test's launcher, but not that test's clean-up."""
-        inherited = self.own_scope is not None and self.own_scope.pid != os.getpid()
+        inherited = self.own_scope is not None and self.own_scope.is_inherited()
         return Launcher(self.defaults.nested()) if inherited else self
 
     @property

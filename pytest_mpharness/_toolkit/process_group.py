@@ -159,4 +159,6 @@ class ProcessGroup:
 
 
 def _until(timeout: float | None) -> float:
+    if timeout is not None and math.isnan(timeout):
+        raise ValueError("timeout=nan: give a number of seconds, or None.")
     return math.inf if timeout is None else system.now() + timeout

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -36,6 +36,8 @@ def compare_start_times(
 ) -> StartTimes:
     if type(repeats) is not int or repeats < 1:
         raise ValueError(f"compare_start_times: repeats={repeats!r}: give a whole number from 1 up.")
+
+    args = list(args) if isinstance(args, Iterator) else args
 
     def measure(parallel: bool) -> float:
         options = {"nprocs": nprocs, "parallel_start": parallel, "preload": False}
