@@ -95,6 +95,28 @@ def test_a_request_that_the_rank_missed_is_repeated(mp_context):
     assert stop_one(mp_context, work)[0].stdout == "unwound\n"
 
 
+ASKED_WHILE_FINALISING = f"""
+import os, sys
+class Late:
+    def __del__(self, kill=os.kill, pid=os.getpid()):
+        kill(pid, {int(STOP_REQUEST)})
+sys.late = Late()
+sys.exit(3)
+"""
+
+
+@pytest.mark.mp(start_method="spawn", nprocs=1)
+@pytest.mark.parametrize("when", ["loading", "running"])
+def test_a_request_does_not_kill_a_rank_that_is_exiting(mp_context, when):
+    class RunsWhenLoaded:
+        def __reduce__(self):
+            return exec, (ASKED_WHILE_FINALISING, {})
+
+    args = (RunsWhenLoaded(),) if when == "loading" else ()
+    group = mp_context.start_processes(lambda *_: exec(ASKED_WHILE_FINALISING, {}), args, join=False)
+    assert group.wait()[0].exit_code == 3
+
+
 def test_the_tests_own_signal_counts_though_the_stop_follows_at_once(mp_context):
     with mp_context.start_processes(block, nprocs=1, join=False, expect=mph.Killed("SIGTERM")) as group:
         assert group.start_seconds > 0

@@ -50,6 +50,7 @@ class Link:
         """Start to answer the controller's requests."""
         self.rank, self._stop_signal = rank, stop_signal
         signal.signal(system.STOP_REQUEST, self._on_stop_request)
+        signal.signal(system.STACK_REQUEST, signal.SIG_IGN)  # what faulthandler goes back to
         faulthandler.register(system.STACK_REQUEST, self._stacks)
         faulthandler.enable(self._stacks)
 
@@ -63,11 +64,14 @@ class Link:
     def enter(self, stage: Stage) -> None:
         if self.stage == "load":
             faulthandler.enable(self._stacks)  # loading may have pointed it elsewhere, as pytest does
-        if stage == "exit":
-            # Python drops its handlers as it finalises, and the request's default is to kill.
-            signal.signal(system.STOP_REQUEST, signal.SIG_IGN)
         self.stage = stage
         self.send(Entered(stage, system.now()))
+
+    def leave(self) -> None:
+        # Python drops its handlers as it finalises, and the request's default is to kill.
+        signal.signal(system.STOP_REQUEST, signal.SIG_IGN)
+        if self.stage != "load":
+            self.enter("exit")
 
     def send(self, message: object) -> None:
         if self._stacks.closed:

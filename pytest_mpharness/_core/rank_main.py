@@ -65,8 +65,7 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     except BaseException as error:
         link.failed(error)
     assert link.report is not None
-    if link.stage != "load":
-        link.enter("exit")
+    link.leave()
     return link.report
 
 
