@@ -40,7 +40,7 @@ class Work:
     job: Job
     parcel: Parcel  # the values inside the job
     preload: templates.Preload | None = None
-    warm: Sequence[str] = ()  # libraries that a template imports even with no preloading
+    warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
 
 
 def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daemon: bool = False) -> Group:

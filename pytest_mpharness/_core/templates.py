@@ -9,7 +9,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from io import FileIO
 
 from . import descriptors, processes, system
@@ -153,14 +153,14 @@ def acquire(
 ) -> Template:
     """A template that is ready to fork. The caller must ``let_go`` of it.
 
-    Where ``preload`` is None, fails or makes forking unsafe, it has only imported the libraries ``warm``.
+    It has imported the libraries ``warm`` and, unless that fails or makes forking unsafe, ``preload``.
     """
     with _pool.lock:
-        if preload is not None and (template := _prepared(surroundings, preload, deadline)):
-            return template
-        libraries = Preload(None, dict.fromkeys(warm), functools.partial(_import_all, warm))
-        if template := _prepared(surroundings, libraries, deadline):
-            return template
+        for wanted in filter(None, (preload, Preload(None, {}, int))):
+            versions = {**dict.fromkeys(f"library {name}" for name in warm), **wanted.versions}
+            load = functools.partial(_import_and_load, warm, wanted.load)
+            if template := _prepared(surroundings, replace(wanted, versions=versions, load=load), deadline):
+                return template
         template = _prepared(surroundings, Preload("bare", {}, int), deadline)
         assert template is not None
         return template
@@ -207,9 +207,10 @@ def _retire(key: Hashable) -> None:
     _pool.templates.pop(key).let_go(retire=True)
 
 
-def _import_all(names: Sequence[str]) -> None:
+def _import_and_load(names: Sequence[str], load: Callable[[], object]) -> None:
     for name in names:
         importlib.import_module(name)
+    load()
 
 
 def _forget_in_child() -> None:
