@@ -70,7 +70,7 @@ class Link:
     def leave(self) -> None:
         # Python drops its handlers as it finalises, and the request's default is to kill.
         signal.signal(system.STOP_REQUEST, signal.SIG_IGN)
-        if self.stage != "load":
+        if self.stage not in ("load", "exit"):
             self.enter("exit")
 
     def send(self, message: object) -> None:

@@ -141,7 +141,8 @@ class Supervisor:
                 else:
                     self._read(key.data, key.fileobj)
             dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
-            self._bury(dying)
+            for rank in dying:
+                self._bury_if_dead(rank)
             _date_trouble(troubled)
             self._run_due_steps()
             for rank in self._running if self._echo != "off" else ():
@@ -167,30 +168,24 @@ class Supervisor:
                 rank.stacks = None
             self._routine.stacks_arrived(rank)
 
-    def _bury(self, dying: list[Rank]) -> None:
-        dead: list[tuple[Rank, int | None]] = []
-        for rank in dying:
-            assert rank.process is not None
-            try:
-                if (code := rank.process.poll()) is None:
-                    continue
-            except Lost as error:
-                code, rank.history.fault = None, str(error)
-            dead.append((rank, code))
-            self._running.remove(rank)
-
-        for rank, code in dead:
-            if code is not None:
-                rank.history.ended_at = system.now()  # its pid is no longer ours to signal
-            self._read(rank, rank.channel)
-            self._read(rank, rank.stacks)
-            for file in rank.watched():
-                self._forget(file)
-            if (report := rank.history.report) and report.at > self.deadline:
-                rank.history.note_stop("timeout", self.deadline, "body")  # it overran while nobody looked
-            rank.end(code, system.now())
-            if not rank.has_leftovers():
-                rank.release()
+    def _bury_if_dead(self, rank: Rank) -> None:
+        assert rank.process is not None
+        try:
+            if (code := rank.process.poll()) is None:
+                return
+            rank.history.ended_at = system.now()  # its pid is no longer ours to signal
+        except Lost as error:
+            code, rank.history.fault = None, str(error)
+        self._running.remove(rank)
+        self._read(rank, rank.channel)
+        self._read(rank, rank.stacks)
+        for file in rank.watched():
+            self._forget(file)
+        if (report := rank.history.report) and report.at > self.deadline:
+            rank.history.note_stop("timeout", self.deadline, "body")  # it overran while nobody looked
+        rank.end(code, system.now())
+        if not rank.has_leftovers():
+            rank.release()
 
     def _run_due_steps(self) -> None:
         now = system.now()

@@ -41,13 +41,12 @@ def place(item: pytest.Function) -> Placement:
 
     @functools.cache
     def in_controller(name: str) -> bool:
-        if not definitions.get(name) or name in _OVERRIDES_ON_EITHER_SIDE or needs_a_rank(name):
+        if not definitions.get(name) or name in _OVERRIDES_ON_EITHER_SIDE:
             return False
         definition = definitions[name][-1]
         plugin = definition.func.__module__.partition(".")[0]
-        if name in _SHARED:
-            return True
-        return definition.scope != "function" and plugin not in _PLUGINS_ON_EITHER_SIDE
+        is_wide = definition.scope != "function" and plugin not in _PLUGINS_ON_EITHER_SIDE
+        return (is_wide or name in _SHARED) and not needs_a_rank(name)
 
     in_ranks = [name for name in item.fixturenames if not in_controller(name)]
     asked = {*internals.own_arguments(item), *(other for name in in_ranks for other in needs(name))}

@@ -30,7 +30,7 @@ class Run:
         self._cases = cases
         self._must_launch = must_launch
         self._scope = Scope()
-        self._shown: list[Group] = []
+        self._groups_shown = 0
         self._set_up, self._run_body = item.setup, item.runtest
         self._patch = pytest.MonkeyPatch()
 
@@ -72,9 +72,9 @@ class Run:
 
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         if call.when != "setup" or call.excinfo is not None:
-            for group in self._scope.groups[len(self._shown) :]:
-                self._shown.append(group)
-                suffix = f" of launch {len(self._shown)}" if len(self._scope.groups) > 1 else ""
+            for group in self._scope.groups[self._groups_shown :]:
+                self._groups_shown += 1
+                suffix = f" of launch {self._groups_shown}" if len(self._scope.groups) > 1 else ""
                 self.show_output(group, suffix)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
@@ -103,7 +103,7 @@ class Run:
             try:
                 if index:
                     internals.start_over(self.item)
-                    self._shown.clear()
+                    self._groups_shown = 0
                 self.run_case()
             except (pytest.skip.Exception, unittest.SkipTest) as skip:
                 skips.append(skip)

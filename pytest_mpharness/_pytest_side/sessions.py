@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -122,7 +121,10 @@ class _Collector:
         self._folders: dict[Path, object] = {}
         self._found: list[pytest.Item] = []
         self._errors: list[str] = []
-        with _inside(self._folder), _showing_no_warnings():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.chdir(self._folder)
+            # The controller has shown those of start-up. catch_warnings would undo pytest's filters.
+            patch.setattr(warnings, "showwarning", lambda *args, **kwargs: None)
             plugins = [*invocation.plugins, _Muter()]
             self._session = internals.start_session(list(invocation.args), plugins, mute)
         config = self._session.config
@@ -135,7 +137,8 @@ class _Collector:
             self._found, self._errors = [], []
             config = self._session.config
             config.args = [str(path)]
-            with _inside(self._folder):
+            with pytest.MonkeyPatch.context() as patch:
+                patch.chdir(self._folder)
                 config.hook.pytest_collection(session=self._session)
             if self._errors and not self._found:
                 raise ImportError(f"the rank cannot collect {path.name}:\n{self._errors[0]}")
@@ -161,23 +164,3 @@ _collector: _Collector | None = None
 def _names(item: pytest.Item) -> tuple[str, ...]:
     nodes = item.listchain()
     return tuple(node.name for node in nodes if isinstance(node, pytest.Class | pytest.Item))
-
-
-@contextlib.contextmanager
-def _inside(folder: Path) -> Iterator[None]:
-    before = os.getcwd()
-    os.chdir(folder)
-    try:
-        yield
-    finally:
-        os.chdir(before)
-
-
-@contextlib.contextmanager
-def _showing_no_warnings() -> Iterator[None]:
-    """The controller has shown those of start-up. Not catch_warnings, which would undo pytest's filters."""
-    before, warnings.showwarning = warnings.showwarning, lambda *args, **kwargs: None
-    try:
-        yield
-    finally:
-        warnings.showwarning = before
