@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._core.expectations import Exits, Killed, Raises, Stopped
     from ._core.options import ENV_VAR_PARALLEL_START
     from ._core.outcomes import Outcome
+    from ._pytest_side.sides import per_rank, shared
     from ._toolkit.dropin import get_context, spawn, start_processes
     from ._toolkit.process_group import ProcessGroup
 
@@ -38,12 +39,15 @@ __all__ = [
     "Raises",
     "Stopped",
     "get_context",
+    "per_rank",
+    "shared",
     "spawn",
     "start_processes",
 ]
 
 # Searched in turn, the lightest first: every pytest run imports this package.
 _HOMES = (
+    "._pytest_side.sides",
     "._core.expectations",
     "._core.options",
     "._core.errors",

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from ._pytest_side import cases, lifecycle, markers, settings
+from . import hookspecs
+from ._pytest_side import cases, hosting, lifecycle, markers, settings
 from ._pytest_side.keys import RANK, SETTINGS
 from ._pytest_side.refusals import refuse
 
@@ -15,6 +16,10 @@ if TYPE_CHECKING:
     from ._toolkit.context import Context
 
 __tracebackhide__ = True
+
+
+def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
+    pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -25,6 +30,8 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", markers.HELP)
     config.stash[SETTINGS] = settings.read_settings(config)
     config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
+    if config.getoption("usepdb", False):
+        config.pluginmanager.register(hosting.PostMortemFilter(config), "mpharness-post-mortem")
 
 
 def pytest_report_header(config: pytest.Config) -> str:

@@ -8,6 +8,7 @@ import uuid
 from multiprocessing.connection import wait
 from pathlib import Path
 
+import pexpect
 import psutil
 import pytest
 from support import METHODS, PATIENCE, tagged_processes
@@ -20,6 +21,10 @@ import pytest
 import pytest_mpharness as mph
 from support import *
 """
+
+
+def _heed_ctrl_c():
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
 
 
 class Project:
@@ -64,7 +69,7 @@ class Project:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # background jobs ignore it
+                preexec_fn=_heed_ctrl_c,
             )
         try:
             for _ in range(announcements):
@@ -75,6 +80,30 @@ class Project:
             os.close(fifo)
             process.kill()
             process.wait()
+
+    @contextlib.contextmanager
+    def on_a_terminal(self, *args, fifo=None, command=("-m", "pytest")):
+        """pytest on a pseudo-terminal of its own."""
+        if fifo:
+            os.mkfifo(self.path / fifo)
+        screen = pexpect.spawn(
+            sys.executable,
+            [*command, *args],
+            env={**os.environ, "TERM": "dumb", "NO_COLOR": "1"},
+            encoding="utf-8",
+            timeout=PATIENCE,
+            preexec_fn=_heed_ctrl_c,
+        )
+        try:
+            yield screen
+            screen.expect(pexpect.EOF)
+        finally:
+            screen.close()
+        self.assert_nothing_is_left()
+
+    def bytes_from(self, *command):
+        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3 * PATIENCE)
+        return result.stdout
 
     def read(self, name):
         return (self.path / name).read_text()
@@ -89,6 +118,9 @@ def project(pytester, monkeypatch):
     monkeypatch.setenv("MPH_TEST_TAG", tag)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("COLUMNS", "200")
+    # A test names the other plugins that it wants.
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
+    monkeypatch.setenv("PYTEST_PLUGINS", "pytest_mpharness.plugin")
     for name in ("CI", "BUILD_NUMBER", "PYTEST_XDIST_WORKER"):
         monkeypatch.delenv(name, raising=False)
     yield Project(pytester, tag)

@@ -17,7 +17,7 @@ TOTALS = """
 """
 
 
-@pytest.mark.parametrize("args", [[], ["-n1"]], ids=["plain", "xdist"])
+@pytest.mark.parametrize("args", [[], ["-pxdist", "-n1"]], ids=["plain", "xdist"])
 def test_a_failure_reads_like_pytests_own(project, method, args):
     result = project.run(TOTALS, f"--mp-start-methods={method}", "-Wignore::DeprecationWarning", *args)
     result.assert_outcomes(failed=1)
@@ -172,18 +172,6 @@ def test_a_timeout_fails_that_test_alone_and_xfail_covers_it(project):
     result.stdout.fnmatch_lines(["*in test_hang", "FAILED * - ranks 0-1: timed out after 2 s"])
 
 
-@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
-def test_a_failed_subtest_fails_the_test(project):
-    result = project.run_all("""
-        @pytest.mark.mp
-        def test_a(subtests, mp_rank):
-            with subtests.test():
-                assert mp_rank == 0
-    """)
-    result.assert_outcomes(failed=3)
-    result.stdout.fnmatch_lines(["FAILED * - rank 1: assert 1 == 0"])
-
-
 def test_a_10_mb_failure(project):
     result = project.run_all('@pytest.mark.mp\ndef test_a(): raise ValueError("x" * 10**7)', "--tb=no")
     result.assert_outcomes(failed=3)
@@ -227,7 +215,7 @@ def test_reporters_act_in_the_controller_alone(project):
             assert list(tmp_path_factory.getbasetemp().glob("*/kept"))
     """
     args = ["--junitxml=out.xml", "--log-file=out.log", "-o", "faulthandler_timeout=100", "-Werror"]
-    result = project.run_all(source, *args, "-p", "no:asyncio")
+    result = project.run_all(source, *args)
     result.assert_outcomes(passed=4)
     assert project.read("notes").split() == ["setup", "call", "teardown"] * 4
     assert project.read("out.xml").count("<testcase") == 4

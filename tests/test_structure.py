@@ -11,7 +11,7 @@ import pytest
 import pytest_mpharness as mph
 
 ROOT = Path(mph.__file__).parent
-LAYERS = ["_core", "_toolkit", "_pytest_side", "plugin"]
+LAYERS = ["_core", "_toolkit", "_pytest_side", "hookspecs", "plugin"]
 
 
 def imports(source, package):

@@ -41,6 +41,7 @@ class Group:
         self.observed = False  # the user has learnt how it ended, or has cancelled it
         self.logs_stops = True
         self.keeps_alive: object = None  # what ranks may still need, such as the locks that they were sent
+        self.when_finished: Callable[[], object] | None = None  # called once, when all ranks have ended
         deadline = self.launched_at + (options.timeout or math.inf)
         self.supervisor = Supervisor(StopRoutine(options.stop_signal, options.kill_after), deadline, echo)
         self.ranks = self.supervisor.ranks
@@ -148,6 +149,9 @@ class Group:
 
         self.supervisor.run_until(stop_and_see)
         self.keeps_alive = None
+        finished, self.when_finished = self.when_finished, None
+        if finished is not None:
+            finished()
 
     def _run_in_servers(self) -> None:
         if started := [r.history.entered_at for r in self.ranks if r.running and self._is_server(r)]:

@@ -5,19 +5,23 @@ from __future__ import annotations
 import atexit
 import contextlib
 import errno
+import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 
 from . import processes, system, templates
 from .errors import ProcessStartException
 from .groups import Group
 from .link import Job
+from .measuring import Measured, Meter, current_meter
 from .options import AVAILABLE_START_METHODS, Options
 from .output import Echo
 from .rank_main import run_forked
+from .supervisor import Listener
 from .surroundings import Surroundings
+from .terminal import Lender
 from .travel import Parcel
 from .verdicts import Rule
 
@@ -41,6 +45,8 @@ class Work:
     parcel: Parcel  # the values inside the job
     preload: templates.Preload | None = None
     warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
+    listeners: Mapping[type, Listener] = field(default_factory=dict)
+    meter: Meter | None = field(default_factory=current_meter)
 
 
 def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daemon: bool = False) -> Group:
@@ -51,6 +57,10 @@ def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daem
     surroundings = Surroundings.at_launch(options)
     group = Group(options, rules, echo)
     group.keeps_alive = work
+    if meter := work.meter:
+        group.supervisor.listeners[Measured] = lambda rank, measured: meter.add(measured)
+    group.supervisor.listeners.update(work.listeners)
+    Lender(group.supervisor, _pausing_timeouts)
     _track(group)
     try:
         _start_ranks(group, work, surroundings, parallel, daemon)
@@ -82,8 +92,10 @@ def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel:
         if method == "fork":
             starter = partial(processes.fork, main=partial(run_forked, job=work.job))
         elif method == "forkserver":
-            preload = work.preload if options.preload else None
-            template = templates.acquire(surroundings, preload, work.warm, supervisor.deadline)
+            # A template is not measured, and under `env` its imports may take branches of their own.
+            preload = work.preload if options.preload and not (work.meter and options.env) else None
+            warm = [*work.warm, "coverage"] if work.meter else work.warm
+            template = templates.acquire(surroundings, preload, warm, supervisor.deadline)
             stack.callback(template.let_go)
             starter = partial(template.fork, deadline=supervisor.deadline)
         for rank in range(options.nprocs):
@@ -103,6 +115,7 @@ def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel:
                 rank=rank,
                 daemon=daemon,
                 stop_signal=options.stop_signal,
+                coverage=work.meter.plan if work.meter else None,
             )
             supervisor.start(starter, *begin)
 
@@ -114,6 +127,19 @@ def _time_out_the_rest(group: Group, stacks: str = "") -> None:
         if history.pid is None:
             history.note_stop("timeout", system.now())
             history.stacks = stacks
+
+
+@contextlib.contextmanager
+def _pausing_timeouts() -> Iterator[None]:
+    """Of every group: those that wait for a rank at a prompt are not late either."""
+    left = {group.supervisor: group.supervisor.deadline - system.now() for group in _open_groups}
+    for supervisor in left:
+        supervisor.deadline = math.inf
+    try:
+        yield
+    finally:
+        for supervisor, seconds in left.items():
+            supervisor.deadline = system.now() + seconds
 
 
 def _track(group: Group) -> None:

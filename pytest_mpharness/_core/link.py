@@ -7,13 +7,14 @@ import faulthandler
 import signal
 import sys
 import threading
+from collections import deque
 from collections.abc import Iterator
-from typing import Protocol
+from typing import Any, Protocol
 
 from . import system
 from .channel import Channel
 from .ends import Ends
-from .messages import Entered, Report, Stage, StopAnswer
+from .messages import Answer, Entered, Question, Report, Stage, StopAnswer
 from .remote_errors import RemoteError
 
 __tracebackhide__ = True
@@ -40,14 +41,17 @@ class Link:
         self._stacks = ends.stacks
         self._stop_signal = int(signal.SIGTERM)
         self._send_lock = threading.Lock()
-        self._sender: int | None = None
+        self._ask_lock = threading.Lock()
+        self._outbox: deque[object] = deque()
+        self._senders: set[int] = set()  # threads
         self._stop_seen = False
-        self._stop_unanswered = False
         self._stop_due = False
         self._interruptible = False
 
     def listen(self, rank: int, stop_signal: int) -> None:
         """Start to answer the controller's requests."""
+        global current
+        current = self
         self.rank, self._stop_signal = rank, stop_signal
         signal.signal(system.STOP_REQUEST, self._on_stop_request)
         signal.signal(system.STACK_REQUEST, signal.SIG_IGN)  # what faulthandler goes back to
@@ -56,6 +60,8 @@ class Link:
 
     def close(self) -> None:
         """In a process that the rank forks: that one must not speak for the rank."""
+        global current
+        current = None
         faulthandler.unregister(system.STACK_REQUEST)
         faulthandler.enable(2)
         self._stacks.close()
@@ -76,14 +82,30 @@ class Link:
     def send(self, message: object) -> None:
         if self._stacks.closed:
             return  # a child of the user's os.fork() has returned into the harness
-        self._sender, before = threading.get_ident(), self._sender
-        try:
-            with self._send_lock:
-                self.channel.send(message)
-        finally:
-            self._sender = before
-        if self._stop_unanswered and threading.current_thread() is threading.main_thread():
-            self._answer_stop_request()
+        self._outbox.append(message)
+        # A signal handler or a finalizer may send in the middle of a message. The outer call sends for it.
+        while self._outbox and (thread := threading.get_ident()) not in self._senders:
+            self._senders.add(thread)
+            try:
+                with self._send_lock:
+                    while self._outbox:
+                        self.channel.send(self._outbox.popleft())
+            finally:
+                self._senders.discard(thread)
+        self._interrupt_if_due()
+
+    def ask(self, question: Question) -> tuple[Any, list[int]]:
+        """The answer, and the descriptors that came with it."""
+        if self._stacks.closed:
+            raise RuntimeError("only a rank can ask its controller, and this is a child of one")
+        with self._ask_lock:
+            self.send(question)
+            while True:
+                received = self.channel.receive(wait=True)
+                assert received is not None
+                answer, fds = received
+                if isinstance(answer, Answer) and answer.serial == question.serial:  # else it was given up
+                    return answer.value, fds
 
     def returned(self, value: bytes | None = None, *, frees_peers: bool = False) -> None:
         self._report(Report("returned", self.stage, system.now(), 0, True, value, frees_peers=frees_peers))
@@ -143,12 +165,7 @@ class Link:
         """The stop signal itself keeps its default effect, so that one from anyone else kills."""
         if self._stop_seen:
             return
-        self._stop_seen = self._stop_unanswered = True
-        if self._sender is None:  # else the answer would land inside another message
-            self._answer_stop_request()
-
-    def _answer_stop_request(self) -> None:
-        self._stop_unanswered = False
+        self._stop_seen = True
         handler = signal.getsignal(self._stop_signal)
         blocked = self._stop_signal in signal.pthread_sigmask(signal.SIG_BLOCK, ())
         wants_signal = blocked or handler not in (signal.SIG_DFL, signal.default_int_handler)
@@ -157,10 +174,16 @@ class Link:
         self._interrupt_if_due()
 
     def _interrupt_if_due(self) -> None:
-        if self._stop_due and self._interruptible:
+        if not (self._stop_due and self._interruptible):
+            return
+        thread = threading.get_ident()
+        if thread == threading.main_thread().ident and thread not in self._senders:
             self._interruptible = False
             self.interrupted = True
             raise KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted
+
+
+current: Link | None = None  # in a rank
 
 
 def _is_the_stop(error: BaseException) -> bool:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, field
 from typing import Literal
 
+from .measuring import Plan
 from .remote_errors import RemoteError
 
 # Only ranks with fixtures pass through "setup" and "teardown".
@@ -27,6 +29,7 @@ class Begin:
     parent: tuple[str, int]  # the launcher's name and pid
     job: bytes | None  # None under fork, where the rank has inherited it
     with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
+    coverage: Plan | None
 
 
 @dataclass(frozen=True)
@@ -58,3 +61,16 @@ class StopAnswer:
     """The rank has seen the stop request. If its own code handles the stop signal, it wants that."""
 
     wants_signal: bool
+
+
+@dataclass(frozen=True)
+class Question:
+    """A note whose sender waits for the answer."""
+
+    serial: int = field(default_factory=itertools.count().__next__, kw_only=True)
+
+
+@dataclass(frozen=True)
+class Answer:
+    serial: int
+    value: object

@@ -12,6 +12,7 @@ from typing import Literal
 from . import descriptors, system
 
 EXCERPT_LIMIT = 1 << 20
+_CATCH_UP_LIMIT = 1 << 14
 
 # Whether output is also copied to the launcher's own streams, and whether each line names its rank.
 Echo = Literal["off", "plain", "labelled"]
@@ -54,8 +55,16 @@ class Stream:
 
     def echo(self, *, final: bool = False) -> None:
         """Copy out what is new: in whole lines, so that ranks do not cut into each other."""
+        if self._echo != "off":
+            self._copy_out(final)
+
+    def catch_up(self) -> None:
+        """Copy out the end of what has not been shown, even if the echo is off."""
         if self._echo == "off":
-            return
+            self._echoed = max(self._echoed, self._size() - _CATCH_UP_LIMIT)
+        self._copy_out(final=True)
+
+    def _copy_out(self, final: bool) -> None:
         size = self._size()
         while chunk := self._read(self._echoed, min(size - self._echoed, EXCERPT_LIMIT)):
             self._echoed += len(chunk)

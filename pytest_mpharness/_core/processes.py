@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from io import FileIO
 from multiprocessing.spawn import get_executable
 from typing import Any, Protocol
@@ -68,7 +68,7 @@ class Child:
 def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
     """``main`` starts with all signals blocked, so that none meets a handler of the parent's."""
     flush_streams()
-    with _blocked(signal.valid_signals()), descriptors.handing_over(*ends):
+    with system.signals_blocked(signal.valid_signals()), descriptors.handing_over(*ends):
         if (pid := os.fork()) == 0:
             try:
                 os.setpgid(0, 0)
@@ -90,7 +90,7 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
     if sys.version_info < (3, 11):
         own_group = {"preexec_fn": os.setpgrp}
     # A request that comes before the rank listens stays pending, and so is neither lost nor fatal.
-    with _blocked(system.REQUESTS), descriptors.handing_over(*ends):
+    with system.signals_blocked(system.REQUESTS), descriptors.handing_over(*ends):
         popen = subprocess.Popen(
             [get_executable(), *flags, "-u", "-c", _BOOT, _PACKAGE_PARENT, *map(str, fds)],
             stdin=subprocess.DEVNULL,
@@ -103,12 +103,3 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
         )
     popen.returncode = 0  # Child does the waiting: Popen would take a lost status for success
     return Child(popen.pid)
-
-
-@contextlib.contextmanager
-def _blocked(signals: Iterable[int]) -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
-    try:
-        yield
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)

@@ -11,6 +11,7 @@ from typing import NoReturn
 from . import descriptors, interpreter, system, travel
 from .ends import Ends
 from .link import Job, Link
+from .measuring import Measurement
 from .messages import Begin, Report
 
 # What a launcher does with these must not decide how its ranks end. A background job ignores some.
@@ -51,10 +52,12 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
         interpreter.reset_signals(*_RESET, begin.stop_signal)
     link.listen(begin.rank, begin.stop_signal)
+    measurement = None
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         interpreter.take_surroundings(begin)
         interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
+        measurement = Measurement(begin.coverage) if begin.coverage else None
         if job is None:
             assert begin.job is not None
             interpreter.forget_cached_surroundings()
@@ -65,6 +68,8 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     except BaseException as error:
         link.failed(error)
     assert link.report is not None
+    if measurement is not None:
+        link.send(measurement.finish())
     link.leave()
     return link.report
 

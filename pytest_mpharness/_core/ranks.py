@@ -13,7 +13,7 @@ from io import FileIO
 from . import descriptors, system
 from .channel import BrokenChannel, Channel
 from .ends import Ends
-from .messages import Entered, Report, StopAnswer
+from .messages import Answer, Entered, Question, Report, StopAnswer
 from .outcomes import History
 from .output import Echo, Stream
 from .processes import Process, Starter
@@ -26,7 +26,7 @@ class Rank:
         self.history = History(index, system.now())
         self.stdout = Stream("stdout", index, echo)
         self.stderr = Stream("stderr", index, echo)
-        self.notes: list[object] = []  # messages for the supervisor's client
+        self.notes: list[object] = []  # messages for the supervisor's client that no listener takes
         self.process: Process | None = None
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf
@@ -74,17 +74,20 @@ class Rank:
             with contextlib.suppress(ConnectionError):
                 self.channel.send(message, fds)
 
+    def answer(self, question: Question, value: object, fds: Sequence[int] = ()) -> None:
+        self.send(Answer(question.serial, value), fds)
+
     def signal(self, number: int) -> None:
         if self.running and self.process is not None:
             with contextlib.suppress(ProcessLookupError):
                 system.kill(self.process.pid, number)
 
-    def read_messages(self) -> bool:
+    def read_messages(self, take_note: Callable[[Rank, object], None]) -> bool:
         """False once no more can come."""
         assert self.channel is not None
         try:
             while received := self.channel.receive(wait=False):
-                self._take(received[0])
+                self._take(received[0], take_note)
         except BrokenChannel as error:
             self.history.fault = f"its channel to the harness is broken ({error})"
             return False
@@ -92,7 +95,7 @@ class Rank:
             return False
         return True
 
-    def _take(self, message: object) -> None:
+    def _take(self, message: object, take_note: Callable[[Rank, object], None]) -> None:
         history = self.history
         if isinstance(message, Entered):
             history.stage, history.entered_at = message.stage, message.at
@@ -108,7 +111,7 @@ class Rank:
         elif isinstance(message, StopAnswer):
             self.stop_answer = message
         else:
-            self.notes.append(message)
+            take_note(self, message)
 
     def read_stacks(self) -> bool:
         """False once no more can come."""

@@ -10,6 +10,7 @@ import math
 import os
 import selectors
 import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -27,11 +28,16 @@ _ECHO_INTERVAL = 0.05  # a file cannot be waited on
 _EXIT_LAG = 0.5  # the most that an exit code is taken to trail the end of a channel
 _LONGEST_WAIT = 86400.0  # selectors overflow on very long ones
 
+# Takes a note as soon as it has come. It may itself wait on the supervisor.
+Listener = Callable[[Rank, Any], None]
+
 
 class Supervisor:
     def __init__(self, routine: StopRoutine, deadline: float = math.inf, echo: Echo = "off") -> None:
         self.ranks: list[Rank] = []
         self.deadline = deadline
+        self.listeners: dict[type, Listener] = {}  # by the type of the note
+        self._mail: deque[tuple[Rank, object]] = deque()
         self._routine = routine
         self._echo = echo
         self._pid = system.getpid()
@@ -79,6 +85,9 @@ class Supervisor:
         with self._condition:
             while True:
                 self._step()
+                while self._mail:
+                    rank, note = self._mail.popleft()
+                    self.listeners[type(note)](rank, note)
                 if done():
                     return True
                 if system.now() >= until or not self._running:
@@ -155,7 +164,7 @@ class Supervisor:
     def _read(self, rank: Rank, file: object) -> None:
         if file is rank.channel and rank.channel is not None:
             answer = rank.stop_answer
-            if not rank.read_messages():
+            if not rank.read_messages(self._take_note):
                 self._forget(rank.channel)
                 rank.channel, rank.hung_up_at = None, system.now()
             if rank.history.fault:
@@ -167,6 +176,12 @@ class Supervisor:
                 self._forget(rank.stacks)
                 rank.stacks = None
             self._routine.stacks_arrived(rank)
+
+    def _take_note(self, rank: Rank, note: object) -> None:
+        if type(note) in self.listeners:
+            self._mail.append((rank, note))
+        else:
+            rank.notes.append(note)
 
     def _bury_if_dead(self, rank: Rank) -> None:
         assert rank.process is not None

@@ -13,6 +13,7 @@ from multiprocessing import resource_tracker
 
 from . import system
 from .link import Job
+from .measuring import Plan
 from .messages import Begin
 from .options import Options
 
@@ -55,6 +56,7 @@ class Surroundings:
         rank: int = 0,
         daemon: bool = False,
         stop_signal: int = signal.SIGTERM,
+        coverage: Plan | None = None,
     ) -> tuple[Begin, list[int]]:
         """A rank's first message, and its descriptors. ``job`` is None for a rank that inherits it."""
         launcher = multiprocessing.current_process()
@@ -73,6 +75,7 @@ class Surroundings:
             parent=(launcher.name, system.getpid()),
             job=None if job is None else pickle.dumps(job, pickle.HIGHEST_PROTOCOL),
             with_tracker=tracker is not None,
+            coverage=coverage,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]
 

@@ -12,7 +12,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from io import FileIO
 
 # One clock for all processes, and one that the libraries which freeze time for tests leave alone.
@@ -30,6 +30,15 @@ REQUESTS = (STOP_REQUEST, STACK_REQUEST)
 
 # How often to look where the system has no event to wait on.
 TICK = 0.005
+
+
+@contextlib.contextmanager
+def signals_blocked(signals: Iterable[int]) -> Iterator[None]:
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def exit_sentinel(pid: int) -> FileIO | None:

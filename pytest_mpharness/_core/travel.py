@@ -5,10 +5,11 @@ from __future__ import annotations
 import contextlib
 import io
 import marshal
+import operator
 import pickle
 import sys
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing import context, reduction
 from types import CodeType, FunctionType, ModuleType
@@ -21,6 +22,9 @@ from .modules import Modules
 
 # In a rank: the descriptors that came with its job.
 received_fds: list[int] = []
+
+# In a rank: its own copies of the modules that a parcel names by path.
+modules_by_path: dict[str, ModuleType] = {}
 
 # In a rank: for each class that came by value, the id of the launcher's original.
 _originals: dict[type, int] = {}
@@ -42,15 +46,18 @@ class Parcel:
     fds: tuple[int, ...] = ()
 
     @classmethod
-    def pack(cls, values: Mapping[str, Any], start_method: str) -> Parcel:
-        """Raises Unsendable, with the label of the value at fault."""
+    def pack(cls, values: Mapping[str, Any], start_method: str, by_path: Sequence[ModuleType] = ()) -> Parcel:
+        """Raises Unsendable, with the label of the value at fault.
+
+        ``by_path`` are modules that the rank will have loaded, but whose name may stand for another.
+        """
         if start_method == "fork":
             return cls(values)
         try:
-            pickler = _OutboundPickler()
+            pickler = _OutboundPickler(by_path)
             data = pickler.pack(values)
         except Exception as error:
-            label, path, cause = find_culprit(values, lambda value: _OutboundPickler().pack(value), error)
+            label, path, cause = find_culprit(values, lambda x: _OutboundPickler(by_path).pack(x), error)
             reason = str(cause).rstrip(".") or type(cause).__name__
             raise Unsendable(label, f"{reason}, in {path}" if path else reason) from None
         modules = Modules.locate(pickler.modules)
@@ -109,8 +116,9 @@ class _OutboundPickler(_Pickler):
     )
     DupFd = _ReceivedFd
 
-    def __init__(self) -> None:
+    def __init__(self, by_path: Sequence[ModuleType]) -> None:
         super().__init__()
+        self._by_path = by_path
         self.fds: list[int] = []
         self.modules: set[str] = set()
         self._classes: list[tuple[type, int]] = []
@@ -132,6 +140,8 @@ class _OutboundPickler(_Pickler):
             raise pickle.PicklingError(
                 "it holds a lock of the fork start method (make it with mp_context instead)"
             )
+        if issubclass(kind, type | FunctionType) and (path := _home_among(self._by_path, obj)):
+            return _from_module_at, (path, obj.__qualname__)
         reduced = super().reducer_override(obj)
         if issubclass(kind, ModuleType):
             self.modules.add(obj.__name__)
@@ -152,6 +162,18 @@ class _OutboundPickler(_Pickler):
             yield
         finally:
             context.set_spawning_popen(before)
+
+
+def _home_among(modules: Sequence[ModuleType], obj: Any) -> str | None:
+    for module in modules:
+        with contextlib.suppress(AttributeError):
+            if obj.__module__ == module.__name__ and operator.attrgetter(obj.__qualname__)(module) is obj:
+                return module.__file__
+    return None
+
+
+def _from_module_at(path: str, qualname: str) -> object:
+    return operator.attrgetter(qualname)(modules_by_path[path])
 
 
 class _ResultPickler(_Pickler):

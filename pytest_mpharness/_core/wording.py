@@ -18,12 +18,20 @@ def name_ranks(ranks: Iterable[int]) -> str:
 
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The nearest valid spelling or, where none is near, all of them."""
+    choices = list(valid)
+    meant = nearest(word, choices)
+    return f"Did you mean {meant!r}?" if meant else f"Choose from {', '.join(choices)}."
+
+
+def nearest(word: str, valid: Iterable[str]) -> str | None:
     import difflib  # only errors pay for it
 
-    choices = list(valid)
-    if nearest := difflib.get_close_matches(word, choices, n=1):
-        return f"Did you mean {nearest[0]!r}?"
-    return f"Choose from {', '.join(choices)}."
+    return next(iter(difflib.get_close_matches(word, list(valid), n=1)), None)
+
+
+def encodable(text: str) -> str:
+    """Without the lone surrogates that undecodable file names bring, and that xdist cannot send."""
+    return text.encode(errors="backslashreplace").decode()
 
 
 def first_line(text: str, limit: int = 300) -> str:

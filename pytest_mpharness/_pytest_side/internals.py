@@ -2,22 +2,40 @@
 
 from __future__ import annotations
 
+import contextlib
+import copy
+import dataclasses
 import functools
 import io
+import logging
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import CodeType
-from typing import Any
+from types import CodeType, ModuleType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import _pytest.config
 import pytest
 from _pytest._code.code import ExceptionChainRepr, ExceptionRepr, ReprFileLocation, ReprTracebackNative
+from _pytest._io.saferepr import saferepr
 from _pytest.assertion import rewrite, truncate, util
 from _pytest.capture import MultiCapture
+from _pytest.debugging import PdbInvoke, pytestPDB
+from _pytest.fixtures import getfixturemarker
+from _pytest.logging import catching_logs
+from _pytest.runner import check_interactive_exception
+from _pytest.tmpdir import tmppath_result_key
+
+from .._core.wording import encodable
+
+if TYPE_CHECKING:
+    from pdb import Pdb
 
 Location = tuple[str, int]
+Definitions = Sequence[pytest.FixtureDef[object]]  # of one name. The last overrides those before it
 
 _kept: list[object] = []  # replaced in a forked rank, and not to be finalised there
 
@@ -56,23 +74,82 @@ def skipped_here(reason: str) -> BaseException:
 # Fixtures and phases
 
 
-def fixture_definitions(item: Any) -> Mapping[str, Sequence[pytest.FixtureDef[object]]]:
-    """By name. The last of each overrides those before it."""
-    definitions: Mapping[str, Sequence[pytest.FixtureDef[object]]] = item._fixtureinfo.name2fixturedefs
-    return definitions
+def initial_fixtures(item: Any) -> Sequence[str]:
+    """Those that are autouse, in ``usefixtures`` or in the signature."""
+    names: Sequence[str] = item._fixtureinfo.initialnames
+    return names
 
 
-def fixture_value(item: Any, name: str) -> object:
-    return item._request.getfixturevalue(name)
+def all_fixture_names(item: Any) -> set[str]:
+    """Of every file that has been collected."""
+    manager = item.session._fixturemanager
+    tables = [table for name, table in vars(manager).items() if name.startswith("_arg2")]
+    return set(item.fixturenames).union(*tables)
 
 
-def supply_fixture(definition: Any, value: object) -> None:
-    definition.func, definition.argnames, definition.cached_result = (lambda: value), (), None
+def has_fixtures(plugin: object) -> bool:
+    holder = plugin if isinstance(plugin, ModuleType | type) else type(plugin)
+    return any(getfixturemarker(getattr(holder, name, None)) for name in dir(holder))
+
+
+def conftests(node: Any) -> Sequence[ModuleType]:
+    """Those that apply to a node in a file, the outermost first."""
+    modules: Sequence[ModuleType] = node.config.pluginmanager._getconftestmodules(node.path)
+    return modules
+
+
+def definition_finder(item: Any) -> Callable[[str], Definitions]:
+    """It finds pytest's own definitions, also after ``replace_definitions``."""
+    known = dict(item._fixtureinfo.name2fixturedefs)
+    look_up = item.session._fixturemanager.getfixturedefs
+    return functools.cache(lambda name: known.get(name) or look_up(name, item) or ())
+
+
+def replace_definitions(item: Any, find: Callable[[str], Definitions]) -> None:
+    manager, known = item.session._fixturemanager, item._fixtureinfo.name2fixturedefs
+    look_up = manager.getfixturedefs
+    known.update({name: find(name) for name in known})
+    manager.getfixturedefs = lambda name, node: find(name) if node is item else look_up(name, node)
+    item._initrequest()
+
+
+def fresh_definition(definition: Any, get: Callable[[], object] | None = None) -> pytest.FixtureDef[object]:
+    """A copy that has not been set up. With ``get``, it needs no fixture and its value comes from there."""
+    fresh = copy.copy(definition)
+    fresh.cached_result, fresh._finalizers = None, []
+    if get is not None:
+        fresh.func, fresh.argnames = get, ()
+    return fresh  # type: ignore[no-any-return]
+
+
+def cached_values(definition: Any) -> list[object]:
+    """Its value, if it has been set up."""
+    cached = definition.cached_result
+    return [cached[0]] if cached is not None and cached[2] is None else []
+
+
+def fixture_value(item: Any, name: str, depth: int = 0) -> Any:
+    """With ``depth``, of a fixture that others override."""
+    request = type(item._request)(item, _ispytest=True)
+    if depth:
+        request._arg2fixturedefs = {**request._arg2fixturedefs, name: definition_finder(item)(name)[:-depth]}
+    return request.getfixturevalue(name)
+
+
+def end_test(function: str, reason: str) -> NoReturn:
+    """As ``pytest.skip``, ``xfail`` or ``fail`` in a fixture does."""
+    if function == "skip":
+        raise skipped_here(reason)
+    raise getattr(pytest, function).Exception(reason, pytrace=False)
 
 
 def set_up_without_fixtures(item: Any) -> None:
-    """The little that ``item.teardown`` needs ``item.setup`` to have done."""
-    item.funcargs.update({name: None for name in item.fixturenames if name not in item.funcargs})
+    """What ``item.teardown`` and other plugins need ``item.setup`` to have done. Missing values are None."""
+    for name in item.fixturenames:
+        if name not in item.funcargs and (definitions := item._fixtureinfo.name2fixturedefs.get(name)):
+            blank = item._request._fixture_defs[name] = fresh_definition(definitions[-1])
+            blank.cached_result = (None, None, None)
+        item.funcargs.setdefault(name, None)
     item._instance = item.instance
     item._explicit_tearDown = None
 
@@ -80,6 +157,7 @@ def set_up_without_fixtures(item: Any) -> None:
 def start_over(item: Any) -> None:
     """Tear down the item's function-scoped fixtures, and set it up anew."""
     state = item.session._setupstate
+    item.stash.setdefault(tmppath_result_key, {})  # which tmp_path's teardown reads, and a report sets
     state.teardown_exact(item.parent)
     item._initrequest()
     state.setup(item)
@@ -102,9 +180,9 @@ def wrap_test_method(item: Any, around: Callable[[], AbstractContextManager[obje
     item.instance._callTestMethod = call_wrapped
 
 
-def base_temp(config: Any) -> Path | None:
-    factory = getattr(config, "_tmp_path_factory", None)
-    return factory and factory.getbasetemp()
+def base_temp(config: Any) -> Path:
+    path: Path = config._tmp_path_factory.getbasetemp()
+    return path
 
 
 def use_base_temp(config: Any, path: Path) -> None:
@@ -115,14 +193,30 @@ def use_base_temp(config: Any, path: Path) -> None:
 # pytest in a rank
 
 
-def start_session(args: list[str], plugins: list[object], prepare: Callable[[pytest.Config], None]) -> Any:
-    """``pytest.main`` as far as the start of the session. ``prepare`` sees the configured plugins."""
-    config = _pytest.config._prepareconfig(args, plugins)
+def parse_config(args: list[str], plugins: list[object]) -> pytest.Config:
+    return _pytest.config._prepareconfig(args, plugins)
+
+
+def configure(config: pytest.Config) -> pytest.Session:
+    """``pytest.main`` from the parsed options up to ``pytest_sessionstart``."""
     session = pytest.Session.from_config(config)
     config._do_configure()
-    prepare(config)
-    config.hook.pytest_sessionstart(session=session)
     return session
+
+
+def rewrite_initial_paths(session: Any) -> None:
+    """pytest rewrites the asserts of a file that it is given, whatever its name, but looks only once."""
+    hook = session.config.pluginmanager.rewrite_hook
+    if hasattr(hook, "set_session"):
+        hook.set_session(session)
+
+
+def rename(item: Any, name: str, nodeid: str) -> None:
+    item.name = name
+    if hasattr(item, "_id"):
+        item._id = type(item._id).parse(nodeid)
+    else:
+        item._nodeid = nodeid
 
 
 def unhook(config: pytest.Config, plugin: object | None = None, hook: str | None = None) -> None:
@@ -134,27 +228,99 @@ def unhook(config: pytest.Config, plugin: object | None = None, hook: str | None
                 caller._remove_plugin(owner)
 
 
-def forget_controller(item: Any, keep: Iterable[str]) -> None:
-    """In a forked rank: drop the controller's finalizers, captures, and fixtures other than ``keep``."""
+def forget_controller(item: Any) -> None:
+    """In a forked rank: drop the controller's finalizers, and what it has captured."""
     stack = item.session._setupstate.stack
     _kept.append(dict(stack))
     stack.clear()
-    kept = set(keep)
-    for name, definitions in item._fixtureinfo.name2fixturedefs.items():
-        for definition in definitions:
-            _kept.append((definition.cached_result, list(definition._finalizers)))
-            definition._finalizers.clear()
-            if name not in kept:
-                definition.cached_result = None
-    item._initrequest()
     item._report_sections.clear()
-    if capture := item.config.pluginmanager.get_plugin("capturemanager"):
+    forget_captures(item.config)
+
+
+# Capture, logs and the debugger
+
+
+class LogHandlers(NamedTuple):
+    report: logging.Handler
+    outlets: list[logging.Handler]  # the live log and the log file, where they are on
+    root_level: int  # the most that the root logger may have while tests run
+
+
+def log_handlers(config: pytest.Config) -> LogHandlers | None:
+    plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
+    if plugin is None:
+        return None
+    outlets = [plugin.log_cli_handler] if plugin._log_cli_enabled() else []
+    if plugin.log_file_handler.baseFilename != os.devnull:
+        outlets.append(plugin.log_file_handler)
+    levels = [level for level in (plugin.log_cli_level, plugin.log_file_level) if level is not None]
+    return LogHandlers(plugin.report_handler, outlets, min(levels, default=sys.maxsize))
+
+
+def logging_to(handler: logging.Handler) -> AbstractContextManager[object]:
+    """Every record that pytest's own handlers get."""
+    return catching_logs(handler)
+
+
+def detach_log_outlets(config: pytest.Config) -> None:
+    """In a forked rank, where they would write to the controller's terminal and file."""
+    handlers = log_handlers(config)
+    for logger in (logging.root, *logging.root.manager.loggerDict.values()):
+        if handlers is not None and isinstance(logger, logging.Logger):
+            logger.handlers = [handler for handler in logger.handlers if handler not in handlers.outlets]
+
+
+def stop_recording(config: pytest.Config) -> None:
+    """In a forked rank that makes no report: what pytest would keep for one goes to stderr."""
+    detach_log_outlets(config)
+    if handlers := log_handlers(config):
+        vars(handlers.report)["stream"] = sys.stderr
+    for module, name in ((threading, "excepthook"), (sys, "unraisablehook")):
+        if getattr(getattr(module, name), "func", print).__module__.startswith("_pytest."):
+            setattr(module, name, getattr(module, f"__{name}__"))
+
+
+def forget_captures(config: pytest.Config) -> None:
+    """In a forked rank, whose streams are no longer those that pytest captures."""
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    if capture is not None:
         _kept.append((capture._global_capturing, capture._capture_fixture))
         capture._method, capture._capture_fixture = "no", None
         capture._global_capturing = MultiCapture(None, None, None)
 
 
+@contextlib.contextmanager
+def uncaptured(config: pytest.Config, *, stdin: bool = False) -> Iterator[None]:
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    with contextlib.ExitStack() as stack:
+        if capture is not None:
+            stack.enter_context(capture.global_and_fixture_disabled())
+            streams = capture._global_capturing
+            if stdin and streams is not None and streams.in_ and not streams._in_suspended:
+                streams.in_.suspend()
+                stack.callback(streams.in_.resume)
+        yield
+
+
+def pytest_debugger(**options: Any) -> Pdb:
+    debugger: Pdb = pytestPDB._init_pdb("set_trace", **options)  # type: ignore[no-untyped-call]
+    return debugger
+
+
+def is_worth_debugging(call: pytest.CallInfo[Any], report: pytest.TestReport) -> bool:
+    return check_interactive_exception(call, report)
+
+
+def post_mortem(node: Any, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
+    """What ``--pdb`` does."""
+    PdbInvoke().pytest_exception_interact(node, call, report)
+
+
 # Reports
+
+
+def safe_repr(value: object) -> str:
+    return saferepr(value)
 
 
 def portable_failure(longrepr: object) -> object:
@@ -186,7 +352,17 @@ def compose_failure(
     composed.sections += getattr(longrepr, "sections", ())
     for title, text in sections:
         composed.addsection(title, text)
-    return composed
+    return _encodable(composed)
+
+
+def _encodable(part: Any) -> Any:
+    if isinstance(part, str):
+        return encodable(part)
+    if type(part) in (list, tuple):
+        return type(part)(map(_encodable, part))
+    if dataclasses.is_dataclass(part):
+        vars(part).update({name: _encodable(value) for name, value in vars(part).items()})
+    return part
 
 
 # Assertion rewriting, in a rank that has no pytest session

@@ -17,6 +17,9 @@ RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank te
 # The environment before any test has changed it. A template's imports serve many tests, and see this.
 IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
+# On an item: the last of its reports that tells of a rank's failure.
+FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
+
 # On an item, from its set-up to its teardown.
 RUN: pytest.StashKey[Run] = pytest.StashKey()
 TEST_SCOPE: pytest.StashKey[Scope] = pytest.StashKey()  # owns what the package's functions launch

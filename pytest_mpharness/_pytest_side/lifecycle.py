@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core import modules, scopes
+from .._core import host, modules, scopes
 from .._core.expectations import Stopped
 from . import internals
 from .asserts import AssertRewriter
 from .cases import CONTROLLER_FIXTURES, cases_of
+from .hosting import PytestHost
 from .keys import IMPORT_ENVIRON, RANK, RUN, SETTINGS, TEST_SCOPE
 from .markers import RANK_FIXTURES, is_rank_test, read_markers
 from .refusals import Refused, refuse
@@ -32,13 +33,16 @@ class Lifecycle:
         # pytester runs sessions inside sessions, so each puts back what it found.
         self._outer_scopes = len(scopes.stack)
         self._outer_rewriter = modules.rewriter
+        self._outer_host = host.current
         modules.rewriter = AssertRewriter(internals.rewritten_modules(config))
+        host.current = self._host = PytestHost(config)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
+        self._host.item = item
         scope = item.stash[TEST_SCOPE] = scopes.Scope()
         scopes.stack.append(scope)
         if not (isinstance(item, pytest.Function) and RANK not in item.config.stash and _uses_us(item)):
@@ -57,6 +61,7 @@ class Lifecycle:
                 del item.stash[TEST_SCOPE]
                 scopes.stack.remove(scope)
                 _close(scope)
+            self._host.item = None
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -91,7 +96,7 @@ class Lifecycle:
             scopes.stack.remove(scope)
 
     def pytest_unconfigure(self) -> None:
-        modules.rewriter = self._outer_rewriter
+        modules.rewriter, host.current = self._outer_rewriter, self._outer_host
         while len(scopes.stack) > self._outer_scopes:  # left by Ctrl-C
             scopes.stack.pop().close()
         if templates := sys.modules.get("pytest_mpharness._core.templates"):
@@ -122,12 +127,14 @@ def _plan_and_set_up(item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
 
 
 def _plan(item: pytest.Function) -> Run:
+    from .placement import Choices
     from .rank_tests import RankRun
     from .runs import Run
 
     markers = read_markers(item)
     in_ranks = is_rank_test(item, markers)
-    cases = cases_of(item, markers, item.config.stash[SETTINGS])
+    settings = item.config.stash[SETTINGS]
+    cases = cases_of(item, markers, settings)
     if not in_ranks:
         return Run(item, cases, must_launch=markers.present)
     source = f"@pytest.mark.mp on {item.name}"
@@ -137,7 +144,9 @@ def _plan(item: pytest.Function) -> Run:
                 f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
                 "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
             )
-    return RankRun(item, cases)
+    # A marker's list replaces the ini file's.
+    configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
+    return RankRun(item, cases, Choices(markers.fixtures, configured))
 
 
 def _close(scope: scopes.Scope) -> None:

@@ -11,13 +11,15 @@ import pytest
 from .._core.options import check_option, check_options
 from . import internals
 from .settings import parse_methods
+from .sides import SIDES, Lists, check_lists, overridden, parse_names
 
 RANK_FIXTURES = ("mp_rank",)
 
 HELP = (
     "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
     "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
-    "grace_period, stop_signal, kill_after, expect, env, cwd, parallel_start and preload."
+    "grace_period, stop_signal, kill_after, expect, env, cwd, parallel_start, preload, "
+    "and the lists of fixture names shared and per_rank."
 )
 
 
@@ -29,6 +31,7 @@ class Markers:
     driver: bool | None = None
     methods: tuple[str, ...] | None = None
     nprocs: int | tuple[int, ...] | None = None
+    fixtures: Lists = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -49,7 +52,11 @@ def read_markers(node: pytest.Item, closer: Iterable[pytest.Mark] = ()) -> Marke
             merged.methods = parse_methods(methods, f"{source}: start_method={methods!r}")
         if (nprocs := given.pop("nprocs", None)) is not None:
             merged.nprocs = _parse_nprocs(nprocs, f"{source}: nprocs={nprocs!r}")
-        merged.options.update(check_options(given, source, also=["driver"]))
+        listed = {side: names for side in SIDES if (names := given.pop(side, None)) is not None}
+        lists = {side: parse_names(names, f"{source}: {side}={names!r}") for side, names in listed.items()}
+        check_lists(lists, source)
+        merged.fixtures = overridden(merged.fixtures, lists)
+        merged.options.update(check_options(given, source, also=["driver", *SIDES]))
     return merged
 
 
@@ -78,7 +85,8 @@ def is_rank_test(item: pytest.Function, markers: Markers) -> bool:
 def needs_a_rank(fixture: str) -> str:
     return (
         f"fixture {fixture!r} exists only in the ranks of a rank test.\n"
-        "Put @pytest.mark.mp(nprocs=2) above the test to run its body in every rank."
+        "Put @pytest.mark.mp(nprocs=2) above the test to run its body in every rank. "
+        f"A fixture that asks for {fixture} through getfixturevalue also needs @pytest_mpharness.per_rank."
     )
 
 

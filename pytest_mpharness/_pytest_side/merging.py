@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
+
+import pytest
 
 from .._core.accounts import Account, Fold
 from .._core.errors import ProcessException
 from .._core.outcomes import History
+from .._core.remote_errors import RemoteError
 from .._core.verdicts import Failure
 from .._core.wording import first_line, name_ranks
 from . import internals
-from .phases import Phase
+from .folding import fold
+from .phases import Phase, is_strict_xpass
 
 
 @dataclass(frozen=True)
@@ -23,6 +27,22 @@ class Result:
     wasxfail: str | None = None
     # Set where no rank's pytest saw the failure, so that the controller's xfail marks must judge it.
     error: ProcessException | None = None
+    raised: RemoteError | None = None
+
+    def exception(self) -> BaseException | None:
+        """What a test in one process would have raised. Plugins go by its type, as for reruns."""
+        if self.error is not None:
+            return self.error
+        if self.outcome == "passed" or is_strict_xpass(self.longrepr):
+            return None
+        if self.wasxfail is not None:
+            return pytest.xfail.Exception(self.wasxfail)
+        if self.outcome == "skipped":
+            return pytest.skip.Exception(str(self.longrepr))
+        original = self.raised and self.raised.rebuild()
+        if isinstance(original, Exception) and not isinstance(original, pytest.exit.Exception):
+            return original
+        return pytest.fail.Exception(str(self.longrepr), pytrace=False)
 
 
 @dataclass(frozen=True)
@@ -32,12 +52,14 @@ class Merger:
     timeout: float | None
     location: internals.Location
 
-    def verdict(self, failures: Sequence[Failure]) -> Result | None:
+    def verdict(self, failures: Sequence[Failure], subtests: Mapping[int, Sequence[Phase]]) -> Result | None:
         """None for a plain pass. A failure outranks an expected failure, and that outranks a skip."""
         if real := [failure for failure in failures if not self._is_xfail(failure)]:
             return self._failure(Account(self.histories, real, self.timeout))
-        if quiet := self._folded(_failed_quietly):
+        if quiet := self.fold_failures(_chosen(self.phases, _failed_quietly)):
             return quiet
+        if failed := _chosen(subtests, lambda phase: phase.outcome == "failed"):
+            return self._failed_subtests(failed)
         if failures:
             phase = self._raising_phase(failures[0].history)
             assert phase is not None
@@ -58,7 +80,31 @@ class Merger:
     def teardown_error(self) -> Result | None:
         # A stop that cuts a fixture's set-up short may well break its teardown.
         cut_short = {h.rank for h in self.histories if h.kind == "stopped" and h.failed_in == "setup"}
-        return self._folded(lambda phase: phase.when == "teardown" and phase.outcome == "failed", cut_short)
+        failed = _chosen(self.phases, lambda phase: phase.when == "teardown" and phase.outcome == "failed")
+        return self.fold_failures({rank: phases for rank, phases in failed.items() if rank not in cut_short})
+
+    def interruption(self, reason: str) -> Result:
+        """Another plugin's time limit has ended the test, and the ranks were stopped as at our own."""
+        late = {h.rank: [h.stacks] for h in self.histories if h.kind == "timed_out"}
+        stacks = [
+            f"Python stack of {name_ranks(ranks)} (most recent call last):\n{text}"
+            for text, ranks in fold(late, key=str)
+            if text
+        ]
+        preface = f"{name_ranks(late)} of {len(self.histories)} still ran" if late else "all ranks had ended"
+        composed = internals.compose_failure(
+            preface, "\n\n".join([reason, *stacks]), reason, self.location, ()
+        )
+        return Result("call", "failed", composed)
+
+    def _failed_subtests(self, failed: Mapping[int, Sequence[Phase]]) -> Result:
+        """Each has a report of its own."""
+        count = max(map(len, failed.values()))
+        message = f"{name_ranks(failed)}: contains {count} failed subtest{'s' if count > 1 else ''}"
+        preface = f"{name_ranks(failed)} of {len(self.histories)} failed"
+        return Result(
+            "call", "failed", internals.compose_failure(preface, message, message, self.location, ())
+        )
 
     def _failure(self, account: Account) -> Result:
         lead, *later = account.folds
@@ -70,12 +116,14 @@ class Merger:
             message = f"{lead.name}: {internals.failure_message(longrepr) or lead.first.summary}"
         elif phase is not None:
             preface += f"\n\n{message}"
-        sections = [(f"{fold.name} {_verb(fold)}", self._text(account, fold)) for fold in later]
+        sections = [(f"{each.name} {_verb(each)}", self._text(account, each)) for each in later]
         composed = internals.compose_failure(preface, longrepr, message, self.location, sections)
         in_a_fixture = history.failed_in == "setup" and history.kind != "timed_out"
         when = phase.when if phase else "setup" if in_a_fixture else "call"
         is_judged = phase is not None and history.kept_its_word and not lead.first.is_miss
-        return Result(when, "failed", composed, error=None if is_judged else account.exception())
+        return Result(
+            when, "failed", composed, error=None if is_judged else account.exception(), raised=history.error
+        )
 
     def _text(self, account: Account, fold: Fold) -> str:
         phase = self._raising_phase(fold.first.history)
@@ -83,11 +131,11 @@ class Merger:
             return account.story(fold)
         return f"{account.summary(fold)}\n\n{phase.longrepr}"
 
-    def _folded(self, wanted: Callable[[Phase], bool], except_ranks: Collection[int] = ()) -> Result | None:
+    def fold_failures(self, failed: Mapping[int, Sequence[Phase]]) -> Result | None:
         """The failed phases that the supervisor knows nothing of."""
         alike: dict[str, tuple[Phase, set[int]]] = {}
-        for rank, phases in self.phases.items():
-            for phase in filter(wanted, phases) if rank not in except_ranks else ():
+        for rank, phases in failed.items():
+            for phase in phases:
                 message = internals.failure_message(phase.longrepr) or first_line(str(phase.longrepr))
                 alike.setdefault(message, (phase, set()))[1].add(rank)
         if not alike:
@@ -111,12 +159,16 @@ class Merger:
         return phase is not None and phase.wasxfail is not None and failure.history.kept_its_word
 
 
+def _chosen(phases: Mapping[int, Sequence[Phase]], wanted: Callable[[Phase], bool]) -> dict[int, list[Phase]]:
+    return {rank: found for rank, own in phases.items() if (found := list(filter(wanted, own)))}
+
+
 def _verb(fold: Fold) -> str:
     return "timed out" if fold.first.history.kind == "timed_out" else "failed later"
 
 
 def _failed_quietly(phase: Phase) -> bool:
-    is_failure = phase.outcome == "failed" and not phase.is_strict_xpass
+    is_failure = phase.outcome == "failed" and not is_strict_xpass(phase.longrepr)
     return is_failure and not phase.raised and phase.when != "teardown"
 
 
@@ -125,7 +177,7 @@ def _was_cut_off(history: History) -> bool:
 
 
 def _is_xpass(phase: Phase) -> bool:
-    return phase.is_strict_xpass or (phase.outcome == "passed" and phase.wasxfail is not None)
+    return is_strict_xpass(phase.longrepr) or (phase.outcome == "passed" and phase.wasxfail is not None)
 
 
 def _as_it_stands(phase: Phase) -> Result:

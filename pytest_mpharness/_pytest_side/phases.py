@@ -16,17 +16,18 @@ class Phase:
     longrepr: object
     wasxfail: str | None
     raised: bool  # False where a plugin or a subtest failed it with no exception in the test
-    logs: str
+    duration: float = 0
+    sections: tuple[tuple[str, str], ...] = ()  # those that plugins have added
 
     @classmethod
     def of(cls, report: pytest.TestReport, *, raised: bool) -> Phase:
-        logs = "\n".join(text for title, text in report.sections if title == f"Captured log {report.when}")
-        longrepr = internals.portable_failure(report.longrepr)
-        return cls(report.when, report.outcome, longrepr, getattr(report, "wasxfail", None), raised, logs)
+        sections = tuple(section for section in report.sections if not section[0].startswith("Captured log"))
+        longrepr, wasxfail = internals.portable_failure(report.longrepr), getattr(report, "wasxfail", None)
+        return cls(report.when, report.outcome, longrepr, wasxfail, raised, report.duration, sections)
 
-    @property
-    def is_strict_xpass(self) -> bool:
-        return isinstance(self.longrepr, str) and self.longrepr.startswith("[XPASS(strict)]")
+
+def is_strict_xpass(longrepr: object) -> bool:
+    return isinstance(longrepr, str) and longrepr.startswith("[XPASS(strict)]")
 
 
 @dataclass(frozen=True)

@@ -1,62 +1,137 @@
-"""Where each fixture of a rank test runs. It never depends on the start method."""
+"""Where each fixture of a rank test runs. The controller and every rank work it out alike."""
 
 from __future__ import annotations
 
-import functools
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import pytest
 
 from . import internals
 from .markers import RANK_FIXTURES
+from .refusals import refuse
+from .sides import Lists, Side, decorated_side
 
 _SHARED = {"tmp_path", "tmpdir"}
 
 # Their fixtures are bound to a process, so they run on whichever side needs them and move no other.
 # pytest's include parameters, and setUpClass and its kin, whose side effects would not travel.
-_PLUGINS_ON_EITHER_SIDE = {"_pytest", "anyio", "pytest_asyncio", "pytest_mock"}
+_PLUGINS_ON_EITHER_SIDE = {"_pytest", "anyio", "pytest_asyncio", "pytest_mock", "pytest_mpharness"}
 _OVERRIDES_ON_EITHER_SIDE = {"anyio_backend", "event_loop_policy"}
+
+SCOPES = ("session", "package", "module", "class", "function")
+
+
+class Fixture(NamedTuple):
+    name: str
+    depth: int = 0  # 1 for the fixture that the test's overrides, and so on
 
 
 @dataclass(frozen=True)
+class Choices:
+    """The options ``shared`` and ``per_rank``. A decorator ranks between their two sources."""
+
+    marked: Lists
+    configured: Lists
+
+
 class Placement:
-    in_controller: tuple[str, ...]  # in the order of set-up
-    sent: tuple[str, ...]  # those of them that the test, or a fixture in the ranks, takes as an argument
+    def __init__(self, item: pytest.Function, choices: Choices) -> None:
+        self.item = item
+        self.choices = choices
+        self._find = internals.definition_finder(item)
+        self._needs: dict[Fixture, list[Fixture]] = {}
 
+        listed = self._resolve(item.fixturenames, ())
+        initial = self._resolve(internals.initial_fixtures(item), ())
+        reached = self._closure(initial)
+        roots = [*initial, *(fixture for fixture in listed if fixture not in reached)]  # added by plugins
+        # In pytest's order of set-up.
+        self.used = sorted(self._closure([*listed, *roots]), key=self._width)
+        self.in_ranks = [
+            f for f in self._closure(roots, stop_at_controller=True) if not self.is_in_controller(f)
+        ]
+        arguments = self._resolve(internals.own_arguments(item), ())
+        asked = {*arguments, *(need for fixture in self.in_ranks for need in self.needs(fixture))}
+        self.in_controller = [fixture for fixture in self.used if self.is_in_controller(fixture)]
+        self.sent = [fixture for fixture in self.in_controller if fixture in asked]
 
-def place(item: pytest.Function) -> Placement:
-    definitions = internals.fixture_definitions(item)
+    def definitions(self, name: str) -> list[pytest.FixtureDef[object]]:
+        """By depth."""
+        return list(reversed(self._find(name)))
 
-    def needs(name: str) -> Iterator[str]:
-        for definition in reversed(definitions.get(name, ())):
-            yield from (other for other in definition.argnames if other != name)
-            if name not in definition.argnames:  # it does not use the fixture that it overrides
-                return
+    def definition(self, fixture: Fixture) -> pytest.FixtureDef[object]:
+        return self._find(fixture.name)[-1 - fixture.depth]
 
-    def needs_a_rank(name: str, seen: frozenset[str] = frozenset()) -> bool:
-        others = (other for other in needs(name) if other not in seen)
-        return name in RANK_FIXTURES or any(needs_a_rank(other, seen | {name}) for other in others)
+    def needs(self, fixture: Fixture) -> list[Fixture]:
+        if fixture not in self._needs:
+            self._resolve([fixture.name], (fixture.name,) * fixture.depth)
+        return self._needs[fixture]
 
-    @functools.cache
-    def in_controller(name: str) -> bool:
-        if not definitions.get(name) or name in _OVERRIDES_ON_EITHER_SIDE:
+    def is_in_controller(self, fixture: Fixture) -> bool:
+        """Whether the ranks get the controller's value. The controller also runs what such a one needs."""
+        reason = self._tie_to_ranks(fixture)
+        if self._chosen(fixture) == "shared" and reason is not None:
+            refuse(
+                f"{self.describe(fixture)} is shared, so it runs in the controller, but it needs "
+                f"{reason.name!r}, which exists only in ranks.\n"
+                f"Do not share {fixture.name!r}, or build it without {reason.name!r}."
+            )
+        if reason is not None:
             return False
-        definition = definitions[name][-1]
-        plugin = definition.func.__module__.partition(".")[0]
-        is_wide = definition.scope != "function" and plugin not in _PLUGINS_ON_EITHER_SIDE
-        return (is_wide or name in _SHARED) and not needs_a_rank(name)
+        is_wide = self.definition(fixture).scope != "function" and not self._is_on_either_side(fixture)
+        return is_wide or self._chosen(fixture) == "shared" or fixture.name in _SHARED
 
-    in_ranks = [name for name in item.fixturenames if not in_controller(name)]
-    asked = {*internals.own_arguments(item), *(other for name in in_ranks for other in needs(name))}
-    ours = tuple(filter(in_controller, item.fixturenames))
-    return Placement(ours, tuple(name for name in ours if name in asked))
+    def is_per_rank_by_default(self, fixture: Fixture) -> bool:
+        """Whether it runs in each rank for its scope alone, and nothing shows that the user means it to."""
+        meant = self._tie_to_ranks(fixture) or self._is_on_either_side(fixture)
+        return not (meant or self.is_in_controller(fixture))
 
+    def location(self, fixture: Fixture) -> internals.Location:
+        code = getattr(inspect.unwrap(self.definition(fixture).func), "__code__", None)
+        return (code.co_filename, code.co_firstlineno) if code else (str(self.item.path), 0)
 
-def describe_fixture(item: pytest.Function, name: str) -> str:
-    """``fixture 'engine' (session scope, conftest.py:14)``."""
-    definition = internals.fixture_definitions(item)[name][-1]
-    code = inspect.unwrap(definition.func).__code__
-    path = code.co_filename.removeprefix(str(item.config.rootpath)).lstrip("/\\")
-    return f"fixture {name!r} ({definition.scope} scope, {path}:{code.co_firstlineno})"
+    def describe(self, fixture: Fixture) -> str:
+        """``fixture 'engine' (session scope, conftest.py:14)``."""
+        file, line = self.location(fixture)
+        path = file.removeprefix(str(self.item.config.rootpath / "_")[:-1])
+        return f"fixture {fixture.name!r} ({self.definition(fixture).scope} scope, {path}:{line})"
+
+    def _resolve(self, names: Iterable[str], askers: tuple[str, ...]) -> list[Fixture]:
+        """As in pytest, a name that is asked for under itself stands for the fixture that it overrides."""
+        found = [Fixture(name, askers.count(name)) for name in names]
+        found = [fixture for fixture in found if fixture.depth < len(self._find(fixture.name))]
+        for fixture in found:
+            if fixture not in self._needs:
+                self._needs[fixture] = self._resolve(
+                    self.definition(fixture).argnames, (*askers, fixture.name)
+                )
+        return found
+
+    def _closure(self, roots: Iterable[Fixture], *, stop_at_controller: bool = False) -> list[Fixture]:
+        found = list(dict.fromkeys(roots))
+        for fixture in found:
+            if not (stop_at_controller and self.is_in_controller(fixture)):
+                found += [need for need in self.needs(fixture) if need not in found]
+        return found
+
+    def _tie_to_ranks(self, fixture: Fixture) -> Fixture | None:
+        """The fixture, or one that it needs, that can only be in a rank."""
+        closure = self._closure([fixture])
+        return next((f for f in closure if f.name in RANK_FIXTURES or self._chosen(f) == "per_rank"), None)
+
+    def _chosen(self, fixture: Fixture) -> Side | None:
+        def listed_in(lists: Lists) -> Side | None:
+            return next((side for side, names in lists.items() if fixture.name in names), None)
+
+        decorated = decorated_side(self.definition(fixture).func)
+        return listed_in(self.choices.marked) or decorated or listed_in(self.choices.configured)
+
+    def _is_on_either_side(self, fixture: Fixture) -> bool:
+        plugin = (getattr(self.definition(fixture).func, "__module__", None) or "").partition(".")[0]
+        return plugin in _PLUGINS_ON_EITHER_SIDE or fixture.name in _OVERRIDES_ON_EITHER_SIDE
+
+    def _width(self, fixture: Fixture) -> int:
+        return SCOPES.index(self.definition(fixture).scope)

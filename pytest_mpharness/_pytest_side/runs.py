@@ -19,6 +19,8 @@ from .keys import IMPORT_ENVIRON, TEST_SCOPE
 
 __tracebackhide__ = True
 
+_LIVE = ("no", "tee-sys")
+
 
 class Run:
     """It stands in for the item's ``setup`` and ``runtest``, so pytest's own protocol goes on around it."""
@@ -26,7 +28,7 @@ class Run:
     def __init__(self, item: pytest.Function, cases: Sequence[Options], *, must_launch: bool = False) -> None:
         self.item = item
         self.options = cases[0]
-        self.echo: Echo = "labelled" if item.config.getoption("capture", "no") == "no" else "off"
+        self.echo: Echo = "labelled" if item.config.getoption("capture", "no") in _LIVE else "off"
         self._cases = cases
         self._must_launch = must_launch
         self._scope = Scope()
@@ -65,10 +67,13 @@ class Run:
         """The ``mp_context`` fixture."""
         scope = self._scope = Scope()
         environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
-        yield Context(Launcher(self.options, scope, self.echo, environ))
+        yield Context(Launcher(self.launch_defaults(), scope, self.echo, environ))
         scope.close()
         if failure := next(_unseen_failures(scope.groups), None):
             raise failure
+
+    def launch_defaults(self) -> Options:
+        return self.options
 
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         if call.when != "setup" or call.excinfo is not None:

@@ -3,84 +3,30 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Generator
-from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
-from . import internals
+from . import internals, neighbours
+from .invocations import Invocation
 
-# Options that would make a second run of the same command report, filter, distribute or overwrite.
-_MUTED: dict[str, object] = {
-    "basetemp": None,
-    "cacheclear": False,
-    "capture": "no",
-    "cov_source": [],
-    "debug": None,
-    "dist": "no",
-    "failedfirst": False,
-    "htmlpath": None,
-    "lf": False,
-    "log_file": os.devnull,
-    "newfirst": False,
-    "pastebin": None,
-    "pyargs": False,
-    "report_log": None,
-    "stepwise": False,
-    "stepwise_reset": False,
-    "stepwise_skip": False,
-    "trace": False,
-    "tx": [],
-    "usepdb": False,
-    "xmlpath": None,
-}
-_REPORTER_HOOKS = ("pytest_runtest_logreport", "pytest_collectreport", "pytest_warning_recorded")
+_REPORTER_HOOKS = (
+    "pytest_collectreport",
+    "pytest_exception_interact",
+    "pytest_runtest_logreport",
+    "pytest_warning_recorded",
+)
 
 
-@dataclass(frozen=True)
-class Invocation:
-    """How the controller's pytest was started."""
-
-    args: tuple[str, ...]
-    plugins: tuple[str, ...]
-    folder: Path
-
-    @classmethod
-    def of(cls, config: pytest.Config) -> Invocation:
-        params = config.invocation_params
-        named = tuple(plugin for plugin in params.plugins or () if isinstance(plugin, str))
-        return cls(tuple(map(str, params.args)), named, params.dir)
-
-
-@dataclass(frozen=True)
-class Address:
-    """Finds a test again. Not by its node id, which plugins such as xdist rewrite."""
-
-    invocation: Invocation
-    path: Path
-    names: tuple[str, ...]
-
-    @classmethod
-    def of(cls, item: pytest.Item) -> Address:
-        return cls(Invocation.of(item.config), item.path, _names(item))
-
-    def collect(self) -> dict[tuple[str, ...], pytest.Item]:
-        """The tests of its file, which is collected once in a process and in those that it forks."""
-        global _collector
-        if _collector is None:
-            _collector = _Collector(self.invocation)
-        return _collector.collect(self.path)
-
-    def find(self) -> pytest.Function:
-        item = self.collect().get(self.names)
-        if not isinstance(item, pytest.Function):
-            raise LookupError(
-                f"the rank collected no test {'::'.join(self.names)} in {self.path.name}. "
-                "Give the test the same id in every process: sort a set, or pass ids=."
-            )
-        return item
+def collect(invocation: Invocation, path: Path) -> list[pytest.Item]:
+    """The tests of a file, which is collected once in a process and in those that it forks."""
+    global _collector
+    if _collector is None:
+        _collector = _Collector(invocation)
+    return _collector.collect(path)
 
 
 def mute(config: pytest.Config) -> None:
@@ -92,66 +38,73 @@ def mute(config: pytest.Config) -> None:
     if terminal := plugins.get_plugin("terminalreporter"):
         internals.unhook(config, terminal)
     # The controller times the test. And faulthandler's timer, if a fork has copied it, hangs when reset.
-    for name in ("faulthandler", "timeout"):
-        if timer := plugins.get_plugin(name):
-            internals.unhook(config, timer, "pytest_runtest_protocol")
-
-
-class _Muter:
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
-        self._mute(early_config.known_args_namespace)
-        return (yield)
-
-    @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
-        config = yield
-        self._mute(config.option)
-        return config
-
-    @staticmethod
-    def _mute(namespace: object) -> None:
-        vars(namespace).update({name: _MUTED[name] for name in _MUTED.keys() & vars(namespace).keys()})
+    for hook in ("pytest_runtest_protocol", "pytest_enter_pdb"):
+        if timer := plugins.get_plugin("faulthandler"):
+            internals.unhook(config, timer, hook)
+    neighbours.mute(config)
 
 
 class _Collector:
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
-        self._files: dict[Path, dict[tuple[str, ...], pytest.Item]] = {}
+        self._files: dict[Path, list[pytest.Item]] = {}
         self._folders: dict[Path, object] = {}
+        self._path = self._folder
         self._found: list[pytest.Item] = []
         self._errors: list[str] = []
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(self._folder)
             # The controller has shown those of start-up. catch_warnings would undo pytest's filters.
             patch.setattr(warnings, "showwarning", lambda *args, **kwargs: None)
-            plugins = [*invocation.plugins, _Muter()]
-            self._session = internals.start_session(list(invocation.args), plugins, mute)
-        config = self._session.config
+            config = internals.parse_config(list(invocation.args), invocation.load_plugins())
+            neighbours.before_configure()
+            self._session = internals.configure(config)
+            invocation.apply_options(config.option)  # again: a plugin may have drawn another random value
+            mute(config)
+            config.hook.pytest_sessionstart(session=self._session)
         config.pluginmanager.register(self)
         # Another file may follow, and pytest would drop the conftests that no file has needed so far.
         internals.unhook(config, config.pluginmanager.get_plugin("funcmanage"), "pytest_collection_finish")
 
-    def collect(self, path: Path) -> dict[tuple[str, ...], pytest.Item]:
+    def collect(self, path: Path) -> list[pytest.Item]:
         if path not in self._files:
-            self._found, self._errors = [], []
+            self._path, self._found, self._errors = path, [], []
             config = self._session.config
-            config.args = [str(path)]
+            config.args = [self._argument(path)]
+            internals.rewrite_initial_paths(self._session)
             with pytest.MonkeyPatch.context() as patch:
                 patch.chdir(self._folder)
                 config.hook.pytest_collection(session=self._session)
             if self._errors and not self._found:
                 raise ImportError(f"the rank cannot collect {path.name}:\n{self._errors[0]}")
-            self._files[path] = {_names(item): item for item in self._found}
+            # Plugins deselect tests, and some replace them once the collection has ended.
+            self._files[path] = [
+                *self._found,
+                *(item for item in self._session.items if item not in self._found),
+            ]
         return self._files[path]
+
+    def _argument(self, path: Path) -> str:
+        """The file or, where its path would read as a test id, the nearest folder whose path does not."""
+        arguments = (os.path.relpath(each, self._folder) for each in (path, *path.parents))
+        return next(argument for argument in arguments if "[" not in argument and "::" not in argument)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        return not self._path.is_relative_to(collection_path)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_collect_directory(self, path: Path) -> Generator[None, object, object]:
         """pytest ties a conftest's fixtures to the first node of its folder, so there is no second."""
         return self._folders.setdefault(path, (yield))
 
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """``import conftest`` finds the last one loaded, and files come to a template in any order."""
+        if isinstance(collector, pytest.Module):
+            sys.modules.update({module.__name__: module for module in internals.conftests(collector)})
+
     def pytest_itemcollected(self, item: pytest.Item) -> None:
-        self._found.append(item)  # before any plugin can deselect it
+        self._found.append(item)
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         if not report.passed:
@@ -159,8 +112,3 @@ class _Collector:
 
 
 _collector: _Collector | None = None
-
-
-def _names(item: pytest.Item) -> tuple[str, ...]:
-    nodes = item.listchain()
-    return tuple(node.name for node in nodes if isinstance(node, pytest.Class | pytest.Item))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,6 +10,7 @@ import pytest
 
 from .._core.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
 from . import internals
+from .sides import SIDES, Lists, check_lists, parse_names, split_words
 
 # option: (whether the command line has it too, help)
 _SETTINGS = {
@@ -20,6 +20,8 @@ _SETTINGS = {
     "grace_period": (True, "seconds that peers may go on after a failure (default: 0)"),
     "kill_after": (False, "seconds from the soft stop to SIGKILL (default: 2)"),
     "preload": (False, "whether the forkserver template imports test modules (default: true)"),
+    "shared_fixtures": (False, "fixtures that run once, in the controller, for all ranks of a rank test"),
+    "per_rank_fixtures": (False, "fixtures that run in each rank of a rank test, whatever their scope"),
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
@@ -30,6 +32,7 @@ class Settings:
     defaults: Options
     methods: tuple[str, ...]
     methods_are_a_filter: bool  # they came from the command line, and so skip a marker's others
+    fixtures: Lists
 
     def header(self) -> str:
         timeout = "none" if self.defaults.timeout is None else f"{self.defaults.timeout:g}s"
@@ -56,19 +59,21 @@ def read_settings(config: pytest.Config) -> Settings:
                 values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
                 values[name] = _parse(name, raw, f"{_flag(name)}={raw}")
+        fixtures = {side: values.pop(f"{side}_fixtures", ()) for side in SIDES}
+        check_lists(fixtures, ini_name)
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
     methods = values.pop("start_methods", (Options.start_method,))
     usable = next((method for method in methods if method in AVAILABLE_START_METHODS), Options.start_method)
     defaults = replace(Options(), start_method=usable, **values)
-    return Settings(defaults, methods, config.getoption("mp_start_methods") is not None)
+    return Settings(defaults, methods, config.getoption("mp_start_methods") is not None, fixtures)
 
 
 def parse_methods(value: object, origin: str) -> tuple[str, ...]:
     """A list of start methods, in any case, with any commas, and with the quotes that TOML would have."""
     methods: list[str] = []
     for part in value if isinstance(value, list | tuple) else [value]:
-        words = re.findall(r"""[^\s,"'[\]]+""", part) if isinstance(part, str) else [part]
+        words = split_words(part) if isinstance(part, str) else [part]
         for word in words:
             is_all = isinstance(word, str) and word.lower() == "all"
             methods += START_METHODS if is_all else [check_option("start_method", word, origin)]
@@ -80,6 +85,8 @@ def parse_methods(value: object, origin: str) -> tuple[str, ...]:
 def _parse(name: str, raw: object, origin: str) -> object:
     if name == "start_methods":
         return parse_methods(raw, origin)
+    if name.endswith("_fixtures"):
+        return parse_names(raw, origin)
     value = raw
     if isinstance(raw, str):
         text = raw.strip().strip("\"'").lower()

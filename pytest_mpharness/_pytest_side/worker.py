@@ -3,60 +3,74 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import sys
 import unittest
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from .._core import system
+from .._core import debugger, system, travel
 from .._core.link import Link
 from .._core.options import Options
-from .._core.travel import Parcel
-from . import internals, sessions
+from . import internals, neighbours, sessions
+from .addresses import Address
 from .keys import RANK, RUN
+from .logs import SendingHandler
+from .paths import PathsGiven, paths_in
 from .phases import Phase, SessionExit
-from .placement import Placement
+from .placement import Choices, Fixture, Placement
+from .properties import SentProperties
+from .rank_warnings import forward_warnings
 from .runs import Run
+from .setup_show import FixtureAction
+from .stand_ins import StandIns
+from .subtests import Subtest
+
+if TYPE_CHECKING:
+    from pdb import Pdb
 
 __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
 class TestJob:
-    test: pytest.Function | sessions.Address  # the item itself, under fork
+    test: pytest.Function | Address  # the item itself, under fork
     nested_options: Options
-    placement: Placement
-    parcel: Parcel  # the values of the fixtures that are sent, in their order
-    base_temp: Path | None
-    run_body: bool  # false under --setup-only
+    choices: Choices
+    sent: tuple[Fixture, ...]
+    parcel: travel.Parcel  # their values, in that order. Empty under fork
+    seed: int
+    may_raise: frozenset[int]  # the ranks that are expected to
+    shows_setup: bool
+    sends_records: bool  # for the controller's live log or log file
 
     def run(self, link: Link) -> None:
         with link.interruptible():
             item = self._load()
-            values = self.parcel.unpack().values()
-        definitions = internals.fixture_definitions(item)
-        # pytest sets up no fixture that has an entry here.
-        item.funcargs.update(dict.fromkeys(self.placement.in_controller))
-        for name, value in zip(self.placement.sent, values, strict=True):
-            internals.supply_fixture(definitions[name][-1], value)
-            del item.funcargs[name]
-        if self.base_temp is not None:
-            internals.use_base_temp(item.config, self.base_temp)
-
+            travel.modules_by_path.update(
+                {str(module.__file__): module for module in internals.conftests(item)}
+            )
+            values = dict(zip(self.sent, self.parcel.unpack().values(), strict=False))
+        stand_ins = StandIns(Placement(item, self.choices), values, link)
+        stand_ins.install()
+        debugger.install()
+        item.user_properties = SentProperties(item.user_properties, link)
         item.config.stash[RANK] = link.rank
         run = item.stash[RUN] = _InterruptibleRun(item, self.nested_options, link)
         run.take_over()
-        item.config.pluginmanager.register(_Worker(link, self.run_body))
+        item.config.pluginmanager.register(_Worker(self, item, stand_ins, link))
         item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
 
     def _load(self) -> pytest.Function:
-        if isinstance(self.test, sessions.Address):
+        if isinstance(self.test, Address):
             return self.test.find()
         self.test.stash[RUN].hand_back()
-        internals.forget_controller(self.test, keep=self.placement.in_controller)
+        internals.forget_controller(self.test)
+        internals.detach_log_outlets(self.test.config)
+        neighbours.forget_controller()
         sessions.mute(self.test.config)
         return self.test
 
@@ -71,6 +85,7 @@ class _InterruptibleRun(Run):
 
     def set_up(self) -> None:
         with self._link.interruptible():
+            self.item.ihook.pytest_mp_rank_start(rank=self._link.rank, nprocs=self.options.nprocs)
             super().set_up()
 
     def run_case(self) -> None:
@@ -79,30 +94,71 @@ class _InterruptibleRun(Run):
 
 
 class _Worker:
-    def __init__(self, link: Link, run_body: bool) -> None:
+    def __init__(self, job: TestJob, item: pytest.Function, stand_ins: StandIns, link: Link) -> None:
+        self._job = job
+        self._item = item
+        self._stand_ins = stand_ins
         self._link = link
-        self._run_body = run_body
         self._body_error: BaseException | None = None
+        self._log_handler: logging.Handler = logging.NullHandler()
+        if handlers := internals.log_handlers(item.config):
+            self._log_handler = SendingHandler(handlers.report, link, with_fields=job.sends_records)
+            logging.root.setLevel(min(logging.root.level, handlers.root_level))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
         link = self._link
+        if item.config.pluginmanager.has_plugin("warnings"):
+            forward_warnings(link)
+        neighbours.seed_hypothesis(item, self._job.seed)
         link.enter("setup")
-        self._run_phase(item, "setup")
-        if link.report is None and self._run_body:
+        self._run_phase("setup")
+        if link.report is None and not item.config.getoption("setuponly", False):
             if isinstance(item.instance, unittest.TestCase):
                 internals.wrap_test_method(item, self._test_method)
             else:
                 link.enter("body")
-            self._run_phase(item, "call")
+            self._run_phase("call")
         link.enter("teardown")
-        self._run_phase(item, "teardown", nextitem=None)
+        self._run_phase("teardown", nextitem=None)
         return True
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_fixture_setup(
+        self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
+    ) -> Generator[None, object, object]:
+        link, stand_ins = self._link, self._stand_ins
+        if (fixture := stand_ins.own.get(fixturedef)) is None:
+            return (yield)
+        stand_ins.before_set_up(fixturedef)
+        if self._job.shows_setup:
+            link.send(FixtureAction.of("SETUP", fixturedef, request, link.stage))
+            request.addfinalizer(
+                lambda: link.send(FixtureAction.of("TEARDOWN", fixturedef, request, link.stage))
+            )
+        value = yield
+        if stand_ins.placement.is_per_rank_by_default(fixture) and (paths := paths_in(value)):
+            link.send(PathsGiven(fixture, paths))
+        return value
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         """Only subtests come this way."""
-        if report.failed and not self._link.interrupted:
-            self._link.send(Phase.of(report, raised=False))
+        if self._link.interrupted:
+            self._item.session.shouldfail = "stopped"  # else the subtest swallows the stop
+        else:
+            self._link.send(Subtest.of(self._item.config, report))
+
+    def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
+        if not self._item.config.getoption("usepdb", False) or self._link.interrupted:
+            return
+        try:
+            with debugger.borrowed_terminal():
+                internals.post_mortem(self._item, call, report)
+        except debugger.NoTerminal as error:
+            print(f"--pdb: {error}", file=sys.stderr)
+
+    def pytest_enter_pdb(self, pdb: Pdb) -> None:
+        debugger.attach(pdb)
 
     @contextlib.contextmanager
     def _test_method(self) -> Iterator[None]:
@@ -116,10 +172,11 @@ class _Worker:
         finally:
             self._link.enter("teardown")
 
-    def _run_phase(self, item: pytest.Item, when: Literal["setup", "call", "teardown"], **more: None) -> None:
-        link = self._link
+    def _run_phase(self, when: Literal["setup", "call", "teardown"], **more: None) -> None:
+        link, item = self._link, self._item
         hook = getattr(item.ihook, f"pytest_runtest_{when}")
-        call = pytest.CallInfo.from_call(lambda: hook(item=item, **more), when)
+        with internals.logging_to(self._log_handler):
+            call = pytest.CallInfo.from_call(lambda: hook(item=item, **more), when)
         ended_at = system.now()
         if link.interrupted and when != "teardown":
             recorded = internals.unittest_errors(item)
@@ -131,6 +188,10 @@ class _Worker:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, pytest.exit.Exception):
             link.send(SessionExit(error.msg, error.returncode))
+        elif internals.is_worth_debugging(call, report) and not (
+            when == "call" and link.rank in self._job.may_raise
+        ):
+            self._debug(call, report)  # before the report, on which the peers are stopped
         link.send(Phase.of(report, raised=error is not None))
         is_expected = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
         if when == "teardown":
@@ -142,3 +203,9 @@ class _Worker:
             link.failed(error, at=ended_at, stage="body" if error is self._body_error else None)
         else:
             link.withdrew()
+
+    def _debug(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
+        try:
+            self.pytest_exception_interact(call, report)
+        except pytest.exit.Exception as error:
+            self._link.send(SessionExit(error.msg, error.returncode))

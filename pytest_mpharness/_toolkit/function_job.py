@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from .._core import debugger, host
 from .._core.link import Link
 from .._core.travel import Parcel, pack_result
 
@@ -32,10 +33,13 @@ class FunctionJob:
         return cls(Parcel.pack(values, start_method), tuple(kwargs))
 
     def run(self, link: Link) -> None:
+        host.current.leave()
+        host.current = host.Host()
         with link.interruptible():
             fn, *values = self.parcel.unpack().values()
         positional = len(values) - len(self.keywords)
         args, kwargs = values[:positional], dict(zip(self.keywords, values[positional:], strict=True))
+        debugger.install()
         link.enter("body")
         try:
             with link.interruptible():

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._core import scopes
+from .._core import host, scopes
 from .._core.errors import CannotTravel
 from .._core.launching import Work, launch
 from .._core.modules import Modules
@@ -64,6 +64,7 @@ class Launcher:
         if scope is not None:
             scope.groups.append(group)
         handle = ProcessGroup(group)
+        group.when_finished = lambda: host.current.group_finished(handle)
         if join:
             try:
                 handle.join()

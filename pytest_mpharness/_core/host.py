@@ -1,0 +1,36 @@
+"""What the program that launches ranks has a say in. Under pytest, the pytest side takes its place."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pdb import Pdb
+
+
+class Host:
+    def own_streams(self) -> contextlib.AbstractContextManager[object]:
+        """In the block the standard streams are those that this process was started with."""
+        return contextlib.nullcontext()
+
+    def debugging(self) -> contextlib.AbstractContextManager[object]:
+        """In the block one of this process's ranks is at a debugger's prompt."""
+        return contextlib.nullcontext()
+
+    def debugger(self, header: str | None = None, **options: Any) -> Pdb:
+        """For a breakpoint in this process, which is a rank."""
+        import pdb
+
+        if header is not None:
+            print(header)
+        return pdb.Pdb(**options)
+
+    def group_finished(self, group: object) -> None:
+        """All ranks of this ``ProcessGroup`` have ended."""
+
+    def leave(self) -> None:
+        """In a forked rank that only runs a function: undo what would swallow its output."""
+
+
+current = Host()

@@ -1,0 +1,90 @@
+"""Finds the controller's test in a rank's own collection, whose parameters may have come out otherwise."""
+
+from __future__ import annotations
+
+import contextlib
+import pickle
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from . import internals, sessions
+from .invocations import Invocation
+from .plain_data import is_plain
+
+
+@dataclass(frozen=True)
+class Source:
+    """A file of tests, and the pytest to collect it with."""
+
+    invocation: Invocation
+    path: Path
+
+    def collect(self) -> list[pytest.Item]:
+        return sessions.collect(self.invocation, self.path)
+
+
+@dataclass(frozen=True)
+class Address:
+    source: Source
+    function: tuple[str, ...]  # with its classes
+    name: str
+    nodeid: str  # no way to find it, since plugins rewrite it
+    marks: tuple[str, ...]  # of its parameters
+    indices: Mapping[str, int]  # the place of each parameter in its list
+    plain: Mapping[str, bytes]  # the parameters that are plain data, pickled
+
+    @classmethod
+    def of(cls, item: pytest.Function) -> Address:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        plain = {name: data for name, value in params.items() if (data := _pickled(value))}
+        source = Source(Invocation.of(item), item.path)
+        return cls(source, _function(item), item.name, item.nodeid, _marks(item), _indices(item), plain)
+
+    def find(self) -> pytest.Function:
+        item = self._match()
+        internals.rename(item, self.name, self.nodeid)
+        for name, data in self.plain.items():
+            if _pickled(item.callspec.params.get(name)) != data:  # else it keeps its identity
+                item.callspec.params[name] = pickle.loads(data)
+        return item
+
+    def _match(self) -> pytest.Function:
+        alike = [
+            item
+            for item in self.source.collect()
+            if isinstance(item, pytest.Function)
+            and item.originalname == self.function[-1]
+            and (_function(item), _marks(item), _indices(item).keys())
+            == (self.function, self.marks, self.indices.keys())
+        ]
+        by_id = (item for item in alike if item.name == self.name)
+        by_place = (item for item in alike if _indices(item) == self.indices)
+        replaceable = alike if self.plain.keys() == self.indices.keys() else ()
+        for item in (*by_id, *by_place, *replaceable):
+            return item
+        test = "::".join((*self.function[:-1], self.name))
+        raise LookupError(
+            f"the rank collected no test {test} in {self.source.path.name}. "
+            "Define it in every process, with as many parameters."
+        )
+
+
+def _function(item: pytest.Function) -> tuple[str, ...]:
+    return *(node.name for node in item.listchain() if isinstance(node, pytest.Class)), item.originalname
+
+
+def _marks(item: pytest.Function) -> tuple[str, ...]:
+    return tuple(mark.name for mark in item.callspec.marks) if hasattr(item, "callspec") else ()
+
+
+def _indices(item: pytest.Function) -> Mapping[str, int]:
+    return item.callspec.indices if hasattr(item, "callspec") else {}
+
+
+def _pickled(value: object) -> bytes | None:
+    with contextlib.suppress(Exception):
+        return pickle.dumps(value) if is_plain(value) else None
+    return None

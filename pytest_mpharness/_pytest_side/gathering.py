@@ -1,0 +1,98 @@
+"""Takes in all that the ranks of a test send beside their verdicts, and hands it to pytest."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TypeVar
+
+import pytest
+
+from .._core.groups import Group
+from .._core.measuring import Measured, current_meter
+from .._core.supervisor import Listener
+from .._core.wording import name_ranks
+from . import paths, properties, rank_warnings, setup_show, subtests
+from .folding import fold
+from .logs import Logged, Logs
+from .merging import Merger, Result
+from .phases import Phase, SessionExit
+from .placement import Placement
+
+__tracebackhide__ = True
+
+T = TypeVar("T")
+
+
+class Gathering:
+    group: Group  # once it has been launched
+
+    def __init__(self, placement: Placement, suffix: str) -> None:
+        """``suffix`` tells apart the sections of a test that runs several cases."""
+        self._placement = placement
+        self._item = item = placement.item
+        self.suffix = suffix
+        self.is_closed = False
+        self.logs = Logs(item.config)
+        is_exempt = item.get_closest_marker("no_cover") or "no_cover" in item.fixturenames  # pytest-cov's
+        self.meter = None if is_exempt else current_meter()
+        # Coverage waits for the end, so that it falls under the context of the test's body.
+        self.listeners: dict[type, Listener] = {
+            Logged: self.logs.take,
+            Measured: lambda rank, measured: rank.notes.append(measured),
+        }
+
+    def all_set_up(self) -> bool:
+        return all(phases and phases[0].outcome == "passed" for phases in self._notes(Phase).values())
+
+    def merger(self) -> Merger:
+        location = str(self._item.path), (self._item.location[1] or 0) + 1
+        return Merger(self.group.histories, self._notes(Phase), self.group.options.timeout, location)
+
+    def verdict(self) -> Result | None:
+        for note in (note for notes in self._notes(SessionExit).values() for note in notes):
+            pytest.exit(note.reason, note.returncode)
+        phases = {rank: [each.phase for each in sent] for rank, sent in self._notes(subtests.Subtest).items()}
+        return self.merger().verdict(self.group.failures(), phases)
+
+    def close(self) -> None:
+        """All ranks have ended."""
+        item, self.is_closed = self._item, True
+        for rank, text in self.logs.close().items():
+            item.add_report_section(f"rank {rank}{self.suffix}", "log", text)
+        for measured in (each for sent in self._notes(Measured).values() for each in sent):
+            assert self.meter is not None
+            self.meter.add(measured)
+        rank_warnings.record(item, self._notes(rank_warnings.Warned))
+        properties.record(item, self._notes(properties.Property))
+
+    def report_set_up(self) -> None:
+        setup_show.show_actions(self._item.config, self._notes(setup_show.FixtureAction), setup=True)
+
+    def report_body(self, *, may_fail: bool) -> None:
+        subtests.replay(self._item, self.merger(), self._notes(subtests.Subtest))
+        # A filter may make an error of a warning, and that must not hide the test's own failure.
+        with contextlib.nullcontext() if may_fail else contextlib.suppress(Warning):
+            paths.warn_of_differing_paths(self._placement, self._notes(paths.PathsGiven))
+
+    def report_teardown(self) -> None:
+        setup_show.show_actions(self._item.config, self._notes(setup_show.FixtureAction), setup=False)
+
+    def amend_report(self, report: pytest.TestReport) -> None:
+        phases = self._notes(Phase)
+        if report.when != "setup":
+            # The controller's call lasts until the ranks have torn down, and may begin after theirs.
+            longest = {
+                when: max((p.duration for own in phases.values() for p in own if p.when == when), default=0)
+                for when in ("call", "teardown")
+            }
+            shift = longest["teardown"] if report.when == "teardown" else -longest["teardown"]
+            report.duration = max(report.duration + shift, longest[report.when])
+        added = {rank: own[-1].sections for rank, own in phases.items() if own}
+        for (title, text), by_rank in fold(added, key=lambda section: section):
+            report.sections.append((f"{title} {name_ranks(by_rank)}", text))
+
+    def _notes(self, kind: type[T]) -> dict[int, list[T]]:
+        return {
+            rank.history.rank: [note for note in rank.notes if isinstance(note, kind)]
+            for rank in self.group.ranks
+        }

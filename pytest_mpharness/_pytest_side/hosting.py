@@ -1,0 +1,69 @@
+"""pytest as the host of the core: its capture, its debugger and our hook."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import pytest
+
+from .._core.host import Host
+from . import internals
+from .keys import FAILED_IN_RANKS, RANK
+
+if TYPE_CHECKING:
+    from pdb import Pdb
+
+
+class PytestHost(Host):
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+        self.item: pytest.Item | None = None  # the test that runs
+
+    def own_streams(self) -> contextlib.AbstractContextManager[object]:
+        return internals.uncaptured(self._config, stdin=True)
+
+    @contextlib.contextmanager
+    def debugging(self) -> Iterator[None]:
+        """These hooks stop the timers of pytest-timeout and of faulthandler."""
+        import pdb
+
+        debugger = pdb.Pdb(readrc=False)
+        self._config.hook.pytest_enter_pdb(config=self._config, pdb=debugger)
+        try:
+            yield
+        finally:
+            self._config.hook.pytest_leave_pdb(config=self._config, pdb=debugger)
+
+    def debugger(self, header: str | None = None, **options: Any) -> Pdb:
+        return internals.pytest_debugger(header=header, **options)
+
+    def group_finished(self, group: object) -> None:
+        if self.item is not None and RANK not in self._config.stash:
+            self.item.ihook.pytest_mp_group_finished(item=self.item, group=group)
+
+    def leave(self) -> None:
+        from .rank_warnings import print_warning
+
+        internals.forget_captures(self._config)
+        internals.stop_recording(self._config)
+        warnings.showwarning = print_warning  # type: ignore[assignment]
+
+
+class PostMortemFilter:
+    """Under ``--pdb``. What has failed in a rank was debugged there, and has no frames in the controller."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        self._config = config
+
+    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
+        if plugin_name == "pdbinvoke":
+            internals.unhook(self._config, plugin, "pytest_exception_interact")
+
+    def pytest_exception_interact(
+        self, node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: pytest.TestReport
+    ) -> None:
+        if node.stash.get(FAILED_IN_RANKS, None) is not report:
+            internals.post_mortem(node, call, report)

@@ -1,0 +1,75 @@
+"""A rank's log records go to the controller as they are made, so that they are live and survive a crash."""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import dataclass
+from io import FileIO
+
+import pytest
+
+from .._core import descriptors
+from .._core.link import Link
+from .._core.output import Stream
+from .._core.ranks import Rank
+from . import internals
+from .plain_data import is_plain
+
+
+@dataclass(frozen=True)
+class Logged:
+    text: str | None  # for the report; None if it is below the report's level
+    fields: dict[str, object] | None  # of the record; None unless there is a live log or a log file
+
+
+class SendingHandler(logging.Handler):
+    def __init__(self, reporting: logging.Handler, link: Link, *, with_fields: bool) -> None:
+        """``reporting`` is pytest's handler for the report, whose level and format apply."""
+        super().__init__()
+        self._reporting = reporting
+        self._with_fields = with_fields
+        self._link = link
+
+    def emit(self, record: logging.LogRecord) -> None:
+        try:
+            text = self._reporting.format(record)  # which also fills in `message` and `exc_text`
+        except Exception:
+            return  # pytest's own handler raises that in the test
+        fields = None
+        if self._with_fields:
+            fields = {k: v if is_plain(v, builtin=True) else str(v) for k, v in vars(record).items()}
+            fields.update(msg=f"[rank {self._link.rank}] {record.message}", args=None, exc_info=None)
+        self._link.send(Logged(text if record.levelno >= self._reporting.level else None, fields))
+
+
+class Logs:
+    """The controller's side."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        handlers = internals.log_handlers(config)
+        self._outlets = handlers.outlets if handlers else []
+        self.has_outlets = bool(self._outlets)
+        self._streams: dict[int, tuple[Stream, FileIO]] = {}
+
+    def take(self, rank: Rank, logged: Logged) -> None:
+        index = rank.history.rank
+        if logged.text is not None:
+            if index not in self._streams:
+                stream = Stream("log", index, "off")
+                self._streams[index] = stream, stream.open()
+            self._streams[index][1].write(f"{logged.text}\n".encode(errors="backslashreplace"))
+        if logged.fields is not None:
+            record = logging.makeLogRecord(logged.fields)
+            for handler in self._outlets:
+                if record.levelno >= handler.level:
+                    handler.handle(record)
+
+    def close(self) -> dict[int, str]:
+        """What each rank has logged."""
+        texts = {}
+        for index, (stream, file) in sorted(self._streams.items()):
+            descriptors.close(file)
+            stream.release()
+            texts[index] = stream.excerpt().rstrip("\n")
+        self._streams.clear()
+        return texts

@@ -1,0 +1,63 @@
+"""Warnings that have passed the test's filters in a rank go into the controller's summary."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import pytest
+
+from .._core import system
+from .._core.link import Link
+from .._core.wording import encodable, name_ranks
+from .folding import fold
+
+
+@dataclass(frozen=True)
+class Warned:
+    text: str
+    lineage: tuple[tuple[str, str], ...]  # the module and name of its category, and of every base
+    filename: str
+    lineno: int
+
+
+def forward_warnings(link: Link) -> None:
+    """At once, so that a crash loses none. ``pytest.warns`` and ``recwarn`` put this aside as they record."""
+    pid = system.getpid()
+
+    def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
+        if system.getpid() != pid:
+            print_warning(message, category, filename, lineno)
+            return
+        lineage = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
+        link.send(Warned(encodable(str(message)), lineage, filename, lineno))
+
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
+def print_warning(
+    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object
+) -> None:
+    """What Python does where no pytest records."""
+    sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+
+
+def record(item: pytest.Item, sent: Mapping[int, Sequence[Warned]]) -> None:
+    for warned, by_rank in fold(sent, key=lambda warned: warned):
+        category = next(filter(None, (_category(*name) for name in warned.lineage)), Warning)
+        text, name = warned.text, warned.lineage[0][1].rpartition(".")[2]
+        if category.__name__ != name:
+            text = f"{name}: {text}"
+        if len(by_rank) < len(sent):
+            text += f" ({name_ranks(by_rank)})"
+        message = warnings.WarningMessage(text, category, warned.filename, warned.lineno)
+        arguments = {"warning_message": message, "when": "runtest", "nodeid": item.nodeid, "location": None}
+        item.ihook.pytest_warning_recorded.call_historic(kwargs=arguments)
+
+
+def _category(module: str, name: str) -> type[Warning] | None:
+    """Only one that xdist can find by its name too."""
+    found = getattr(sys.modules.get(module), name, None)
+    return found if isinstance(found, type) and issubclass(found, Warning) else None

@@ -1,0 +1,53 @@
+"""The two hooks through which other plugins take part."""
+
+
+def test_rank_start_comes_in_each_rank_before_its_fixtures(project):
+    project.write(
+        "def pytest_mp_rank_start(rank, nprocs): os.environ['SEEN'] = f'{rank}/{nprocs}'", "conftest.py"
+    )
+    project.run_all("""
+        @mph.per_rank
+        @pytest.fixture(scope="session")
+        def seen(): return os.environ["SEEN"]
+
+        @pytest.mark.mp(nprocs=3)
+        def test_a(mp_rank, seen): assert seen == f"{mp_rank}/3"
+
+        def test_driver(mp_context):
+            assert mp_context.start_processes(lambda rank: os.environ.get("SEEN")).results == [None, None]
+    """).assert_outcomes(passed=6)
+
+
+def test_an_error_in_rank_start_is_an_error_of_that_rank(project):
+    project.write("def pytest_mp_rank_start(rank): assert rank == 0, 'no device'", "conftest.py")
+    result = project.run_all("@pytest.mark.mp\ndef test_a(): block()")
+    result.assert_outcomes(errors=3)
+    result.stdout.fnmatch_lines(["ERROR * - rank 1: AssertionError: no device"] * 3)
+
+
+def test_group_finished_comes_once_for_each_group(project, method):
+    conftest = """
+        def pytest_mp_group_finished(item, group):
+            assert isinstance(group, mph.ProcessGroup)
+            note(f"{in_controller()} {item.originalname} {group.state} {' '.join(kinds(group))}")
+    """
+    project.write(conftest, "conftest.py")
+    source = """
+        @pytest.mark.mp
+        def test_passes(mp_rank, mp_context): mp_context.start_processes(abs)
+
+        @pytest.mark.mp
+        def test_crashes(mp_rank): os.abort() if mp_rank else block()
+
+        def test_driver(mp_context):
+            mp_context.start_processes(abs, nprocs=1).join()
+            mph.spawn(abs)
+            mp_context.start_processes(block, nprocs=1, join=False, expect=mph.Stopped())
+    """
+    project.run(source, f"--mp-start-methods={method}").assert_outcomes(passed=2, failed=1)
+    assert project.read("notes").splitlines() == [
+        "True test_passes succeeded returned returned",
+        "True test_crashes failed stopped killed",
+        *["True test_driver succeeded returned"] * 2,
+        "True test_driver succeeded stopped",
+    ]
