@@ -1,35 +1,24 @@
 """Fixtures in rank tests: one for all ranks, or one in each."""
 
-import sqlite3
+import os
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import pytest_mpharness as mph
 
 
-@pytest.fixture(scope="session")
-def database(tmp_path_factory):
-    """Its scope is wide, so it runs once, and the ranks get its value."""
-    path = tmp_path_factory.mktemp("data") / "words.db"
-    connection = sqlite3.connect(path)
-    connection.executescript("create table words (word); insert into words values ('zero'), ('one');")
-    connection.close()
-    return path
-
-
 @mph.per_rank
 @pytest.fixture(scope="session")
-def connection(database):
-    """A connection cannot cross processes."""
-    connection = sqlite3.connect(database)
-    yield connection
-    connection.close()
+def executor():
+    """Its scope would put it in pytest's own process, but threads cannot be sent to ranks."""
+    with ThreadPoolExecutor() as executor:
+        yield executor
 
 
 @pytest.mark.mp(nprocs=2)
-def test_each_rank_reads_its_row(mp_rank, connection):
-    row = connection.execute("select word from words where rowid = ?", [mp_rank + 1]).fetchone()
-    assert row == (["zero", "one"][mp_rank],)
+def test_each_rank_has_its_own_threads(executor):
+    assert executor.submit(os.getpid).result() == os.getpid()
 
 
 @mph.shared
