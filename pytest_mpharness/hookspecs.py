@@ -17,4 +17,7 @@ def pytest_mp_rank_start(rank: int, nprocs: int) -> None:
 
 @pytest.hookspec
 def pytest_mp_group_finished(item: pytest.Item, group: ProcessGroup) -> None:
-    """Called in the controller, once for each group, when all of its ranks have ended."""
+    """Called in the controller, once for each group, when all of its ranks have ended.
+
+    What it raises is an error in the test's teardown.
+    """

@@ -145,3 +145,21 @@ def test_a_package_that_only_ranks_import(project):
     assert "never imported" not in result.stderr.str()
     assert measured(project, "src/package/__init__.py")["missing_lines"] == []
     assert measured(project, "src/package/unused.py")["executed_lines"] == []
+
+
+def test_a_test_that_mocks_sqlite(project, method):
+    source = """
+        import library
+        from unittest import mock
+
+        def work(rank):
+            mock.patch("sqlite3.connect", side_effect=OSError).start()
+            library.launched(rank)
+
+        def test_a(mp_context):
+            with mock.patch("sqlite3.connect", side_effect=OSError):
+                mp_context.start_processes(work)
+    """
+    args = ["-ppytest_cov", "--cov=library", "--cov-report=json", f"--mp-start-methods={method}"]
+    project.run(source, *args).assert_outcomes(passed=1)
+    assert 7 in measured(project)["executed_lines"]

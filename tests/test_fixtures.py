@@ -529,3 +529,99 @@ def test_setup_only_runs_no_body_and_setup_plan_no_fixture(project):
     project.run_all(SHOWN, "--setup-only").stdout.fnmatch_lines(["*SETUP    F client * [[]ranks 0-1]"] * 3)
     project.run_all(SHOWN, "--setup-plan").stdout.fnmatch_lines(["*SETUP    F client * [[]each rank]"] * 3)
     assert project.read("notes").splitlines() == ["set up"] * 6
+
+
+def test_the_search_for_paths_touches_no_mock_and_no_lazy_object(project):
+    project.run("""
+        from unittest import mock
+
+        class Lazy:
+            @property
+            def __dict__(self): raise RuntimeError("woken")
+
+        @pytest.fixture
+        def exists():
+            with mock.patch("os.path.exists") as exists, mock.patch("os.stat") as stat:
+                yield exists, stat
+
+        @pytest.fixture
+        def values(exists): return "/etc/app.conf", Lazy(), mock.MagicMock()
+
+        @pytest.mark.mp
+        def test_a(exists, values):
+            assert [each.mock_calls for each in (*exists, values[2])] == [[]] * 3
+    """).assert_outcomes(passed=1)
+
+
+def test_the_controller_resolves_fixtures_as_pytest_does(project):
+    conftest = """
+        @pytest.fixture(scope="session")
+        def app(): return ["app"]
+        @pytest.fixture(scope="session")
+        def db(app): return [*app, "db"]
+    """
+    project.write(conftest, "conftest.py")
+    project.run_all("""
+        @pytest.fixture(scope="session")
+        def app(db): return [*db, "wrapper"]
+
+        @pytest.mark.mp
+        def test_override_by_a_detour(app, db): assert app == ["app", "db", "wrapper"]
+
+        @pytest.fixture(scope="module", params=[float("nan")])
+        def state():
+            yield (state := ["up"])
+            state.clear()
+        @pytest.fixture(scope="module")
+        def user(state): pass
+
+        @pytest.mark.mp
+        def test_a_parameter_unequal_to_itself(state, user): assert state == ["up"]
+    """).assert_outcomes(passed=6)
+
+
+def test_getfixturevalue_gives_no_value_of_an_earlier_tests_parameter(project, method):
+    source = """
+        @pytest.fixture(scope="module")
+        def mode(request): return getattr(request, "param", "default")
+        @pytest.fixture(scope="module")
+        def user(mode): return mode
+        @pytest.fixture(scope="module")
+        def needy(nosuch): pass
+
+        @pytest.mark.parametrize("mode", ["special"], indirect=True)
+        def test_plain(user): pass
+
+        @pytest.mark.mp
+        def test_a(request): assert request.getfixturevalue("user") == "default"
+
+        @pytest.mark.mp
+        def test_b(request): request.getfixturevalue("needy")
+    """
+    result = project.run(source, f"--mp-start-methods={method}")
+    result.assert_outcomes(passed=2, failed=1)
+    result.stdout.fnmatch_lines(["E * fixture 'nosuch' not found"])
+
+
+def test_a_fork_rank_runs_no_class_cleanup_of_the_controllers(project):
+    project.run("""
+        class Case(unittest.TestCase):
+            @classmethod
+            def setUpClass(cls): cls.addClassCleanup(note, os.getpid())
+            def test_a(self): pass
+            @pytest.mark.mp(start_method="fork")
+            def test_b(self): pass
+    """).assert_outcomes(passed=2)
+    pids = project.read("notes").split()
+    assert len(pids) == len(set(pids)) == 3
+
+
+def test_setup_only_tells_of_a_fixture_that_hangs(project):
+    source = """
+        @pytest.fixture
+        def stuck(): block()
+
+        @pytest.mark.mp(timeout=0.2)
+        def test_a(stuck): pass
+    """
+    project.run(source, "--setup-only").assert_outcomes(errors=1)

@@ -184,3 +184,18 @@ def test_the_junit_report(project):
     assert "said 1" in failure.find("system-out").text
     assert "ZeroDivisionError" in error.find("error").get("message")
     assert skip.find("skipped").get("message") == "not here"
+
+
+def test_a_strict_xpass_under_one_start_method_fails_a_test_case(project):
+    project.run_all("""
+        @pytest.mark.mp
+        class Case(unittest.TestCase):
+            @pytest.mark.xfail(strict=True)
+            def test_a(self): assert not os.path.exists("notes") or os.environ["MP_RANK"] == "1"
+
+        @mph.shared
+        @pytest.fixture(autouse=True)
+        def after_each_case():
+            yield
+            note("ended")
+    """).assert_outcomes(failed=1)

@@ -122,6 +122,30 @@ def test_logging_from_threads_and_signal_handlers(project):
     assert sum(line.endswith(" line") for line in result.outlines) == 3000
 
 
+def test_forwarding_disturbs_no_test(project):
+    source = """
+        import logging, warnings
+        from unittest import mock
+
+        pytestmark = pytest.mark.mp(nprocs=1)
+
+        def test_mock():
+            with mock.patch("pickle.dumps") as dumps:
+                logging.error("said")
+            dumps.assert_not_called()
+
+        def test_odd_argument():
+            odd = type("Odd", (), {"__str__": lambda self: "odd", "__repr__": None})()
+            logging.error("%s", odd, extra={"more": [odd]})
+
+        def test_chained_showwarning():
+            show = warnings.showwarning
+            warnings.showwarning = lambda *args: show(*args[:4], file=None, line=None)
+            warnings.warn("chained")
+    """
+    project.run(source, "--log-file=out.log").assert_outcomes(passed=3, warnings=1)
+
+
 def test_properties_reach_the_junit_report(project):
     project.write("def pytest_runtest_setup(item): item.user_properties.append(('hook', 1))", "conftest.py")
     source = """

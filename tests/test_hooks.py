@@ -51,3 +51,23 @@ def test_group_finished_comes_once_for_each_group(project, method):
         *["True test_driver succeeded returned"] * 2,
         "True test_driver succeeded stopped",
     ]
+
+
+def test_group_finished_neither_hides_a_failure_nor_breaks_the_run(project):
+    project.write("def pytest_mp_group_finished(group): assert not group.wait(), 'objection'", "conftest.py")
+    result = project.run("""
+        def launch(context):
+            context.start_processes(lambda rank: 1 / 0, nprocs=1, join=False)[0].join()
+
+        def test_never_joined(mp_context): launch(mp_context)
+
+        def test_fails_itself(mp_context):
+            launch(mp_context)
+            assert False
+
+        def test_next(): pass
+    """)
+    result.assert_outcomes(failed=2, errors=2, passed=1)
+    result.stdout.fnmatch_lines(
+        ["ERROR * - AssertionError: objection", "FAILED *never_joined*ZeroDivisionError*"]
+    )

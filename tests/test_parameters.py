@@ -59,6 +59,23 @@ def test_parameters_in_another_order_or_number(project):
     """).assert_outcomes(passed=12, xfailed=3)
 
 
+def test_a_row_that_has_moved_stays_whole(project):
+    project.run_all("""
+        import types
+
+        NAMES = frozenset("abcdefgh")
+        ORDER = "abc" if in_controller() else "cab"
+
+        @pytest.mark.mp
+        @pytest.mark.parametrize(("name", "backend"), [(x, types.SimpleNamespace(name=x)) for x in ORDER])
+        def test_a(name, backend): assert backend.name == name
+
+        @pytest.mark.mp
+        @pytest.mark.parametrize("names", [NAMES])
+        def test_identity(names): assert names is NAMES
+    """).assert_outcomes(passed=12)
+
+
 def test_a_test_that_a_rank_does_not_have(project):
     source = """
         @pytest.mark.mp(nprocs=1, start_method="spawn")

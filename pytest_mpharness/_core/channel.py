@@ -9,12 +9,12 @@ from __future__ import annotations
 
 import array
 import os
-import pickle
 import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
 from io import FileIO
+from pickle import HIGHEST_PROTOCOL, dumps, loads  # before any test can mock them
 from typing import NamedTuple
 
 from . import descriptors, system
@@ -81,7 +81,7 @@ class Channel:
             os.close(self._fds.pop())
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        body = dumps(message, HIGHEST_PROTOCOL)
         if len(body) <= INLINE_LIMIT:
             self._send_frame(Frame(False, len(fds), body), fds)
             return
@@ -135,8 +135,8 @@ class Channel:
         try:
             fds = [self._fds.popleft() for _ in range(frame.fd_count)]
             if not frame.in_file:
-                return pickle.loads(frame.body), fds
+                return loads(frame.body), fds
             with FileIO(fds.pop()) as file:
-                return pickle.loads(file.readall()), fds
+                return loads(file.readall()), fds
         except Exception as error:
             raise BrokenChannel(f"a message cannot be read: {error!r}") from error

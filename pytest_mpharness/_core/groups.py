@@ -151,7 +151,9 @@ class Group:
         self.keeps_alive = None
         finished, self.when_finished = self.when_finished, None
         if finished is not None:
+            observed = self.observed
             finished()
+            self.observed = observed  # a plugin that looks at a failure has not dealt with it
 
     def _run_in_servers(self) -> None:
         if started := [r.history.entered_at for r in self.ranks if r.running and self._is_server(r)]:

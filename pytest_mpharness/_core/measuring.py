@@ -15,6 +15,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+_CORES = {"CTracer": "ctrace", "PyTracer": "pytrace", "SysMonitor": "sysmon"}
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -25,9 +27,10 @@ class Plan:
 
 @dataclass(frozen=True)
 class Measured:
-    by_file: dict[str, list[Any]]  # lines, or arcs under branch coverage
+    by_file: dict[str, set[Any]]  # lines or arcs, in the form that the tracer keeps them in
     tracers: dict[str, str]
     unimported: list[str]
+    unexecuted: list[str]  # the files of packages that only the rank has imported, and so can list
 
 
 class Meter:
@@ -35,16 +38,23 @@ class Meter:
 
     def __init__(self, coverage: Any) -> None:
         self._coverage = coverage
+        settings = {**vars(coverage.config), "core": _CORES.get(coverage._collector.tracer_name())}
         folder = sys.modules["coverage.files"].relative_directory()
-        self.plan = Plan(vars(coverage.config), folder, bool(coverage._inorout.source_pkgs_unmatched))
+        self.plan = Plan(settings, folder, bool(coverage._inorout.source_pkgs_unmatched))
 
     def add(self, measured: Measured) -> None:
+        """To the data in memory, since a test may have mocked sqlite3 or the file system."""
         coverage = self._coverage
-        data = coverage._data  # get_data() would walk the source tree, and warn of what is still to run
-        (data.add_arcs if coverage.config.branch else data.add_lines)(measured.by_file)
-        data.add_file_tracers(measured.tracers)
+        for file, found in measured.by_file.items():
+            coverage._collector.data.setdefault(file, set()).update(found)
+        coverage._collector.file_tracers.update(measured.tracers)
         unimported = coverage._inorout.source_pkgs_unmatched
-        unimported[:] = [name for name in unimported if name in measured.unimported]
+        if any(name not in measured.unimported for name in unimported):
+            add = coverage._data.add_arcs if coverage.config.branch else coverage._data.add_lines
+            with contextlib.suppress(Exception):  # the next rank tries again
+                add({})  # which settles the kind of data
+                coverage._data.touch_files(measured.unexecuted)
+                unimported[:] = [name for name in unimported if name in measured.unimported]
 
 
 def current_meter() -> Meter | None:
@@ -73,17 +83,14 @@ class Measurement:
         coverage = self._coverage
         while coverage in coverage._instances:  # with any that the target has left running above it
             coverage.current().stop()
+        unexecuted = []
         if self._plan.unimported:
-            with _quietly_in(self._plan.folder):
-                coverage.get_data()  # lists the files that never ran, which the launcher cannot find
-        coverage._collector.flush_data()
-        data = coverage._data
-        read = data.arcs if coverage.config.branch else data.lines
-        files = data.measured_files()
-        tracers = {file: tracer for file in files if (tracer := data.file_tracer(file))}
-        return Measured(
-            {file: read(file) for file in files}, tracers, coverage._inorout.source_pkgs_unmatched
-        )
+            with _quietly_in(self._plan.folder), contextlib.suppress(Exception):  # mocks may be left in force
+                files = coverage._inorout.find_possibly_unexecuted_files()
+                unexecuted = [coverage._file_mapper(file) for file, plugin in files if not plugin]
+        collector = coverage._collector
+        by_file = {file: found.copy() for file, found in collector.data.copy().items()}  # threads may run on
+        return Measured(by_file, collector.file_tracers, coverage._inorout.source_pkgs_unmatched, unexecuted)
 
 
 def _running() -> Any:

@@ -41,6 +41,15 @@ def signals_blocked(signals: Iterable[int]) -> Iterator[None]:
         signal.pthread_sigmask(signal.SIG_SETMASK, before)
 
 
+def exists(path: str) -> bool:
+    """Whatever a test has mocked in ``os``."""
+    try:
+        posix.stat(path)
+    except (OSError, ValueError):
+        return False
+    return True
+
+
 def exit_sentinel(pid: int) -> FileIO | None:
     """A file that becomes readable when the process ends, where the system has one."""
     try:
@@ -97,7 +106,7 @@ def has_leftovers(pid: int) -> bool:
     A pid is not reused while a group bears it. So if a process has this pid again, the rank's group
     has ended, and whatever bears the number now is a stranger's.
     """
-    return not _exists(pid) and _exists(-pid)
+    return not _has_process(pid) and _has_process(-pid)
 
 
 def kill_leftovers(pid: int) -> None:
@@ -107,7 +116,7 @@ def kill_leftovers(pid: int) -> None:
             os.killpg(pid, signal.SIGKILL)
 
 
-def _exists(target: int) -> bool:
+def _has_process(target: int) -> bool:
     try:
         kill(target, 0)
     except ProcessLookupError:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
 
 from . import internals, sessions
+from .cases import OWN_PARAMETERS
 from .invocations import Invocation
 from .plain_data import is_plain
 
@@ -22,7 +23,7 @@ class Source:
     invocation: Invocation
     path: Path
 
-    def collect(self) -> list[pytest.Item]:
+    def collect(self) -> sessions.ByName:
         return sessions.collect(self.invocation, self.path)
 
 
@@ -47,29 +48,45 @@ class Address:
         item = self._match()
         internals.rename(item, self.name, self.nodeid)
         for name, data in self.plain.items():
-            if _pickled(item.callspec.params.get(name)) != data:  # else it keeps its identity
+            if not _is_same(item.callspec.params[name], data):  # else it keeps its identity
                 item.callspec.params[name] = pickle.loads(data)
         return item
 
     def _match(self) -> pytest.Function:
-        alike = [
-            item
-            for item in self.source.collect()
-            if isinstance(item, pytest.Function)
-            and item.originalname == self.function[-1]
-            and (_function(item), _marks(item), _indices(item).keys())
-            == (self.function, self.marks, self.indices.keys())
-        ]
-        by_id = (item for item in alike if item.name == self.name)
-        by_place = (item for item in alike if _indices(item) == self.indices)
-        replaceable = alike if self.plain.keys() == self.indices.keys() else ()
+        by_name = self.source.collect()
+        for item in self._siblings(by_name.get(self.name, ())):
+            if self._agrees(item, self.plain):
+                return item
+        siblings = self._siblings(item for items in by_name.values() for item in items)
+        # The values first: a row that has only moved keeps its other parameters, but not always its id.
+        agreeing = [item for item in siblings if self._agrees(item, self.plain)]
+        if len(agreeing) == 1 < len(siblings):
+            return agreeing[0]
+        rows = agreeing or siblings
+        by_id = (item for item in rows if item.name == self.name)
+        by_place = (item for item in rows if _indices(item) == self.indices)
+        replaceable = rows if self.plain.keys() == self.indices.keys() else ()
         for item in (*by_id, *by_place, *replaceable):
             return item
         test = "::".join((*self.function[:-1], self.name))
         raise LookupError(
             f"the rank collected no test {test} in {self.source.path.name}. "
-            "Define it in every process, with as many parameters."
+            "Define it in every process, with the same rows of parameters: sort a set, or pass ids=."
         )
+
+    def _siblings(self, items: Iterable[pytest.Item]) -> list[pytest.Function]:
+        """Those of the same function, marks, start method and number of ranks."""
+        shape = self.function, self.marks, self.indices.keys()
+        return [
+            item
+            for item in items
+            if isinstance(item, pytest.Function)
+            and (_function(item), _marks(item), _indices(item).keys()) == shape
+            and self._agrees(item, self.plain.keys() & OWN_PARAMETERS)
+        ]
+
+    def _agrees(self, item: pytest.Function, names: Iterable[str]) -> bool:
+        return all(_is_same(item.callspec.params[name], self.plain[name]) for name in names)
 
 
 def _function(item: pytest.Function) -> tuple[str, ...]:
@@ -82,6 +99,12 @@ def _marks(item: pytest.Function) -> tuple[str, ...]:
 
 def _indices(item: pytest.Function) -> Mapping[str, int]:
     return item.callspec.indices if hasattr(item, "callspec") else {}
+
+
+def _is_same(value: object, data: bytes) -> bool:
+    if type(value) in (set, frozenset):  # their order goes by a seed that each process draws
+        return is_plain(value) and type(other := pickle.loads(data)) is type(value) and other == value
+    return _pickled(value) == data
 
 
 def _pickled(value: object) -> bytes | None:

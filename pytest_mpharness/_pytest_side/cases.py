@@ -14,6 +14,7 @@ from .settings import Settings
 
 _METHOD = "mp_start_method"
 _NPROCS = "_mp_nprocs"
+OWN_PARAMETERS = {_METHOD, _NPROCS}
 CONTROLLER_FIXTURES = ("mp_context", _METHOD)
 
 

@@ -16,11 +16,14 @@ from .keys import FAILED_IN_RANKS, RANK
 if TYPE_CHECKING:
     from pdb import Pdb
 
+__tracebackhide__ = True
+
 
 class PytestHost(Host):
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
         self.item: pytest.Item | None = None  # the test that runs
+        self._hook_errors: list[BaseException] = []
 
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
         return internals.uncaptured(self._config, stdin=True)
@@ -42,14 +45,22 @@ class PytestHost(Host):
 
     def group_finished(self, group: object) -> None:
         if self.item is not None and RANK not in self._config.stash:
-            self.item.ihook.pytest_mp_group_finished(item=self.item, group=group)
+            try:
+                self.item.ihook.pytest_mp_group_finished(item=self.item, group=group)
+            except (Exception, pytest.fail.Exception) as error:
+                self._hook_errors.append(error)  # a group may finish where nothing can fail, as in a report
+
+    def end_test(self) -> None:
+        errors, self._hook_errors, self.item = self._hook_errors, [], None
+        if errors:
+            raise errors[0]
 
     def leave(self) -> None:
         from .rank_warnings import print_warning
 
         internals.forget_captures(self._config)
         internals.stop_recording(self._config)
-        warnings.showwarning = print_warning  # type: ignore[assignment]
+        warnings.showwarning = print_warning
 
 
 class PostMortemFilter:

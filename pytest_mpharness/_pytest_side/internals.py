@@ -128,12 +128,23 @@ def cached_values(definition: Any) -> list[object]:
     return [cached[0]] if cached is not None and cached[2] is None else []
 
 
-def fixture_value(item: Any, name: str, depth: int = 0) -> Any:
-    """With ``depth``, of a fixture that others override."""
+def has_cached_parameter(definition: Any) -> bool:
+    return definition.cached_result is not None and definition.cached_result[1] is not None
+
+
+def fixture_getter(item: Any) -> Callable[[str, int], Any]:
+    """A request of its own for the item. With a depth, it gets a fixture that others override."""
     request = type(item._request)(item, _ispytest=True)
-    if depth:
-        request._arg2fixturedefs = {**request._arg2fixturedefs, name: definition_finder(item)(name)[:-depth]}
-    return request.getfixturevalue(name)
+
+    def get(name: str, depth: int) -> Any:
+        if depth == 0:
+            return request.getfixturevalue(name)
+        below = copy.copy(request)
+        below._arg2fixturedefs = {**request._arg2fixturedefs, name: definition_finder(item)(name)[:-depth]}
+        below._fixture_defs = {other: x for other, x in request._fixture_defs.items() if other != name}
+        return below.getfixturevalue(name)
+
+    return get
 
 
 def end_test(function: str, reason: str) -> NoReturn:
@@ -233,6 +244,9 @@ def forget_controller(item: Any) -> None:
     stack = item.session._setupstate.stack
     _kept.append(dict(stack))
     stack.clear()
+    if cleanups := getattr(item.cls, "_class_cleanups", None):  # a TestCase's
+        _kept.append(list(cleanups))
+        cleanups.clear()
     item._report_sections.clear()
     forget_captures(item.config)
 

@@ -61,7 +61,7 @@ class Lifecycle:
                 del item.stash[TEST_SCOPE]
                 scopes.stack.remove(scope)
                 _close(scope)
-            self._host.item = None
+            self._host.end_test()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(

@@ -30,16 +30,25 @@ class SendingHandler(logging.Handler):
         self._with_fields = with_fields
         self._link = link
 
-    def emit(self, record: logging.LogRecord) -> None:
+    def handle(self, record: logging.LogRecord) -> bool:
+        """Without the handler's lock: a signal handler that logs would take it after the link's."""
         try:
             text = self._reporting.format(record)  # which also fills in `message` and `exc_text`
         except Exception:
-            return  # pytest's own handler raises that in the test
+            return False  # pytest's own handler raises that in the test
         fields = None
         if self._with_fields:
-            fields = {k: v if is_plain(v, builtin=True) else str(v) for k, v in vars(record).items()}
-            fields.update(msg=f"[rank {self._link.rank}] {record.message}", args=None, exc_info=None)
+            merged = {"msg": f"[rank {self._link.rank}] {record.message}", "args": None, "exc_info": None}
+            fields = {name: _portable(value) for name, value in {**vars(record), **merged}.items()}
         self._link.send(Logged(text if record.levelno >= self._reporting.level else None, fields))
+        return True
+
+
+def _portable(value: object) -> object:
+    try:
+        return value if is_plain(value, builtin=True) else str(value)
+    except Exception:
+        return internals.safe_repr(value)
 
 
 class Logs:

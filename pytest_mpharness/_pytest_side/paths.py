@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePath
-from types import ModuleType
+from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import pytest
 
+from .._core import system
 from .placement import Fixture, Placement
 
 _MAX_DEPTH = 3
 _MAX_PARTS = 50
+_MAX_LENGTH = 4096
 
 
 @dataclass(frozen=True)
@@ -26,34 +27,34 @@ class PathsGiven:
 
 
 def paths_in(value: object) -> tuple[str, ...]:
+    """The test's mocks are in force, so it calls no method of the value and nothing in ``os``."""
     return tuple(sorted(set(_search(value, _MAX_DEPTH))))
 
 
-def _search(value: object, depth: int) -> Iterator[str]:
-    """It goes by ``type`` and calls no method of the value, which a mock or a lazy object would notice."""
+def _search(value: Any, depth: int) -> Iterator[str]:
     kind = type(value)
     if issubclass(kind, PurePath):
         yield str(value)
-    elif type(value) is str or type(value) is bytes:
-        path = os.fsdecode(value).rpartition("://")[2] if len(value) < 4096 else ""
-        folder = os.path.dirname(path)
-        if os.path.isabs(path) and os.path.exists(folder if folder != os.sep else path):
+    elif kind in (str, bytes):
+        text = value if kind is str else value[:_MAX_LENGTH].decode(errors="surrogateescape")
+        path = text[:_MAX_LENGTH].rpartition("://")[2]
+        if path.startswith("/") and system.exists(path.rpartition("/")[0] or path):
             yield path
     elif depth and not issubclass(kind, type | ModuleType | pytest.FixtureRequest | pytest.Item):
-        for part in islice(_parts(value), _MAX_PARTS):
+        for part in _parts(value):
             yield from _search(part, depth - 1)
 
 
-def _parts(value: Any) -> Iterator[object]:
-    if issubclass(type(value), dict):
-        yield from dict.values(value)
-    elif type(value) in (list, set) or issubclass(type(value), tuple):
-        yield from value
-    try:
-        attributes = object.__getattribute__(value, "__dict__")
-    except AttributeError:
-        return
-    yield from list(attributes.values())
+def _parts(value: Any) -> list[object]:
+    kind = type(value)
+    if issubclass(kind, dict):
+        return list(islice(dict.values(value), _MAX_PARTS))
+    if kind in (list, set) or issubclass(kind, tuple):
+        return list(islice(value, _MAX_PARTS))
+    # A lazy proxy has a property here.
+    getter = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+    is_stored = isinstance(getter, GetSetDescriptorType | MemberDescriptorType)
+    return _parts(object.__getattribute__(value, "__dict__")) if is_stored else []
 
 
 def warn_of_differing_paths(placement: Placement, given: Mapping[int, Sequence[PathsGiven]]) -> None:

@@ -46,12 +46,12 @@ class Placement:
 
         listed = self._resolve(item.fixturenames, ())
         initial = self._resolve(internals.initial_fixtures(item), ())
-        reached = self._closure(initial)
+        reached = self.closure(initial)
         roots = [*initial, *(fixture for fixture in listed if fixture not in reached)]  # added by plugins
         # In pytest's order of set-up.
-        self.used = sorted(self._closure([*listed, *roots]), key=self._width)
+        self.used = sorted(self.closure([*listed, *roots]), key=self._width)
         self.in_ranks = [
-            f for f in self._closure(roots, stop_at_controller=True) if not self.is_in_controller(f)
+            f for f in self.closure(roots, stop_at_controller=True) if not self.is_in_controller(f)
         ]
         arguments = self._resolve(internals.own_arguments(item), ())
         asked = {*arguments, *(need for fixture in self.in_ranks for need in self.needs(fixture))}
@@ -110,7 +110,7 @@ class Placement:
                 )
         return found
 
-    def _closure(self, roots: Iterable[Fixture], *, stop_at_controller: bool = False) -> list[Fixture]:
+    def closure(self, roots: Iterable[Fixture], *, stop_at_controller: bool = False) -> list[Fixture]:
         found = list(dict.fromkeys(roots))
         for fixture in found:
             if not (stop_at_controller and self.is_in_controller(fixture)):
@@ -119,7 +119,7 @@ class Placement:
 
     def _tie_to_ranks(self, fixture: Fixture) -> Fixture | None:
         """The fixture, or one that it needs, that can only be in a rank."""
-        closure = self._closure([fixture])
+        closure = self.closure([fixture])
         return next((f for f in closure if f.name in RANK_FIXTURES or self._chosen(f) == "per_rank"), None)
 
     def _chosen(self, fixture: Fixture) -> Side | None:

@@ -61,6 +61,6 @@ def record(item: pytest.Function, sent: Mapping[int, Sequence[Property]]) -> Non
     own = [Property.of(*pair) for pair in item.user_properties]
     for each, by_rank in fold({-1: own, **sent}, key=repr):
         if each.fixture is not None:
-            internals.fixture_value(item, each.fixture)(each.name, each.value)
+            internals.fixture_getter(item)(each.fixture, 0)(each.name, each.value)
         elif -1 not in by_rank:
             item.user_properties.append((each.name, each.value))

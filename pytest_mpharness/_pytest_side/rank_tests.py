@@ -91,6 +91,9 @@ class RankRun(Run):
         """For shared fixtures. The marker's expectations are for the test's ranks."""
         return replace(self.options, expect=None)
 
+    def has_failed_quietly(self) -> bool:
+        return self._verdict is not None and self._verdict.outcome == "failed"
+
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         super().before_report(call)
         gathering, error = self._gathering, call.excinfo and call.excinfo.value
@@ -121,10 +124,11 @@ class RankRun(Run):
         group = gathering.group
         with _cancelling(group):
             group.supervisor.run_until(lambda: gathering.all_set_up() or group.is_decided())
-        if not gathering.all_set_up() or self.item.config.getoption("setuponly", False):
+        has_no_body = self.item.config.getoption("setuponly", False)
+        if has_no_body or not gathering.all_set_up():
             self._settle(gathering)
         gathering.report_set_up()
-        if self._verdict is not None and self._verdict.when == "setup":
+        if self._verdict is not None and (has_no_body or self._verdict.when == "setup"):
             self._deliver(self._verdict)
 
     def _settle(self, gathering: Gathering) -> None:

@@ -6,6 +6,7 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TextIO
 
 import pytest
 
@@ -27,21 +28,33 @@ def forward_warnings(link: Link) -> None:
     """At once, so that a crash loses none. ``pytest.warns`` and ``recwarn`` put this aside as they record."""
     pid = system.getpid()
 
-    def show(message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object) -> None:
-        if system.getpid() != pid:
-            print_warning(message, category, filename, lineno)
+    def show(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        if file is not None or system.getpid() != pid:
+            print_warning(message, category, filename, lineno, file, line)
             return
         lineage = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
         link.send(Warned(encodable(str(message)), lineage, filename, lineno))
 
-    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.showwarning = show
 
 
 def print_warning(
-    message: Warning | str, category: type[Warning], filename: str, lineno: int, *_: object
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
 ) -> None:
     """What Python does where no pytest records."""
-    sys.stderr.write(warnings.formatwarning(message, category, filename, lineno))
+    (file or sys.stderr).write(warnings.formatwarning(message, category, filename, lineno, line))
 
 
 def record(item: pytest.Item, sent: Mapping[int, Sequence[Warned]]) -> None:

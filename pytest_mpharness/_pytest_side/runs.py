@@ -75,6 +75,10 @@ class Run:
     def launch_defaults(self) -> Options:
         return self.options
 
+    def has_failed_quietly(self) -> bool:
+        """Whether the case has failed, though it raised nothing."""
+        return bool(internals.unittest_errors(self.item))
+
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         if call.when != "setup" or call.excinfo is not None:
             for group in self._scope.groups[self._groups_shown :]:
@@ -112,7 +116,7 @@ class Run:
                 self.run_case()
             except (pytest.skip.Exception, unittest.SkipTest) as skip:
                 skips.append(skip)
-            if internals.unittest_errors(self.item):
+            if self.has_failed_quietly():
                 return
         if len(skips) == len(self._cases):
             raise skips[-1]

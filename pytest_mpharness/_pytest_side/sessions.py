@@ -13,6 +13,8 @@ import pytest
 from . import internals, neighbours
 from .invocations import Invocation
 
+ByName = dict[str, list[pytest.Item]]
+
 _REPORTER_HOOKS = (
     "pytest_collectreport",
     "pytest_exception_interact",
@@ -21,7 +23,7 @@ _REPORTER_HOOKS = (
 )
 
 
-def collect(invocation: Invocation, path: Path) -> list[pytest.Item]:
+def collect(invocation: Invocation, path: Path) -> ByName:
     """The tests of a file, which is collected once in a process and in those that it forks."""
     global _collector
     if _collector is None:
@@ -47,7 +49,7 @@ def mute(config: pytest.Config) -> None:
 class _Collector:
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
-        self._files: dict[Path, list[pytest.Item]] = {}
+        self._files: dict[Path, ByName] = {}
         self._folders: dict[Path, object] = {}
         self._path = self._folder
         self._found: list[pytest.Item] = []
@@ -66,7 +68,7 @@ class _Collector:
         # Another file may follow, and pytest would drop the conftests that no file has needed so far.
         internals.unhook(config, config.pluginmanager.get_plugin("funcmanage"), "pytest_collection_finish")
 
-    def collect(self, path: Path) -> list[pytest.Item]:
+    def collect(self, path: Path) -> ByName:
         if path not in self._files:
             self._path, self._found, self._errors = path, [], []
             config = self._session.config
@@ -78,10 +80,9 @@ class _Collector:
             if self._errors and not self._found:
                 raise ImportError(f"the rank cannot collect {path.name}:\n{self._errors[0]}")
             # Plugins deselect tests, and some replace them once the collection has ended.
-            self._files[path] = [
-                *self._found,
-                *(item for item in self._session.items if item not in self._found),
-            ]
+            by_name = self._files[path] = {}
+            for item in dict.fromkeys([*self._found, *self._session.items]):
+                by_name.setdefault(item.name, []).append(item)
         return self._files[path]
 
     def _argument(self, path: Path) -> str:

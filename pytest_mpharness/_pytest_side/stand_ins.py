@@ -58,7 +58,7 @@ class StandIns:
     def _value(self, fixture: Fixture) -> object:
         if fixture in self._values:
             return self._values[fixture]
-        for inherited in internals.cached_values(self.placement.definition(fixture)):
+        for inherited in self._inherited(fixture):
             return inherited
         answer, fds = self._link.ask(WantFixture(fixture))
         if isinstance(answer, Ending):
@@ -71,3 +71,11 @@ class StandIns:
         travel.received_fds[:] = fds
         [value] = answer.unpack().values()
         return value
+
+    def _inherited(self, fixture: Fixture) -> list[object]:
+        """Under fork: the controller's value, unless it was built for another test's parameter."""
+        placement = self.placement
+        leftovers = (each for each in placement.closure([fixture]) if each not in placement.used)
+        if any(internals.has_cached_parameter(placement.definition(each)) for each in leftovers):
+            return []
+        return internals.cached_values(placement.definition(fixture))

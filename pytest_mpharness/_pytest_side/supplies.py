@@ -47,6 +47,7 @@ class Supplier:
         self._placement = placement
         self._item = placement.item
         self._start_method = start_method
+        self._get = internals.fixture_getter(placement.item)
         self._line: deque[tuple[Rank, WantFixture]] = deque()
         self.listeners: dict[type, Listener] = {WantFixture: self._queue, WantBaseTemp: self._give_base_temp}
 
@@ -54,7 +55,7 @@ class Supplier:
         """The values of the fixtures that are known to be sent."""
         placement, item = self._placement, self._item
         _check_names(placement)
-        values = {fixture: internals.fixture_value(item, *fixture) for fixture in placement.in_controller}
+        values = {fixture: self._get(*fixture) for fixture in placement.in_controller}
         item.funcargs.update({f.name: value for f, value in values.items() if f.depth == 0})
         internals.set_up_without_fixtures(item)
         # A fork rank inherits them with the fixtures themselves.
@@ -90,7 +91,7 @@ class Supplier:
             return
         fixture = question.fixture
         try:
-            parcel = self._pack({fixture: internals.fixture_value(self._item, *fixture)}, "spawn")
+            parcel = self._pack({fixture: self._get(*fixture)}, "spawn")
         except pytest.exit.Exception:
             raise
         except Unsendable as error:
@@ -100,6 +101,8 @@ class Supplier:
                 "Or make it an argument of the test, which fork ranks inherit."
             )
             rank.answer(question, Ending("fail", reason))
+        except pytest.FixtureLookupError as error:
+            rank.answer(question, Ending("fail", str(error.formatrepr())))
         except (pytest.skip.Exception, unittest.SkipTest) as skip:
             rank.answer(question, Ending("skip", str(skip)))
         except pytest.fail.Exception as failure:

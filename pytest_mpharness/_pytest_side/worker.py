@@ -57,6 +57,7 @@ class TestJob:
         stand_ins = StandIns(Placement(item, self.choices), values, link)
         stand_ins.install()
         debugger.install()
+        _ = item.location  # cached, as in pytest's own protocol, before a fixture can mock the file system
         item.user_properties = SentProperties(item.user_properties, link)
         item.config.stash[RANK] = link.rank
         run = item.stash[RUN] = _InterruptibleRun(item, self.nested_options, link)
