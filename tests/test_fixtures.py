@@ -463,7 +463,9 @@ def test_paths_that_differ_by_default_are_warned_of(project):
         import tempfile
 
         class FileLock:
-            def __init__(self, path): self._path = path
+            def __init__(self, path):
+                self._context = threading.local()
+                self._context.path = str(path / "not yet" / "file")
 
         @pytest.fixture
         def folder(tmp_path): return tempfile.mkdtemp(dir=tmp_path)
@@ -625,3 +627,86 @@ def test_setup_only_tells_of_a_fixture_that_hangs(project):
         def test_a(stuck): pass
     """
     project.run(source, "--setup-only").assert_outcomes(errors=1)
+
+
+def test_a_fixtures_error_is_an_error_in_any_case_of_a_test_case(project):
+    result = project.run_all("""
+        @pytest.mark.mp
+        class Late(unittest.TestCase):
+            @classmethod
+            def tearDownClass(cls): raise KeyError("late")
+            def test_a(self): pass
+
+        @pytest.mark.mp
+        class Early(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def second_case(self, mp_start_method): assert mp_start_method == "fork", "early"
+            def test_b(self): pass
+    """)
+    result.assert_outcomes(passed=1, errors=2)
+    result.stdout.fnmatch_lines(
+        ["*ERROR at teardown of Late*", "*ERROR at setup of Early*", "start_method=spawn*"]
+    )
+    result.stdout.fnmatch_lines(
+        ["ERROR * - ranks 0-1: KeyError: 'late'", "ERROR * - rank*: AssertionError: early"]
+    )
+
+
+def test_a_rank_that_is_stopped_as_it_sets_up_has_no_teardown_error(project):
+    conftest = """
+        def pytest_configure():
+            if os.environ.get("MP_RANK") == "1":  # it goes on into its set-up once the stop has come
+                signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN + 5])
+
+        def pytest_mp_rank_start(rank):
+            if rank == 1:
+                signal.pthread_sigmask(signal.SIG_SETMASK, [])
+                block()
+    """
+    project.write(conftest, "conftest.py")
+    project.run("""
+        @pytest.mark.mp(start_method="spawn", kill_after=PATIENCE)
+        class Case(unittest.TestCase):
+            def test_a(self): self.fail()
+    """).assert_outcomes(failed=1)
+
+
+def test_the_environment_of_the_launch_outlasts_the_ranks_imports(project):
+    project.run_all("""
+        os.environ.update(URL="import", GIVEN="import", GONE="import")
+
+        @pytest.fixture(scope="module")
+        def database():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setenv("URL", "fixture")
+                patch.delenv("GONE")
+                yield
+
+        @pytest.fixture(scope="class")
+        def late():
+            with pytest.MonkeyPatch.context() as patch:
+                yield patch.setenv("LATE", "fixture")
+
+        def seen(rank): return [os.environ.get(name) for name in ("URL", "GIVEN", "GONE")]
+
+        pytestmark = pytest.mark.mp(env={"GIVEN": "marker"})
+
+        def test_ranks(database, request):
+            assert seen(0) == ["fixture", "marker", None]
+            request.getfixturevalue("late")
+            assert os.environ["LATE"] == "fixture"
+
+        def test_driver(database, mp_context):
+            assert mp_context.start_processes(seen).results[0] == ["fixture", "marker", None]
+    """).assert_outcomes(passed=6)
+
+
+def test_a_mark_that_a_shared_fixture_adds_holds_in_the_ranks(project):
+    project.run_all("""
+        @mph.shared
+        @pytest.fixture
+        def known(request): request.applymarker(pytest.mark.xfail(raises=KeyError))
+
+        @pytest.mark.mp
+        def test_a(known): {}[1]
+    """).assert_outcomes(xfailed=3)

@@ -199,3 +199,41 @@ def test_a_strict_xpass_under_one_start_method_fails_a_test_case(project):
             yield
             note("ended")
     """).assert_outcomes(failed=1)
+
+
+def test_an_xfail_under_one_start_method_hides_no_failure_under_the_next(project):
+    result = project.run_all("""
+        class Case(unittest.TestCase):
+            @pytest.fixture(autouse=True)
+            def inject(self, mp_start_method): self.method = mp_start_method
+
+            def test_driver(self):
+                assert self.method != "spawn"
+                pytest.xfail("known")
+
+            @pytest.mark.mp
+            def test_ranks(self): self.test_driver()
+
+            @pytest.mark.mp
+            def test_only_known(self): self.method == "fork" and pytest.xfail("known")
+    """)
+    result.assert_outcomes(failed=2, xfailed=1)
+
+
+def test_an_expected_failure_in_one_rank_hides_no_other_in_its_peer(project):
+    project.run("""
+        @mph.shared
+        @pytest.fixture
+        def event(mp_context): return mp_context.Event()
+
+        @pytest.fixture
+        def turn(event, mp_rank):
+            yield event.wait if mp_rank else int
+            event.set()
+
+        @pytest.mark.xfail(raises=ValueError)
+        @pytest.mark.mp
+        def test_a(mp_rank, turn):
+            turn()
+            raise KeyError if mp_rank else ValueError
+    """).assert_outcomes(failed=1)

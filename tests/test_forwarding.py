@@ -134,6 +134,11 @@ def test_forwarding_disturbs_no_test(project):
                 logging.error("said")
             dumps.assert_not_called()
 
+        @pytest.mark.xfail(raises=KeyError, strict=True)
+        def test_mock_and_failure(monkeypatch):
+            monkeypatch.setattr("io.BytesIO", mock.MagicMock())
+            {}[1]
+
         def test_odd_argument():
             odd = type("Odd", (), {"__str__": lambda self: "odd", "__repr__": None})()
             logging.error("%s", odd, extra={"more": [odd]})
@@ -143,7 +148,7 @@ def test_forwarding_disturbs_no_test(project):
             warnings.showwarning = lambda *args: show(*args[:4], file=None, line=None)
             warnings.warn("chained")
     """
-    project.run(source, "--log-file=out.log").assert_outcomes(passed=3, warnings=1)
+    project.run(source, "--log-file=out.log").assert_outcomes(passed=3, xfailed=1, warnings=1)
 
 
 def test_properties_reach_the_junit_report(project):

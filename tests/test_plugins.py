@@ -211,7 +211,7 @@ def test_rerunfailures(project):
         pytestmark = pytest.mark.mp(nprocs=1)
 
         @pytest.mark.flaky(reruns=2)
-        def test_crash(attempt): attempt == 3 or os.abort()
+        def test_crash(request): request.node.execution_count == 3 or os.abort()
 
         @pytest.mark.flaky(reruns=2, only_rerun=[ConnectionError])
         def test_listed(attempt, own):

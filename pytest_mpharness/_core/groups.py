@@ -28,7 +28,7 @@ State = Literal["running", "succeeded", "failed", "cancelled"]
 
 logger = logging.getLogger("pytest_mpharness")
 
-_WITHDRAWAL_GRACE = 1.0
+WITHDRAWAL_GRACE = 1.0
 _RUN_IN = 0.25  # a server that fails on its first line must not be stopped just before it
 
 
@@ -79,7 +79,7 @@ class Group:
         if any(map(_frees_peers, self.ranks)):
             # The second is for the peers' own code, so a slow start must not use it up.
             run_until(lambda: self._is_failing() or self.all_loaded())
-            limit = system.now() + max(grace, _WITHDRAWAL_GRACE)
+            limit = system.now() + max(grace, WITHDRAWAL_GRACE)
             if not run_until(lambda: self._is_failing() or self._only_servers_run(), limit):
                 reason = "withdrawal"
         self._run_in_servers()

@@ -19,6 +19,7 @@ import sys
 import threading
 import time
 import weakref
+from collections.abc import Mapping
 from typing import Any
 
 from .ends import Ends
@@ -66,14 +67,18 @@ def redirect_streams(ends: Ends) -> None:
 
 
 def take_surroundings(begin: Begin) -> None:
-    for name in os.environ.keys() - begin.environ.keys():
-        del os.environ[name]
-    for name, value in begin.environ.items():
-        if os.environ.get(name) != value:
-            os.environ[name] = value
+    change_environ({**dict.fromkeys(os.environ), **begin.environ})
     os.chdir(begin.cwd)
     sys.path[:] = begin.sys_path
     sys.argv[:] = begin.argv
+
+
+def change_environ(changes: Mapping[str, str | None]) -> None:
+    for name, value in changes.items():
+        if value is None:
+            os.environ.pop(name, None)
+        elif os.environ.get(name) != value:
+            os.environ[name] = value
 
 
 def forget_cached_surroundings() -> None:

@@ -47,6 +47,7 @@ class Work:
     warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
     listeners: Mapping[type, Listener] = field(default_factory=dict)
     meter: Meter | None = field(default_factory=current_meter)
+    import_environ: Mapping[str, str] | None = None  # see Surroundings
 
 
 def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daemon: bool = False) -> Group:
@@ -54,7 +55,7 @@ def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daem
     if options.start_method not in AVAILABLE_START_METHODS:
         raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
     parallel = options.starts_in_parallel()
-    surroundings = Surroundings.at_launch(options)
+    surroundings = Surroundings.at_launch(options, work.import_environ)
     group = Group(options, rules, echo)
     group.keeps_alive = work
     if meter := work.meter:

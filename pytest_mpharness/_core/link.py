@@ -8,7 +8,7 @@ import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 from . import system
@@ -37,6 +37,7 @@ class Link:
         self.stage: Stage = "load"
         self.report: Report | None = None
         self.interrupted = False
+        self.when_loaded: list[Callable[[], object]] = []
         self.channel = Channel(ends.channel)
         self._stacks = ends.stacks
         self._stop_signal = int(signal.SIGTERM)
@@ -70,6 +71,8 @@ class Link:
     def enter(self, stage: Stage) -> None:
         if self.stage == "load":
             faulthandler.enable(self._stacks)  # loading may have pointed it elsewhere, as pytest does
+            for callback in self.when_loaded:
+                callback()
         self.stage = stage
         self.send(Entered(stage, system.now()))
 

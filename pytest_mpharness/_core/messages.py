@@ -20,6 +20,7 @@ class Begin:
     name: str
     rank: int
     environ: dict[str, str]
+    late_environ: dict[str, str | None]  # set again once the target has loaded
     cwd: str
     sys_path: list[str]
     argv: list[str]

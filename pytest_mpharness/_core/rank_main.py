@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import descriptors, interpreter, system, travel
+from . import debugger, descriptors, interpreter, system, travel
 from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
@@ -52,6 +52,7 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
         interpreter.reset_signals(*_RESET, begin.stop_signal)
     link.listen(begin.rank, begin.stop_signal)
+    link.when_loaded += [lambda: interpreter.change_environ(begin.late_environ), debugger.install]
     measurement = None
     try:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())

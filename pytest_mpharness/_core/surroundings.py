@@ -28,24 +28,34 @@ class Surroundings:
     env_option: Mapping[str, str | None]
     cwd: str
     sys_path: list[str]
+    import_environ: Mapping[str, str] | None  # the launcher's after its imports, and before any test
 
     @classmethod
-    def at_launch(cls, options: Options) -> Surroundings:
+    def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
         cwd = os.path.abspath(options.cwd or ".")
         if not os.path.isdir(cwd):
             raise ValueError(f"cwd={options.cwd!r}: there is no folder {cwd}.")
         # The launcher's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
         added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
         sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
-        return cls(_updated(os.environ, options.env), options.env, cwd, sys_path)
+        return cls(_updated(os.environ, options.env), options.env, cwd, sys_path, import_environ)
 
     def for_rank(self, rank: int, nprocs: int) -> Surroundings:
         identity = dict(zip(_IDENTITY, (str(rank), str(nprocs)), strict=True))
         return replace(self, environ={**self.environ, **identity})
 
-    def for_template(self, base: Mapping[str, str] | None, given: Mapping[str, str | None]) -> Surroundings:
+    def for_template(self, given: Mapping[str, str | None]) -> Surroundings:
+        """Its imports serve many tests, so they do not see what one of them has set."""
+        base = self.import_environ
         changes = {**given, **dict.fromkeys(_IDENTITY)}
-        return replace(self, environ=_updated(self.environ if base is None else base, changes))
+        return replace(
+            self, environ=_updated(self.environ if base is None else base, changes), import_environ=None
+        )
+
+    def _late_environ(self) -> dict[str, str | None]:
+        """What a test has set came after the launcher's imports, so it must outlast the rank's too."""
+        since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
+        return {**since_import, **self.env_option}
 
     def begin(
         self,
@@ -66,6 +76,7 @@ class Surroundings:
             name=name,
             rank=rank,
             environ=self.environ,
+            late_environ={} if job is None else self._late_environ(),
             cwd=self.cwd,
             sys_path=self.sys_path,
             argv=list(sys.argv),
@@ -78,6 +89,10 @@ class Surroundings:
             coverage=coverage,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]
+
+
+def changes_in(now: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str | None]:
+    return {name: now.get(name) for name in {*now, *before} if now.get(name) != before.get(name)}
 
 
 def _anchored(entry: str) -> str:

@@ -31,7 +31,6 @@ class Preload:
     family: Hashable  # preloads of one family share a template
     versions: Mapping[str, Hashable]  # what `load` brings in, by name
     load: Callable[[], object]  # pickles
-    environ: Mapping[str, str] | None = None  # what imports should see, if not today's environment
 
 
 class TemplateTimeout(Exception):
@@ -187,7 +186,7 @@ def _prepared(surroundings: Surroundings, preload: Preload, deadline: float) -> 
             _retire(key)
     template = _pool.templates.pop(key, None)
     if template is None:
-        template = Template(surroundings.for_template(preload.environ, given))
+        template = Template(surroundings.for_template(given))
         template.hold()  # for the pool
     _pool.templates[key] = template
     if len(_pool.templates) > _MAX_TEMPLATES:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import marshal
 import operator
 import pickle
@@ -11,6 +10,7 @@ import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from io import BytesIO  # before any test can mock it
 from multiprocessing import context, reduction
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
@@ -72,7 +72,7 @@ class Parcel:
             return self.values
         assert self.modules is not None
         self.modules.install()
-        unpickler = pickle.Unpickler(io.BytesIO(self.data))
+        unpickler = pickle.Unpickler(BytesIO(self.data))
         values: Mapping[str, Any] = unpickler.load()
         classes, of_main = unpickler.load()
         _originals.update(classes)
@@ -91,7 +91,7 @@ class _ReceivedFd:
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self) -> None:
-        self._buffer = io.BytesIO()
+        self._buffer = BytesIO()
         super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
 
     def pack(self, value: object) -> bytes:

@@ -36,17 +36,36 @@ class Address:
     marks: tuple[str, ...]  # of its parameters
     indices: Mapping[str, int]  # the place of each parameter in its list
     plain: Mapping[str, bytes]  # the parameters that are plain data, pickled
+    attributes: Mapping[str, object]  # that plugins have put on the item, such as the number of a rerun
+    added_marks: tuple[bytes, ...]  # by the controller's fixtures
 
     @classmethod
-    def of(cls, item: pytest.Function) -> Address:
+    def of(cls, item: pytest.Function, added_marks: Iterable[pytest.Mark]) -> Address:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         plain = {name: data for name, value in params.items() if (data := _pickled(value))}
         source = Source(Invocation.of(item), item.path)
-        return cls(source, _function(item), item.name, item.nodeid, _marks(item), _indices(item), plain)
+        attributes = {
+            name: x for name, x in vars(item).items() if name[0] != "_" and is_plain(x, builtin=True)
+        }
+        marks = tuple(filter(None, (_dumps((mark.name, mark.args, mark.kwargs)) for mark in added_marks)))
+        return cls(
+            source,
+            _function(item),
+            item.name,
+            item.nodeid,
+            _marks(item),
+            _indices(item),
+            plain,
+            attributes,
+            marks,
+        )
 
     def find(self) -> pytest.Function:
         item = self._match()
         internals.rename(item, self.name, self.nodeid)
+        vars(item).update({name: value for name, value in self.attributes.items() if name not in vars(item)})
+        for name, args, kwargs in map(pickle.loads, self.added_marks):
+            item.add_marker(getattr(pytest.mark, name).with_args(*args, **kwargs))
         for name, data in self.plain.items():
             if not _is_same(item.callspec.params[name], data):  # else it keeps its identity
                 item.callspec.params[name] = pickle.loads(data)
@@ -108,6 +127,10 @@ def _is_same(value: object, data: bytes) -> bool:
 
 
 def _pickled(value: object) -> bytes | None:
+    return _dumps(value) if is_plain(value) else None
+
+
+def _dumps(value: object) -> bytes | None:
     with contextlib.suppress(Exception):
-        return pickle.dumps(value) if is_plain(value) else None
+        return pickle.dumps(value)
     return None

@@ -165,13 +165,27 @@ def set_up_without_fixtures(item: Any) -> None:
     item._explicit_tearDown = None
 
 
-def start_over(item: Any) -> None:
-    """Tear down the item's function-scoped fixtures, and set it up anew."""
+def end_case(item: Any) -> bool:
+    """Tear down the item's function fixtures. False if that fails: its own teardown then raises the error."""
     state = item.session._setupstate
     item.stash.setdefault(tmppath_result_key, {})  # which tmp_path's teardown reads, and a report sets
-    state.teardown_exact(item.parent)
+    call = pytest.CallInfo.from_call(
+        lambda: state.teardown_exact(item.parent), "teardown", (KeyboardInterrupt, pytest.exit.Exception)
+    )
+    if call.excinfo is not None:
+        state.stack[item] = [functools.partial(_raise, call.excinfo.value)], None
+    return call.excinfo is None
+
+
+def _raise(error: BaseException) -> NoReturn:
+    __tracebackhide__ = True
+    raise error
+
+
+def begin_case(item: Any) -> None:
+    __tracebackhide__ = True
     item._initrequest()
-    state.setup(item)
+    item.session._setupstate.setup(item)
 
 
 def unittest_errors(item: Any) -> list[pytest.ExceptionInfo[BaseException]]:

@@ -79,7 +79,8 @@ class Merger:
 
     def teardown_error(self) -> Result | None:
         # A stop that cuts a fixture's set-up short may well break its teardown.
-        cut_short = {h.rank for h in self.histories if h.kind == "stopped" and h.failed_in == "setup"}
+        reports = {history.rank: history.report for history in self.histories if history.report}
+        cut_short = {rank for rank, r in reports.items() if (r.kind, r.stage) == ("interrupted", "setup")}
         failed = _chosen(self.phases, lambda phase: phase.when == "teardown" and phase.outcome == "failed")
         return self.fold_failures({rank: phases for rank, phases in failed.items() if rank not in cut_short})
 

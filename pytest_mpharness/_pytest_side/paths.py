@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePath
-from types import GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import pytest
@@ -15,8 +16,7 @@ import pytest
 from .._core import system
 from .placement import Fixture, Placement
 
-_MAX_DEPTH = 3
-_MAX_PARTS = 50
+_MAX_PARTS = 200
 _MAX_LENGTH = 4096
 
 
@@ -28,33 +28,39 @@ class PathsGiven:
 
 def paths_in(value: object) -> tuple[str, ...]:
     """The test's mocks are in force, so it calls no method of the value and nothing in ``os``."""
-    return tuple(sorted(set(_search(value, _MAX_DEPTH))))
+    parts = [value]
+    for part in parts:  # breadth first, as the list grows
+        parts += islice(_parts(part), _MAX_PARTS - len(parts))
+    return tuple(sorted(set(filter(None, map(_path, parts)))))
 
 
-def _search(value: Any, depth: int) -> Iterator[str]:
+def _path(value: Any) -> str | None:
     kind = type(value)
     if issubclass(kind, PurePath):
-        yield str(value)
-    elif kind in (str, bytes):
-        text = value if kind is str else value[:_MAX_LENGTH].decode(errors="surrogateescape")
-        path = text[:_MAX_LENGTH].rpartition("://")[2]
-        if path.startswith("/") and system.exists(path.rpartition("/")[0] or path):
-            yield path
-    elif depth and not issubclass(kind, type | ModuleType | pytest.FixtureRequest | pytest.Item):
-        for part in _parts(value):
-            yield from _search(part, depth - 1)
+        return str(value)
+    if kind not in (str, bytes) or len(value) > _MAX_LENGTH:
+        return None
+    text: str = value if kind is str else value.decode(errors="surrogateescape")
+    path = text.rpartition("://")[2]
+    # Text is a path if it begins in a folder that exists, which a URL's route does not.
+    end = path.find("/", 1)
+    return path if system.exists(path if end < 0 else path[:end]) else None
 
 
-def _parts(value: Any) -> list[object]:
+def _parts(value: Any) -> Iterable[object]:
     kind = type(value)
+    if issubclass(kind, type | ModuleType | FunctionType | pytest.FixtureRequest | pytest.Item):
+        return ()
     if issubclass(kind, dict):
-        return list(islice(dict.values(value), _MAX_PARTS))
+        return dict.values(value)
     if kind in (list, set) or issubclass(kind, tuple):
         return list(islice(value, _MAX_PARTS))
+    if issubclass(kind, threading.local):
+        return _parts(threading.local.__getattribute__(value, "__dict__"))
     # A lazy proxy has a property here.
     getter = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
     is_stored = isinstance(getter, GetSetDescriptorType | MemberDescriptorType)
-    return _parts(object.__getattribute__(value, "__dict__")) if is_stored else []
+    return _parts(object.__getattribute__(value, "__dict__")) if is_stored else ()
 
 
 def warn_of_differing_paths(placement: Placement, given: Mapping[int, Sequence[PathsGiven]]) -> None:

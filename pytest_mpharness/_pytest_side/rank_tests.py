@@ -12,7 +12,7 @@ import pytest
 from .._core import host
 from .._core.errors import ProcessStartException
 from .._core.expectations import Exits, Raises
-from .._core.groups import Group
+from .._core.groups import WITHDRAWAL_GRACE, Group
 from .._core.launching import Work, launch
 from .._core.options import Options
 from .._core.templates import Preload
@@ -36,9 +36,10 @@ class RankRun(Run):
     def __init__(self, item: pytest.Function, cases: Sequence[Options], choices: Choices) -> None:
         super().__init__(item, cases)
         self._choices = choices
+        self._collected_marks = len(item.own_markers)
         self._gathering: Gathering | None = None
         self._verdict: Result | None = None
-        self._delivered: tuple[BaseException | None, Result] | None = None
+        self._delivered: list[tuple[BaseException | None, Result]] = []  # what was raised for each
 
     def set_up(self) -> None:
         item = self.item
@@ -52,7 +53,11 @@ class RankRun(Run):
             parcel = supplier.set_up()
         gathering = Gathering(placement, f" ({self.case_name()})" if len(self._cases) > 1 else "")
         expectations = self.options.expectations("")
-        test = item if self.options.start_method == "fork" else Address.of(item)
+        test = (
+            item
+            if self.options.start_method == "fork"
+            else Address.of(item, item.own_markers[self._collected_marks :])
+        )
         job = TestJob(
             test,
             self.options.nested(),
@@ -65,7 +70,8 @@ class RankRun(Run):
             sends_records=gathering.logs.has_outlets,
         )
         listeners = {**supplier.listeners, **gathering.listeners}
-        work = Work(job, parcel, _preload(item, test), [TestJob.__module__], listeners, gathering.meter)
+        environ = item.config.stash.get(IMPORT_ENVIRON, None)
+        work = Work(job, parcel, _preload(test), [TestJob.__module__], listeners, gathering.meter, environ)
         try:
             group = launch(
                 work, self.options, [Rule(each, body_only=True) for each in expectations], self.echo
@@ -102,16 +108,16 @@ class RankRun(Run):
             gathering.group.supervisor.stop(gathering.group.ranks, "timeout")
             gathering.group.close("cancel")
             self._close(gathering)
-            self._delivered = error, gathering.merger().interruption(str(error))
+            self._delivered.append((error, gathering.merger().interruption(str(error))))
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         super().amend_report(call, report)
         if self._gathering is not None:
             self._gathering.amend_report(report)
-        delivered, self._delivered = self._delivered, None
-        if delivered is None or delivered[0] is not (call.excinfo and call.excinfo.value):
+        raised = call.excinfo and call.excinfo.value
+        result = next((result for error, result in reversed(self._delivered) if error is raised), None)
+        if result is None or (raised is None and call.when != "call"):
             return
-        result = delivered[1]
         self.item.stash[FAILED_IN_RANKS] = report
         report.longrepr = result.longrepr
         if result.error is None:
@@ -135,9 +141,14 @@ class RankRun(Run):
         if gathering.is_closed:
             return
         with _cancelling(gathering.group):
-            gathering.group.settle()
+            gathering.group.settle(grace_period=self._grace_period())
         self._close(gathering)
         self._verdict = gathering.verdict()
+
+    def _grace_period(self) -> float:
+        """Under ``xfail(raises=...)`` one rank's expected failure must not cut off another's real one."""
+        is_picky = any(mark.kwargs.get("raises") for mark in self.item.iter_markers("xfail"))
+        return max(self.options.grace_period, WITHDRAWAL_GRACE if is_picky else 0)
 
     def _close(self, gathering: Gathering) -> None:
         if not gathering.is_closed:
@@ -158,7 +169,7 @@ class RankRun(Run):
         """End the phase as the ranks did, for plugins to see. ``amend_report`` puts in the words."""
         if result is not None:
             error = result.exception()
-            self._delivered = error, result
+            self._delivered.append((error, result))
             if error is not None:
                 raise error
 
@@ -175,8 +186,7 @@ def _cancelling(group: Group) -> Iterator[None]:
         raise
 
 
-def _preload(item: pytest.Function, test: pytest.Function | Address) -> Preload | None:
+def _preload(test: pytest.Function | Address) -> Preload | None:
     if not isinstance(test, Address):
         return None
-    environ = item.config.stash.get(IMPORT_ENVIRON, None)
-    return Preload(test.source.invocation, {str(item.path): None}, test.source.collect, environ)
+    return Preload(test.source.invocation, {str(test.source.path): None}, test.source.collect)

@@ -20,6 +20,7 @@ from .keys import IMPORT_ENVIRON, TEST_SCOPE
 __tracebackhide__ = True
 
 _LIVE = ("no", "tee-sys")
+_EXCUSES = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
 class Run:
@@ -33,6 +34,7 @@ class Run:
         self._must_launch = must_launch
         self._scope = Scope()
         self._groups_shown = 0
+        self._is_between_cases = False
         self._set_up, self._run_body = item.setup, item.runtest
         self._patch = pytest.MonkeyPatch()
 
@@ -50,7 +52,7 @@ class Run:
         from_fixtures = len(self._scope.groups)
         self._run_body()
         if recorded := internals.unittest_errors(self.item):
-            if len(recorded) == 1 and isinstance(recorded[0].value, pytest.skip.Exception):
+            if len(recorded) == 1 and isinstance(recorded[0].value, _EXCUSES):
                 raise recorded.pop().value
             return
         # A fixture may join its own groups in its teardown. Nobody will join the body's.
@@ -87,7 +89,9 @@ class Run:
                 self.show_output(group, suffix)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-        if report.failed and call.when == "call" and len(self._cases) > 1:
+        if self._is_between_cases and call.when == "call":
+            report.when = "setup"  # a fixture's error is an error in any case, and not only in the first
+        if report.failed and len(self._cases) > 1:
             report.sections.insert(0, ("Failing case", self.case_name()))
         if report.failed:
             # The test's own failure, such as an empty queue, may only follow from a rank's.
@@ -106,20 +110,27 @@ class Run:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
 
     def _run_cases(self) -> None:
-        """The first failure ends the test. It is skipped only if every case is."""
-        skips = []
-        for index, self.options in enumerate(self._cases):  # noqa: B020
+        """The first failure ends the test. An xfail outranks a pass, and a skip needs every case."""
+        excused: list[BaseException] = []
+        for index, options in enumerate(self._cases):
+            if index and not internals.end_case(self.item):
+                break
+            self.options = options
             try:
                 if index:
-                    internals.start_over(self.item)
-                    self._groups_shown = 0
+                    self._groups_shown, self._is_between_cases = 0, True
+                    internals.begin_case(self.item)
+                    self._is_between_cases = False
                 self.run_case()
-            except (pytest.skip.Exception, unittest.SkipTest) as skip:
-                skips.append(skip)
+            except _EXCUSES as excuse:
+                self._is_between_cases = False
+                excused.append(excuse)
+                continue
             if self.has_failed_quietly():
                 return
-        if len(skips) == len(self._cases):
-            raise skips[-1]
+        xfails = [excuse for excuse in excused if isinstance(excuse, pytest.xfail.Exception)]
+        if xfails or len(excused) == len(self._cases):
+            raise (xfails or excused)[-1]
 
 
 def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:

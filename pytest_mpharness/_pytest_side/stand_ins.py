@@ -9,6 +9,7 @@ import pytest
 
 from .._core import travel
 from .._core.accounts import Details
+from .._core.interpreter import change_environ
 from .._core.link import Link
 from .._core.remote_errors import RemoteError
 from . import internals, properties
@@ -25,6 +26,7 @@ class StandIns:
         self.placement = placement
         self._values = values
         self._link = link
+        self._environ: set[tuple[str, str | None]] = set()  # taken over already, and now the test's to change
         self._by_name: dict[str, Sequence[pytest.FixtureDef[object]]] = {}
         self.own: dict[pytest.FixtureDef[object], Fixture] = {}  # those that run in this rank
 
@@ -69,7 +71,9 @@ class StandIns:
             )
             raise answer.rebuild() or RuntimeError(answer.summary) from cause
         travel.received_fds[:] = fds
-        [value] = answer.unpack().values()
+        change_environ({name: x for name, x in answer.environ.items() if (name, x) not in self._environ})
+        self._environ = set(answer.environ.items())
+        [value] = answer.parcel.unpack().values()
         return value
 
     def _inherited(self, fixture: Fixture) -> list[object]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import unittest
 from collections import deque
 from collections.abc import Sequence
@@ -13,6 +14,7 @@ from .._core.messages import Question
 from .._core.ranks import Rank
 from .._core.remote_errors import RemoteError
 from .._core.supervisor import Listener
+from .._core.surroundings import changes_in
 from .._core.travel import Parcel, Unsendable
 from .._core.wording import nearest, suggest
 from . import internals
@@ -24,7 +26,7 @@ __tracebackhide__ = True
 
 @dataclass(frozen=True)
 class WantFixture(Question):
-    """From ``getfixturevalue``. Answered with a Parcel, an Ending or a RemoteError."""
+    """From ``getfixturevalue``. Answered with a Supplied, an Ending or a RemoteError."""
 
     fixture: Fixture
 
@@ -32,6 +34,12 @@ class WantFixture(Question):
 @dataclass(frozen=True)
 class WantBaseTemp(Question):
     """Answered with the folder of the controller's ``tmp_path_factory``."""
+
+
+@dataclass(frozen=True)
+class Supplied:
+    parcel: Parcel
+    environ: dict[str, str | None]  # what such fixtures have changed since the launch
 
 
 @dataclass(frozen=True)
@@ -48,6 +56,7 @@ class Supplier:
         self._item = placement.item
         self._start_method = start_method
         self._get = internals.fixture_getter(placement.item)
+        self._environ: dict[str, str] = {}  # before the first question
         self._line: deque[tuple[Rank, WantFixture]] = deque()
         self.listeners: dict[type, Listener] = {WantFixture: self._queue, WantBaseTemp: self._give_base_temp}
 
@@ -90,6 +99,7 @@ class Supplier:
         if not rank.running or rank.history.stop_reason == "cancel":
             return
         fixture = question.fixture
+        self._environ = self._environ or dict(os.environ)
         try:
             parcel = self._pack({fixture: self._get(*fixture)}, "spawn")
         except pytest.exit.Exception:
@@ -111,7 +121,7 @@ class Supplier:
         except Exception as error:
             rank.answer(question, RemoteError.capture(error))
         else:
-            rank.answer(question, parcel, parcel.fds)
+            rank.answer(question, Supplied(parcel, changes_in(os.environ, self._environ)), parcel.fds)
 
     def _give_base_temp(self, rank: Rank, question: WantBaseTemp) -> None:
         rank.answer(question, internals.base_temp(self._item.config))

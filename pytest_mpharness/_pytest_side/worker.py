@@ -56,7 +56,6 @@ class TestJob:
             values = dict(zip(self.sent, self.parcel.unpack().values(), strict=False))
         stand_ins = StandIns(Placement(item, self.choices), values, link)
         stand_ins.install()
-        debugger.install()
         _ = item.location  # cached, as in pytest's own protocol, before a fixture can mock the file system
         item.user_properties = SentProperties(item.user_properties, link)
         item.config.stash[RANK] = link.rank

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._core import debugger, host
+from .._core import host
 from .._core.link import Link
 from .._core.travel import Parcel, pack_result
 
@@ -39,7 +39,6 @@ class FunctionJob:
             fn, *values = self.parcel.unpack().values()
         positional = len(values) - len(self.keywords)
         args, kwargs = values[:positional], dict(zip(self.keywords, values[positional:], strict=True))
-        debugger.install()
         link.enter("body")
         try:
             with link.interruptible():

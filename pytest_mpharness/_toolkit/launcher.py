@@ -30,7 +30,7 @@ class Launcher:
     defaults: Options
     own_scope: scopes.Scope | None = None  # None: whichever test or fixture runs at the time
     echo: Echo = "plain"
-    import_environ: Mapping[str, str] | None = None  # what a template's imports should see
+    import_environ: Mapping[str, str] | None = None  # the environment before any test had changed it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.defaults.nested(),)
@@ -90,10 +90,10 @@ class Launcher:
         if options.start_method == "forkserver" and options.preload and job.parcel.modules:
             # A lambda travels without its module, but that module's imports are what a rank will use.
             modules = Modules.locate([*job.parcel.modules.needed, getattr(fn, "__module__", None) or ""])
-            preload = Preload("functions", modules.versions(), modules.import_all, self.import_environ)
+            preload = Preload("functions", modules.versions(), modules.import_all)
         # Test modules import pytest, which is no user code and takes long.
         warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
-        return Work(job, job.parcel, preload, warm)
+        return Work(job, job.parcel, preload, warm, import_environ=self.import_environ)
 
 
 def _check_target(fn: object, args: object) -> None:
