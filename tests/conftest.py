@@ -15,6 +15,9 @@ from support import METHODS, PATIENCE, tagged_processes
 
 import pytest_mpharness as mph
 
+# Now, and not in a test: pytester takes what a test has imported out of sys.modules again.
+mph.get_context().assert_dead([])
+
 HEADER = """\
 import atexit, os, signal, subprocess, sys, threading, unittest
 import pytest

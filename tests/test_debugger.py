@@ -149,6 +149,14 @@ def test_quitting_ends_the_run_with_no_more_prompts(project, body):
     assert not (project.path / "notes").exists()
 
 
+def test_pdbcls(project):
+    project.write("import pdb\nclass Own(pdb.Pdb):\n    def do_hello(self, _): print('hi' * 2)", "own.py")
+    project.write("@pytest.mark.mp(nprocs=1)\ndef test_a():\n    breakpoint()\n    pass")
+    with project.on_a_terminal("--pdbcls=own:Own") as screen:
+        say(screen, "hello", "hihi")
+        say(screen, "continue", "1 passed")
+
+
 def test_trace(project, method):
     project.write("@pytest.mark.mp(nprocs=1)\ndef test_a(mp_rank):\n    pass")
     with project.on_a_terminal("--trace", f"--mp-start-methods={method}") as screen:
@@ -229,6 +237,7 @@ def test_with_no_terminal_it_says_so(project):
     result.stdout.fnmatch_lines(
         ["FAILED * rank ?: *NoTerminal: there is no terminal for the debugger: *"] * 6
     )
+    assert "contextlib" not in result.stdout.str()
     result = project.run_all("@pytest.mark.mp(nprocs=1)\ndef test_a(): assert 1 == 2", "--pdb")
     result.assert_outcomes(failed=3)
     result.stdout.fnmatch_lines(["E * assert 1 == 2", "--pdb: there is no terminal for the debugger: *"] * 3)

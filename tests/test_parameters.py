@@ -41,6 +41,20 @@ def test_random_ids_and_values_are_the_controllers(project):
     assert list(seen.values()) == [5] * 9  # by two ranks, and in three reports
 
 
+def test_a_random_array_is_the_controllers(project):
+    project.run(
+        """
+        import numpy
+
+        @pytest.mark.mp
+        @pytest.mark.parametrize("array", [numpy.random.rand(3)])
+        def test_a(array): note(array.tolist())
+    """,
+        "--mp-start-methods=fork,spawn",
+    ).assert_outcomes(passed=2)
+    assert len(set(project.read("notes").splitlines())) == 1
+
+
 def test_parameters_in_another_order_or_number(project):
     project.run_all("""
         A, B = object(), object()

@@ -57,10 +57,13 @@ def install() -> None:
 
 
 def set_trace(**options: Any) -> None:
-    with borrowed_terminal() as receipt:
-        debugger = host.current.debugger(**options)
-        attach(debugger)
-        receipt.then = "step"
+    try:
+        with borrowed_terminal() as receipt:
+            debugger = host.current.debugger(**options)
+            attach(debugger)
+            receipt.then = "step"
+    except NoTerminal as error:
+        raise error.with_traceback(None) from None  # so that the report ends at the breakpoint
     debugger.set_trace(sys._getframe(1))
 
 

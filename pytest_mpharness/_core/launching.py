@@ -58,10 +58,11 @@ def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daem
     surroundings = Surroundings.at_launch(options, work.import_environ)
     group = Group(options, rules, echo)
     group.keeps_alive = work
+    listeners = group.supervisor.listeners
+    listeners.update(Lender(group.supervisor, _pausing_timeouts).listeners)
     if meter := work.meter:
-        group.supervisor.listeners[Measured] = lambda rank, measured: meter.add(measured)
-    group.supervisor.listeners.update(work.listeners)
-    Lender(group.supervisor, _pausing_timeouts)
+        listeners[Measured] = lambda rank, measured: meter.add(measured)
+    listeners.update(work.listeners)
     _track(group)
     try:
         _start_ranks(group, work, surroundings, parallel, daemon)

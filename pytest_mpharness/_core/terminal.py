@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from . import host, link, system
 from .debugger import NoTerminal, TerminalReturned, WantTerminal, borrowed_terminal
 from .ranks import Rank
-from .supervisor import Supervisor
+from .supervisor import Listener, Supervisor
 
 # A rank that steps keeps its turn, unless the step takes longer: it may need a peer that waits in line.
 _STEP_PATIENCE = 1.0
@@ -29,7 +29,7 @@ class Lender:
         self._holder: Rank | None = None
         self._receipt: TerminalReturned | None = None
         self._quit_in: int | None = None
-        supervisor.listeners.update({WantTerminal: self._queue, TerminalReturned: self._take_back})
+        self.listeners: dict[type, Listener] = {WantTerminal: self._queue, TerminalReturned: self._take_back}
 
     def _queue(self, rank: Rank, question: WantTerminal) -> None:
         """It returns once the line is empty, so no peer's failure stops a rank at its prompt."""
