@@ -16,6 +16,7 @@ from .._core.groups import WITHDRAWAL_GRACE, Group
 from .._core.launching import Work, launch
 from .._core.options import Options
 from .._core.templates import Preload
+from .._core.travel import Parcel
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
 from . import setup_show
@@ -52,30 +53,15 @@ class RankRun(Run):
             supplier = Supplier(placement, self.options.start_method)
             parcel = supplier.set_up()
         gathering = Gathering(placement, f" ({self.case_name()})" if len(self._cases) > 1 else "")
-        expectations = self.options.expectations("")
-        test = (
-            item
-            if self.options.start_method == "fork"
-            else Address.of(item, item.own_markers[self._collected_marks :])
-        )
-        job = TestJob(
-            test,
-            self.options.nested(),
-            self._choices,
-            tuple(placement.sent),
-            parcel,
-            seed=int.from_bytes(os.urandom(8), "big"),
-            may_raise=frozenset(r for r, each in enumerate(expectations) if isinstance(each, Raises | Exits)),
-            shows_setup=item.config.getoption("setupshow", False),
-            sends_records=gathering.logs.has_outlets,
-        )
+        rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
+        job = self._job(placement, parcel, rules, gathering)
         listeners = {**supplier.listeners, **gathering.listeners}
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
-        work = Work(job, parcel, _preload(test), [TestJob.__module__], listeners, gathering.meter, environ)
+        work = Work(
+            job, parcel, _preload(job.test), [TestJob.__module__], listeners, gathering.meter, environ
+        )
         try:
-            group = launch(
-                work, self.options, [Rule(each, body_only=True) for each in expectations], self.echo
-            )
+            group = launch(work, self.options, rules, self.echo)
         except ProcessStartException as error:
             self._verdict = Result("call", "failed", f"{type(error).__name__}: {error}", error=error)
             return
@@ -125,6 +111,23 @@ class RankRun(Run):
             vars(report).pop("wasxfail", None)
             if result.wasxfail is not None:
                 report.wasxfail = result.wasxfail
+
+    def _job(
+        self, placement: Placement, parcel: Parcel, rules: Sequence[Rule], gathering: Gathering
+    ) -> TestJob:
+        item = self.item
+        added_marks = item.own_markers[self._collected_marks :]
+        return TestJob(
+            item if self.options.start_method == "fork" else Address.of(item, added_marks),
+            self.options.nested(),
+            self._choices,
+            tuple(placement.sent),
+            parcel,
+            seed=int.from_bytes(os.urandom(8), "big"),
+            may_raise=frozenset(i for i, r in enumerate(rules) if isinstance(r.expectation, Raises | Exits)),
+            shows_setup=item.config.getoption("setupshow", False),
+            sends_records=gathering.logs.has_outlets,
+        )
 
     def _await_set_up(self, gathering: Gathering) -> None:
         group = gathering.group

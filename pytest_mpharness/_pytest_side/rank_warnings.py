@@ -6,7 +6,7 @@ import sys
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TextIO
+from typing import Any, TextIO
 
 import pytest
 
@@ -29,15 +29,10 @@ def forward_warnings(link: Link) -> None:
     pid = system.getpid()
 
     def show(
-        message: Warning | str,
-        category: type[Warning],
-        filename: str,
-        lineno: int,
-        file: TextIO | None = None,
-        line: str | None = None,
+        message: Warning | str, category: type[Warning], filename: str, lineno: int, *more: Any, **named: Any
     ) -> None:
-        if file is not None or system.getpid() != pid:
-            print_warning(message, category, filename, lineno, file, line)
+        if system.getpid() != pid:
+            print_warning(message, category, filename, lineno, *more, **named)
             return
         lineage = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
         link.send(Warned(encodable(str(message)), lineage, filename, lineno))

@@ -111,26 +111,31 @@ class Run:
 
     def _run_cases(self) -> None:
         """The first failure ends the test. An xfail outranks a pass, and a skip needs every case."""
-        excused: list[BaseException] = []
-        for index, options in enumerate(self._cases):
-            if index and not internals.end_case(self.item):
+        excuses: list[BaseException | None] = []  # by case
+        for options in self._cases:
+            if excuses and not internals.end_case(self.item):
                 break
             self.options = options
-            try:
-                if index:
-                    self._groups_shown, self._is_between_cases = 0, True
-                    internals.begin_case(self.item)
-                    self._is_between_cases = False
-                self.run_case()
-            except _EXCUSES as excuse:
-                self._is_between_cases = False
-                excused.append(excuse)
-                continue
-            if self.has_failed_quietly():
+            excuses.append(self._run_next_case(is_first=not excuses))
+            if excuses[-1] is None and self.has_failed_quietly():
                 return
-        xfails = [excuse for excuse in excused if isinstance(excuse, pytest.xfail.Exception)]
-        if xfails or len(excused) == len(self._cases):
-            raise (xfails or excused)[-1]
+        given = [excuse for excuse in excuses if excuse is not None]
+        xfails = [excuse for excuse in given if isinstance(excuse, pytest.xfail.Exception)]
+        if xfails or len(given) == len(excuses):
+            raise (xfails or given)[-1]
+
+    def _run_next_case(self, *, is_first: bool) -> BaseException | None:
+        """Its skip or xfail, if any."""
+        try:
+            if not is_first:
+                self._groups_shown, self._is_between_cases = 0, True
+                internals.begin_case(self.item)
+                self._is_between_cases = False
+            self.run_case()
+        except _EXCUSES as excuse:
+            self._is_between_cases = False
+            return excuse
+        return None
 
 
 def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
