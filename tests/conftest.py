@@ -18,6 +18,8 @@ import pytest_mpharness as mph
 # Now, and not in a test: pytester takes what a test has imported out of sys.modules again.
 mph.get_context().assert_dead([])
 
+pytest_plugins = ["thinning"]
+
 HEADER = """\
 import atexit, os, signal, subprocess, sys, threading, unittest
 import pytest

@@ -147,6 +147,7 @@ def test_a_package_that_only_ranks_import(project):
     assert measured(project, "src/package/unused.py")["executed_lines"] == []
 
 
+@pytest.mark.thorough
 def test_a_test_that_mocks_sqlite(project, method):
     source = """
         import library

@@ -78,6 +78,7 @@ def test_a_function_may_exit_with_0(mp_context, code):
     assert mp_context.start_processes(lambda rank: sys.exit(code)).state == "succeeded"
 
 
+@pytest.mark.thorough
 def test_a_hang_on_the_way_out_times_out(mp_context):
     with pytest.raises(mph.ProcessTimeoutException, match="timed out after 4 s on its way out"):
         mp_context.start_processes(lambda rank: threading.Thread(target=block).start(), nprocs=1, timeout=4)
@@ -93,6 +94,7 @@ def test_a_child_of_the_rank_cannot_report_for_it(mp_context):
         mp_context.start_processes(work, nprocs=1)
 
 
+@pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.thorough)])
 def test_rank_tests(project, method):
     result = project.run(
         """

@@ -1,5 +1,7 @@
 """Where the fixtures of a rank test run."""
 
+import pytest
+
 
 def test_wider_scopes_run_once_in_the_controller(project):
     project.run_all("""
@@ -126,6 +128,7 @@ def test_a_value_that_cannot_be_sent_names_its_fixture(project):
     )
 
 
+@pytest.mark.thorough
 def test_the_order_of_marked_and_plain_tests_does_not_matter(project):
     project.write("""
         @pytest.fixture(scope="session")

@@ -38,6 +38,7 @@ def test_selecting_and_stopping(project):
         ("-l", "detail     = 42", "pytest_mpharness"),
     ],
 )
+@pytest.mark.thorough
 def test_traceback_styles(project, flag, shown, hidden):
     result = project.run_all(SUITE, "-k", "two", flag)
     result.stdout.fnmatch_lines([shown] * 3)
@@ -136,6 +137,7 @@ def test_output_is_live_and_labelled(project, method, flag):
 
 
 @pytest.mark.parametrize("args", [[], ["-s"], ["-pxdist", "-n1"]], ids=["plain", "live", "xdist"])
+@pytest.mark.thorough
 def test_bad_bytes_and_control_characters_break_no_report(project, args):
     source = r"""
         import logging, warnings

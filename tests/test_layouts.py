@@ -19,7 +19,7 @@ BOTH_KINDS = """
 """
 
 
-@pytest.mark.parametrize("mode", ["prepend", "append", "importlib"])
+@pytest.mark.parametrize("mode", ["prepend", pytest.param("append", marks=pytest.mark.thorough), "importlib"])
 def test_two_files_of_one_name(project, mode):
     for folder in ("first", "second"):
         project.write(BOTH_KINDS, f"{folder}/test_same.py")
@@ -184,6 +184,7 @@ needs_9 = pytest.mark.skipif(pytest.version_tuple < (9,), reason="the native tab
     ],
     ids=["ini", "tox", "ini_options", "native"],
 )
+@pytest.mark.thorough
 def test_settings_in_every_kind_of_file(project, name, text):
     project.write(text, name)
     project.run("""

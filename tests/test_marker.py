@@ -223,7 +223,7 @@ def test_expectations_hold_for_the_body(project):
     result.stdout.fnmatch_lines(["ERROR * but it was killed by SIGABRT while setting up fixtures"])
 
 
-@pytest.mark.parametrize("mode", ["prepend", "append", "importlib"])
+@pytest.mark.parametrize("mode", ["prepend", pytest.param("append", marks=pytest.mark.thorough), "importlib"])
 def test_test_modules_travel_under_every_import_mode(project, mode):
     source = """
         def work(rank):

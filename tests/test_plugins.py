@@ -225,6 +225,7 @@ def test_rerunfailures(project):
     assert project.read("notes").split() == ["up"] + ["down"] * 6
 
 
+@pytest.mark.thorough
 def test_randomly(project):
     source = """
         import random
@@ -265,7 +266,7 @@ HYPOTHESIS = """
 """
 
 
-@pytest.mark.parametrize("derandomize", [False, True])
+@pytest.mark.parametrize("derandomize", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_hypothesis_draws_the_same_examples_in_every_rank(project, derandomize):
     result = project.run_all(HYPOTHESIS.format(derandomize), "-phypothesispytest", "-Werror")
     result.assert_outcomes(passed=3, failed=3)
@@ -274,6 +275,7 @@ def test_hypothesis_draws_the_same_examples_in_every_rank(project, derandomize):
     assert len(set(project.read("drawn 0").splitlines())) > 10
 
 
+@pytest.mark.thorough
 def test_hypothesis_seed_draws_the_examples_again(project):
     args = ["-phypothesispytest", "-k", "test_a"]
     result = project.run(HYPOTHESIS.format(False), *args)

@@ -172,6 +172,7 @@ def test_a_timeout_fails_that_test_alone_and_xfail_covers_it(project):
     result.stdout.fnmatch_lines(["*in test_hang", "FAILED * - ranks 0-1: timed out after 2 s"])
 
 
+@pytest.mark.thorough
 def test_a_10_mb_failure(project):
     result = project.run_all('@pytest.mark.mp\ndef test_a(): raise ValueError("x" * 10**7)', "--tb=no")
     result.assert_outcomes(failed=3)
