@@ -1,6 +1,8 @@
 """Driver tests: the body runs once, and launches groups."""
 
 import os
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -45,3 +47,18 @@ def test_the_others_finish_when_one_is_killed(mp_context):
     go.release()
     assert group.join()
     assert group.results == [None, True]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="die_with_parent needs Linux")
+@pytest.mark.mp(nprocs=1, expect=mph.Killed("SIGKILL"))
+def test_a_servers_worker_dies_with_it(mp_context):
+    def serve(rank):
+        worker = subprocess.Popen(["sleep", "600"], preexec_fn=mph.die_with_parent)
+        print("started worker", worker.pid)
+        worker.wait()
+
+    group = mp_context.start_processes(serve, join=False)
+    pid = int(group.wait_for_output(r"started worker (\d+)")[1])
+    assert group[0].descendants() == [pid]
+    group[0].kill()
+    group.assert_no_orphans()

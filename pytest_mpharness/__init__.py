@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from ._pytest_side.sides import per_rank, shared
     from ._toolkit.dropin import get_context, spawn, start_processes
     from ._toolkit.process_group import ProcessGroup
+    from ._toolkit.tying import die_with_parent
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -38,6 +39,7 @@ __all__ = [
     "ProcessTimeoutException",
     "Raises",
     "Stopped",
+    "die_with_parent",
     "get_context",
     "per_rank",
     "shared",
@@ -45,23 +47,25 @@ __all__ = [
     "start_processes",
 ]
 
-# Searched in turn, the lightest first: every pytest run imports this package.
-_HOMES = (
-    "._pytest_side.sides",
-    "._core.expectations",
-    "._core.options",
-    "._core.errors",
-    "._core.outcomes",
-    "._toolkit.process_group",
-    "._toolkit.dropin",
-)
+# Loaded on first use: every pytest run imports this package.
+_HOMES = {
+    "._core.errors": "ExpectationFailed ProcessException ProcessExitedException ProcessRaisedException "
+    "ProcessStartException ProcessTimeoutException",
+    "._core.expectations": "Exits Killed Raises Stopped",
+    "._core.options": "ENV_VAR_PARALLEL_START",
+    "._core.outcomes": "Outcome",
+    "._pytest_side.sides": "per_rank shared",
+    "._toolkit.dropin": "get_context spawn start_processes",
+    "._toolkit.process_group": "ProcessGroup",
+    "._toolkit.tying": "die_with_parent",
+}
 
 if not TYPE_CHECKING:  # so that type checkers still refuse a misspelt name
 
     def __getattr__(name: str) -> Any:
-        for home in _HOMES if name in __all__ else ():
-            if (value := getattr(import_module(home, __name__), name, None)) is not None:
-                globals()[name] = value
+        for home, names in _HOMES.items():
+            if name in names.split():
+                value = globals()[name] = getattr(import_module(home, __name__), name)
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

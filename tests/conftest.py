@@ -3,6 +3,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import uuid
 from multiprocessing.connection import wait
@@ -27,9 +28,18 @@ import pytest_mpharness as mph
 from support import *
 """
 
+# Takes away what only Linux has, in every process of the run.
+PORTABLE = """
+import fcntl, os, resource, signal
+for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN"), (resource, "prlimit")]:
+    vars(module).pop(name, None)
+os.pidfd_open = lambda pid: os.close(-1)  # an OSError, as from an old kernel
+"""
+
 
 def _heed_ctrl_c():
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # background jobs ignore it
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_DFL)  # background jobs ignore them
 
 
 class Project:
@@ -132,6 +142,22 @@ def project(pytester, monkeypatch):
     for process in tagged_processes(tag):
         with contextlib.suppress(psutil.Error):
             process.kill()
+
+
+@pytest.fixture
+def portable(project, monkeypatch):
+    folder = project.path / "portable"
+    folder.mkdir()
+    (folder / "sitecustomize.py").write_text(PORTABLE)
+    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
+
+
+@pytest.fixture
+def short_tmpdir(monkeypatch):
+    """For the standard fork server, which leaves a folder when it is killed, and has a socket in it."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("TMPDIR", folder)
+        yield
 
 
 @pytest.fixture(params=METHODS)

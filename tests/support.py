@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import subprocess
 import threading
 from multiprocessing.connection import wait
 
@@ -64,6 +65,36 @@ def hold_the_gil():
 
 def ignore_stops():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
+
+
+def leave_child(**options):
+    child = subprocess.Popen(["sleep", "600"], **options)
+    child.returncode = 0  # left on purpose
+    return child.pid
+
+
+def leave_daemon():
+    """The classic one: two forks, a session of its own, no descriptors, and no exec."""
+    read, write = os.pipe()
+    if (child := os.fork()) == 0:
+        os.setsid()
+        if os.fork() == 0:
+            os.write(write, b"%d" % os.getpid())
+            os.closerange(0, 1024)
+            os.environ.clear()
+            block()
+        os._exit(0)
+    os.waitpid(child, 0)
+    os.close(write)
+    with open(read, "rb", buffering=0) as pipe:
+        return int(pipe.read(20))
+
+
+def lives(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def kinds(group):

@@ -181,6 +181,27 @@ def test_a_breakpoint_in_a_launched_function_and_in_a_nested_one(project, method
         screen.expect("1 passed")
 
 
+def test_a_blocked_driver_lends_the_terminal_and_is_not_late_after_its_own_prompt(project):
+    project.write("""
+        def work(rank, done):
+            breakpoint()
+            done.release()
+
+        @pytest.mark.mp(timeout=3, start_method="fork", nprocs=1)
+        def test_a(mp_context):
+            done = mp_context.Semaphore(0)
+            mp_context.start_processes(work, (done,), join=False)
+            done.acquire()
+            breakpoint()
+            pass
+    """)
+    with project.on_a_terminal() as screen:
+        say(screen, "p 40 + rank", "40\r\n")
+        say(screen, "continue")
+        say(screen, "import time; time.sleep(3)")
+        say(screen, "continue", "1 passed")
+
+
 def test_a_breakpoint_with_no_pytest(project):
     script = (
         "import pytest_mpharness\npytest_mpharness.spawn(lambda rank: [breakpoint(),\n1])\nprint(input())"

@@ -71,7 +71,7 @@ class TestForkserver(Cases, unittest.TestCase):
     method = "forkserver"
 
 
-@pytest.mark.mp(driver=True, nprocs=3, start_method="fork", timeout=1e-9)
+@pytest.mark.mp(driver=True, nprocs=3, start_method="fork", expect=mp.Exits(3))
 def test_the_packages_defaults_ignore_markers():
     assert mp.get_context().get_start_method() == mp.get_context(None).get_start_method() == "spawn"
     assert mp.spawn(lambda rank: sys.orig_argv, start_method=None).results != [sys.orig_argv]

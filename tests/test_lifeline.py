@@ -13,27 +13,13 @@ from support import PATIENCE, tagged_processes
 import pytest_mpharness as mph
 from pytest_mpharness._core.system import exit_sentinel
 
-# Takes away what only Linux has, in every process of the run.
-PORTABLE = """
-import fcntl, os, signal
-for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN")]:
-    vars(module).pop(name, None)
-os.pidfd_open = lambda pid: os.close(-1)  # an OSError, as from an old kernel
-"""
-
-
-@pytest.fixture
-def portable(project, monkeypatch):
-    folder = project.path / "portable"
-    folder.mkdir()
-    (folder / "sitecustomize.py").write_text(PORTABLE)
-    monkeypatch.setenv("PYTHONPATH", str(folder), prepend=":")
-
-
 NESTED = """
     def inner(rank):
         ignore_stops()
-        subprocess.Popen(["sleep", "600"])
+        leave_child()
+        leave_child(start_new_session=True)
+        if hasattr(signal, "SIGRTMIN"):  # the fallback finds no daemon that has not called exec
+            leave_daemon()
         announce()
         %s()
 
@@ -45,8 +31,16 @@ NESTED = """
 """
 
 
-def end_pytest(project, method, number):
-    with project.running("-m", "pytest", f"--mp-start-methods={method}", announcements=2) as process:
+@pytest.fixture(autouse=True)
+def empty_temporary_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    yield
+    assert list(tmp_path.iterdir()) == []
+
+
+def end_pytest(project, method, number, *args, announcements=2):
+    arguments = ("-m", "pytest", f"--mp-start-methods={method}", *args)
+    with project.running(*arguments, announcements=announcements) as process:
         process.send_signal(number)
         code = process.wait(PATIENCE)
     project.assert_nothing_is_left()
@@ -59,6 +53,138 @@ def end_pytest(project, method, number):
 def test_ranks_nested_ranks_and_their_children_end_with_pytest(project, method, number, code):
     project.write(NESTED % "hold_the_gil")
     assert end_pytest(project, method, number) == code
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
+def test_other_signals_end_pytest_as_ever(project, number):
+    project.write(NESTED % "block")
+    assert end_pytest(project, "fork", number) == -number
+
+
+def test_the_contexts_own_processes_and_their_children_end_with_pytest(project, method, short_tmpdir):
+    project.write("""
+        def work():
+            leave_daemon()
+            announce()
+            block()
+
+        def test_a(mp_context):
+            mp_context.Process(target=work).start()
+            mp_context.Pool(1).apply(work)
+    """)
+    assert end_pytest(project, method, signal.SIGKILL) == -9
+
+
+def test_a_second_ctrl_c_kills_every_group_at_once(project):
+    project.write("""
+        def stubborn(rank):
+            signal.signal(signal.SIGTERM, lambda *_: note("stopping") or announce())
+            leave_daemon()
+            announce()
+            block()
+
+        @pytest.mark.mp(kill_after=600, nprocs=1, start_method="fork")
+        def test_a(mp_context):
+            for _ in range(2):
+                mp_context.start_processes(stubborn, join=False)
+            block()
+    """)
+    with project.running("-m", "pytest", announcements=2) as process:
+        process.send_signal(signal.SIGINT)
+        with open(project.path / "announcements", "rb", buffering=0) as fifo:
+            assert wait([fifo], PATIENCE)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(PATIENCE) != 0
+    project.assert_nothing_is_left()
+    assert project.read("notes") == "stopping\n"
+
+
+def test_a_second_ctrl_c_before_the_stop_has_begun(project):
+    project.write(
+        """
+        @pytest.hookimpl(trylast=True)
+        def pytest_keyboard_interrupt():
+            signal.raise_signal(signal.SIGINT)
+        """,
+        "conftest.py",
+    )
+    project.write("""
+        @pytest.mark.mp(kill_after=600, nprocs=1)
+        def test_a(mp_context):
+            mp_context.start_processes(lambda rank: (ignore_stops(), announce(), block()), join=False)
+            block()
+    """)
+    assert end_pytest(project, "fork", signal.SIGINT, announcements=1) != 0
+
+
+def test_ranks_end_with_pytest_though_its_xdist_worker_runs_on(project):
+    project.write("""
+        @pytest.mark.mp(nprocs=1, start_method="fork")
+        def test_a():
+            note(os.getppid())
+            note(leave_daemon())
+            note(os.getpid())
+            announce()
+            block()
+    """)
+    with project.running("-m", "pytest", "-p", "xdist", "-n1", announcements=1) as process:
+        worker, *others = map(int, project.read("notes").split())
+        held = psutil.Process(worker)
+        held.suspend()  # so that it cannot be the one that cleans up
+        process.kill()
+        mph.get_context().assert_dead(others, within=PATIENCE)
+        held.kill()
+    project.assert_nothing_is_left()
+
+
+def test_a_blocked_xdist_worker_is_interrupted_at_pytests_death(project):
+    project.write("""
+        def test_a(mp_context):
+            mp_context.start_processes(abs, start_method="fork")
+            gateway = sys.modules["execnet.gateway_base"].WorkerGateway  # which would do so, later
+            gateway._terminate_execution = lambda self: self._execpool.trigger_shutdown()
+            announce()
+            block()
+    """)
+    assert end_pytest(project, "fork", signal.SIGKILL, "-pxdist", "-n1", announcements=1) == -9
+
+
+def test_the_death_of_an_xdist_worker_and_pytest_timeouts_exit(project):
+    source = """
+        @pytest.mark.mp(nprocs=1, start_method="fork")
+        def test_a():
+            leave_daemon()
+            note("up")
+            %s
+            block()
+    """
+    project.run(source % "os.kill(os.getppid(), signal.SIGKILL)", "-p", "xdist", "-n1").assert_outcomes(
+        failed=1
+    )
+    result = project.run(source % "", "-p", "timeout", "--timeout=2", "--timeout-method=thread")
+    result.stdout.fnmatch_lines(["*+ Timeout +*"])
+    assert project.read("notes") == "up\n" * 2
+
+
+def test_a_killed_warden_is_replaced_at_the_next_launch(project):
+    project.write(
+        """
+        def work(rank):
+            leave_daemon()
+            announce()
+            block()
+
+        mph.start_processes(abs, start_method="fork")
+        (warden,) = [p for p in tagged_processes(os.environ["MPH_TEST_TAG"]) if p.pid != os.getpid()]
+        warden.kill()
+        mph.get_context().assert_dead(warden.pid, within=PATIENCE)
+        mph.start_processes(work, start_method="fork")
+        """,
+        "script.py",
+    )
+    with project.running("script.py", announcements=1) as process:
+        process.kill()
+    project.assert_nothing_is_left()
 
 
 def test_the_portable_lifeline(project, method, portable):
@@ -78,8 +204,20 @@ def test_the_portable_supervisor(project, portable):
 
         def test_large(mp_context):
             assert mp_context.start_processes(lambda r, x: x, ("x" * 10**6,)).results == ["x" * 10**6] * 2
+
+        def test_leak(mp_context):
+            group = mp_context.start_processes(lambda r: leave_child(start_new_session=True), leaks="fail")
+            with pytest.raises(mph.ProcessException, match="leaked 2 processes"), group:
+                assert group[0].descendants() == group.results[:1]
+            assert not any(map(lives, group.results))
+
+        @pytest.mark.mp(timeout=1, start_method="fork")
+        def test_hang(mp_context):
+            mp_context.start_processes(lambda rank: hold_the_gil(), join=False, kill_after=0)
+            block()
     """)
-    result.assert_outcomes(passed=6, failed=3)
+    result.assert_outcomes(passed=9, failed=4)
+    result.stdout.fnmatch_lines(["*in hold_the_gil"])
     result.stdout.fnmatch_lines(["rank 1 of 2 failed first; rank 0 was stopped"] * 3)
 
 
@@ -132,14 +270,3 @@ def test_ranks_outlive_the_thread_that_launched_them(mp_context):
         group = threads.submit(mp_context.start_processes, lambda r: go.acquire(), (), 1, False).result()
     go.release()
     assert group.join()
-
-
-def test_a_ranks_children_are_killed_when_the_group_closes_and_not_before(mp_context):
-    def work(rank):
-        child = subprocess.Popen(["sleep", "600"])
-        child.returncode = 0  # leave it on purpose
-        return child.pid
-
-    with mp_context.start_processes(work) as group:
-        assert all(psutil.Process(pid).status() != psutil.STATUS_ZOMBIE for pid in group.results)
-    mp_context.assert_dead(group.results, within=PATIENCE)

@@ -18,6 +18,8 @@ from support import (
 )
 
 import pytest_mpharness as mph
+from pytest_mpharness._core import link
+from pytest_mpharness._core.messages import Report
 from pytest_mpharness._core.system import STOP_REQUEST
 
 
@@ -159,6 +161,7 @@ def test_a_failed_rank_that_cannot_exit_does_not_hang_its_group(mp_context):
         mp_context.start_processes(work, nprocs=1, kill_after=0.05, timeout=None)
 
 
+@pytest.mark.thorough
 def test_a_timeout_shows_each_ranks_stack(mp_context):
     with pytest.raises(mph.ProcessTimeoutException) as caught:
         mp_context.start_processes(lambda r: hold_the_gil() if r else block(), timeout=5, kill_after=0.05)
@@ -184,6 +187,25 @@ def test_overrunning_while_nobody_looks_is_a_timeout(mp_context):
     for pid in group.pids():
         await_death_unseen(pid)
     assert [outcome.kind for outcome in group.wait()] == ["timed_out"]
+
+
+@pytest.mark.mp(start_method="fork")
+def test_a_failure_that_is_known_leads_though_its_rank_stalls_as_it_reports(mp_context):
+    go = mp_context.Semaphore(0)
+
+    def work(rank):
+        send = link.current.send
+        link.current.send = lambda message: (send(message), isinstance(message, Report) and go.acquire())
+        block() if rank else 1 / 0
+
+    group = mp_context.start_processes(work, join=False)
+    assert group._group.supervisor.run_until(group._group.failures)
+    os.kill(group[1].pid, signal.SIGKILL)
+    await_death_unseen(group[1].pid)
+    go.release()
+    await_death_unseen(group[0].pid)
+    with pytest.raises(mph.ProcessRaisedException, match="ZeroDivisionError"):
+        group.join()
 
 
 def test_an_expected_death_lets_the_peers_go_on(mp_context):

@@ -1,5 +1,6 @@
 """The rules, on histories that real processes would only produce by luck."""
 
+import re
 from signal import SIGKILL, SIGSEGV, SIGTERM
 
 import pytest
@@ -25,7 +26,7 @@ def ended(code, report=None, stage="body", stop=None, sent=()):
 
 
 def verdict(history, expectation=None, body_only=False):
-    failure = judge(history, Rule(expectation, body_only), lambda: "bad flag")
+    failure = judge(history, Rule(expectation, body_only), lambda regex: bool(re.search(regex, "bad flag")))
     return failure and failure.summary
 
 

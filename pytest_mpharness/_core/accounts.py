@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from .errors import (
@@ -16,6 +16,8 @@ from .errors import (
 from .outcomes import History
 from .verdicts import Failure
 from .wording import name_ranks
+
+_MOST_LEAKS = 20
 
 
 class Details(Exception):
@@ -43,7 +45,7 @@ def _likeness(failure: Failure) -> Hashable:
 
 class Account:
     def __init__(self, histories: Sequence[History], failures: Sequence[Failure], timeout: float | None):
-        """``failures`` come in order of time, and there is at least one."""
+        """``failures`` come in order of time. With none, it has only ``folds``."""
         self._histories = histories
         self._timeout = timeout
         folds: dict[Hashable, Fold] = {}
@@ -69,6 +71,8 @@ class Account:
         failed = {rank for fold in self.folds for rank in fold.ranks}
         if stopped := [h.rank for h in self._histories if h.kind == "stopped" and h.rank not in failed]:
             parts.append(f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped")
+        if folder := next(filter(None, (history.full_disk for history in self._histories)), None):
+            parts.append(f"the disk is full in {folder}, where output goes: free it, or set TMPDIR")
         return "; ".join(parts)
 
     def summary(self, fold: Fold) -> str:
@@ -84,6 +88,8 @@ class Account:
         parts = []
         if history.stacks:
             parts.append(f"Python stack of {fold.name} (most recent call last):\n{history.stacks}")
+        elif history.kind == "timed_out" and history.pid is not None:
+            parts.append(f"There is no Python stack of {fold.name} outside the harness.")
         if history.error:
             parts.append(history.error.traceback)
         return "\n\n".join(parts)
@@ -126,6 +132,16 @@ class Account:
             error.__cause__ = Details(whole)
         error.outcomes = outcomes
         return error
+
+
+def tell_of_leaks(leaks: Mapping[int, Sequence[str]]) -> str:
+    """``leaks`` describes the processes of each rank."""
+    lines = [f"  rank {rank}: {name}" for rank, names in leaks.items() for name in names]
+    count = f"{len(lines)} processes" if len(lines) > 1 else "a process"
+    if len(lines) > _MOST_LEAKS:
+        lines[_MOST_LEAKS:] = [f"  and {len(lines) - _MOST_LEAKS} more"]
+    advice = 'End each and wait for it in its rank or, if that is as it should be, set leaks="ignore".'
+    return "\n".join([f"{name_ranks(leaks)} leaked {count}, which the harness has killed:", *lines, advice])
 
 
 def _paragraphs(*texts: str) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import array
 import os
+import select
 import socket
 import struct
 from collections import deque
@@ -23,7 +24,6 @@ _MAGIC = b"MPH1"
 _HEADER = struct.Struct("!4s?II")  # magic, whether the body is in a file, descriptors, length
 INLINE_LIMIT = 32 * 1024
 _FDS_AT_ONCE = 200  # Linux takes 253 in one call
-_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 class BrokenChannel(Exception):
@@ -98,9 +98,9 @@ class Channel:
             fds = fds[_FDS_AT_ONCE:]
         data = frame.encode()
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-        sent = self._socket.sendmsg([data], rights, _NO_SIGPIPE)
+        sent = self._socket.sendmsg([data], rights, system.NO_SIGPIPE)
         if sent < len(data):
-            self._socket.sendall(data[sent:], _NO_SIGPIPE)
+            self._socket.sendall(data[sent:], system.NO_SIGPIPE)
 
     def receive(self, *, wait: bool) -> tuple[object, list[int]] | None:
         """The next message and its descriptors. EOFError once the other end has closed."""
@@ -111,6 +111,11 @@ class Channel:
                     return None
             elif frame.in_file or frame.body:
                 return self._open(frame)
+
+    def has_news(self, within: float) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(1000 * within))
 
     def _read(self, wait: bool) -> bool:
         room = socket.CMSG_SPACE(4 * _FDS_AT_ONCE)

@@ -103,7 +103,7 @@ def _borrow(stack: contextlib.ExitStack) -> None:
     own_link = link.current
     if own_link is None:
         raise NoTerminal("this process is a child of a rank, not a rank")
-    refusal, fds = own_link.ask(WantTerminal())
+    refusal, fds = own_link.ask(WantTerminal(), ring=True)
     if refusal is not None:
         raise NoTerminal(refusal)
     _loan.fds, _loan.receipt = fds, TerminalReturned()

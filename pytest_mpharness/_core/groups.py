@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-from . import system
-from .accounts import Account
+from . import host, interruptions, leftovers, searching, system
+from .accounts import Account, tell_of_leaks
 from .errors import ProcessException
 from .expectations import Stopped
 from .options import Options
@@ -37,6 +39,7 @@ class Group:
         self.id = os.urandom(6).hex()
         self.options = options
         self.launched_at = system.now()
+        self.timeout = options.timeout
         self.launching = True
         self.observed = False  # the user has learnt how it ended, or has cancelled it
         self.logs_stops = True
@@ -47,6 +50,7 @@ class Group:
         self.ranks = self.supervisor.ranks
         self._rules = rules
         self._verdicts: dict[Rank, Failure | None] = {}
+        self._has_told_of_leaks = False
 
     @property
     def histories(self) -> list[History]:
@@ -56,7 +60,7 @@ class Group:
         self.supervisor.poll()
         if not self.supervisor.all_ended():
             return "running"
-        if self.failures():
+        if self.failures() or (self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)):
             return "failed"
         return "cancelled" if self._cut_short() else "succeeded"
 
@@ -90,19 +94,50 @@ class Group:
         return True
 
     def close(self, reason: Literal["close", "cancel"] = "close") -> None:
-        """Stop what still runs, and kill what the ranks left in their process groups."""
+        """Stop what still runs, and kill what the ranks have left."""
         try:
-            if reason == "close":
-                self.supervisor.run_until(lambda: self._is_failing() or self._servers_started())
-                self._run_in_servers()
-            self._stop("failure" if self._is_failing() else reason)
+            if interruptions.in_a_hurry:
+                return
+            with interruptions.heeding_ctrl_c():
+                if reason == "close":
+                    self.supervisor.run_until(lambda: self._is_failing() or self._servers_started())
+                    self._run_in_servers()
+                self._stop("failure" if self._is_failing() else reason)
+                leftovers.allow_to_end(self.ranks)
         finally:
             self.supervisor.close()  # at once, if Ctrl-C cut the routine short
+
+    def time_out(self, timeout: float) -> None:
+        """A limit other than its own has passed. Begin to stop it, stacks first."""
+        self.supervisor.attend()
+        if late := [rank for rank in self.ranks if rank.running and rank.history.stop_reason is None]:
+            self.timeout = timeout
+            self.supervisor.stop(late, "timeout")
+
+    def tell_of_leaks(self, *, may_raise: bool = True) -> None:
+        """Of a group that has closed, and once. Another failure must not be hidden by this one."""
+        leaks = {rank.history.rank: rank.leaks for rank in self.ranks if rank.leaks}
+        if not leaks or self._has_told_of_leaks or self.options.leaks == "ignore":
+            return
+        self._has_told_of_leaks = True
+        if self.options.leaks == "fail" and may_raise:
+            first = self.ranks[min(leaks)].history
+            error = ProcessException(tell_of_leaks(leaks), first.rank, first.pid)
+            error.outcomes = [history.outcome() for history in self.histories]
+            raise error
+        with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
+            host.current.warn(tell_of_leaks(leaks))
+
+    def shrink_output(self) -> None:
+        for rank in self.ranks:
+            if not rank.holds_files:
+                rank.stdout.shrink()
+                rank.stderr.shrink()
 
     def is_spent(self) -> bool:
         """Whether closing would find nothing to do."""
         ended = not self.launching and self.supervisor.all_ended()
-        return ended and not any(rank.has_leftovers() for rank in self.ranks)
+        return ended and not leftovers.suspects(self.ranks)
 
     def all_loaded(self) -> bool:
         return all(rank.history.stage != "load" or not rank.running for rank in self.ranks)
@@ -110,12 +145,15 @@ class Group:
     def all_started(self) -> bool:
         return not any(map(_is_starting, self.ranks))
 
+    def account(self) -> Account | None:
+        """Of a group that has ended: the story of its failure."""
+        return Account(self.histories, failures, self.timeout) if (failures := self.failures()) else None
+
     def error(self) -> ProcessException | None:
         """Of a group that has ended: its failure, as an exception."""
-        if not (failures := self.failures()):
+        if (account := self.account()) is None:
             return None
-        last_words = self.ranks[failures[0].history.rank].stderr.tail()
-        return Account(self.histories, failures, self.options.timeout).exception(last_words)
+        return account.exception(self.ranks[account.folds[0].first.history.rank].stderr.tail())
 
     def unobserved_error(self) -> ProcessException | None:
         """Its failure, if nobody has joined, waited for or cancelled it. From now on, somebody has."""
@@ -163,7 +201,8 @@ class Group:
         if rank in self._verdicts:
             return self._verdicts[rank]
         ended = not rank.running
-        verdict = judge(rank.history, self._rules[rank.history.rank], rank.stderr.text)
+        stderr_holds = functools.partial(searching.holds, rank.stderr)
+        verdict = judge(rank.history, self._rules[rank.history.rank], stderr_holds)
         if ended:
             self._verdicts[rank] = verdict
         return verdict

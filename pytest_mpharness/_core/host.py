@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import warnings
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,6 +14,10 @@ class Host:
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
         """In the block the standard streams are those that this process was started with."""
         return contextlib.nullcontext()
+
+    def captures_output(self) -> bool:
+        """Whether what this process prints ends up in its memory."""
+        return False
 
     def debugging(self) -> contextlib.AbstractContextManager[object]:
         """In the block one of this process's ranks is at a debugger's prompt."""
@@ -25,6 +30,9 @@ class Host:
         if header is not None:
             print(header)
         return pdb.Pdb(**options)
+
+    def warn(self, message: str) -> None:
+        warnings.warn(message, stacklevel=1)
 
     def group_finished(self, group: object) -> None:
         """All ranks of this ``ProcessGroup`` have ended."""

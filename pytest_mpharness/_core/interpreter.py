@@ -5,6 +5,7 @@ All use of the standard library's private state is here.
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import gc
@@ -19,7 +20,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .ends import Ends
@@ -30,6 +31,7 @@ _util: Any = multiprocessing.util
 
 # Streams that were replaced. Collecting one would close or flush a descriptor that is no longer its own.
 _replaced: list[object] = []
+_set_handler, _set_mask = _signal.signal, _signal.pthread_sigmask
 
 
 def forget_parent() -> None:
@@ -45,12 +47,29 @@ def forget_parent() -> None:
         atexit.register(logging.shutdown)
     if pools := sys.modules.get("concurrent.futures.thread"):
         pools._threads_queues.clear()  # else a rank forked from a pool's thread joins itself at exit
+    if fork_server := sys.modules.get("multiprocessing.forkserver"):  # which is the parent's child
+        vars(fork_server._forkserver).update(_forkserver_pid=None, _forkserver_address=None)
     signal.set_wakeup_fd(-1)
 
 
 def reset_signals(*signals: int) -> None:
     for number in set(signals) - {signal.SIGKILL, signal.SIGSTOP}:
         signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+
+
+def reserve_signal(reserved: int | None) -> None:
+    """Code that ignores or blocks every signal then passes over this one, as it does over libc's own."""
+
+    def set_handler(number: int, handler: object) -> object:
+        __tracebackhide__ = True
+        return _signal.getsignal(number) if number == reserved else _set_handler(number, handler)
+
+    def set_mask(how: int, numbers: Iterable[int]) -> object:
+        __tracebackhide__ = True
+        return _set_mask(how, {*numbers} - {reserved})
+
+    _signal.signal = _set_handler if reserved is None else set_handler
+    _signal.pthread_sigmask = _set_mask if reserved is None else set_mask
 
 
 def redirect_streams(ends: Ends) -> None:

@@ -5,13 +5,12 @@ from __future__ import annotations
 import atexit
 import contextlib
 import errno
-import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from . import processes, system, templates
+from . import alarms, host, interruptions, processes, system, templates, warden
 from .errors import ProcessStartException
 from .groups import Group
 from .link import Job
@@ -30,6 +29,10 @@ __tracebackhide__ = True
 _ADVICE: dict[int | None, str] = {
     errno.EMFILE: ". A rank takes seven descriptors: raise `ulimit -n`, or launch fewer ranks",
     errno.EAGAIN: ". Raise `ulimit -u`, or launch fewer ranks",
+    errno.ENOMEM: ". Free some memory, or launch fewer ranks",
+    **dict.fromkeys(
+        (errno.ENOSPC, errno.EDQUOT), ". A rank's output goes to the temporary folder: free it, or set TMPDIR"
+    ),
 }
 
 # Groups that may still have processes. Holding them keeps their lifelines open.
@@ -56,15 +59,17 @@ def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daem
         raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
     parallel = options.starts_in_parallel()
     surroundings = Surroundings.at_launch(options, work.import_environ)
-    group = Group(options, rules, echo)
+    group = Group(options, rules, "cut" if echo == "plain" and host.current.captures_output() else echo)
     group.keeps_alive = work
     listeners = group.supervisor.listeners
-    listeners.update(Lender(group.supervisor, _pausing_timeouts).listeners)
+    listeners.update(Lender(group.supervisor, pausing_timeouts).listeners)
     if meter := work.meter:
         listeners[Measured] = lambda rank, measured: meter.add(measured)
     listeners.update(work.listeners)
-    _track(group)
+    interruptions.in_a_hurry = False
     try:
+        warden.current.engage()
+        _track(group)
         _start_ranks(group, work, surroundings, parallel, daemon)
     except templates.TemplateTimeout as timeout:
         _time_out_the_rest(group, timeout.stacks)
@@ -86,6 +91,22 @@ def poll_groups() -> None:
         group.supervisor.poll()
 
 
+def open_groups() -> list[Group]:
+    return list(_open_groups)
+
+
+def pausing_timeouts() -> contextlib.AbstractContextManager[None]:
+    """Of every group: those that wait for a process at a prompt are not late either."""
+    return alarms.paused(group.supervisor for group in _open_groups)
+
+
+def rest() -> None:
+    """End the helpers that nothing needs any more."""
+    templates.retire_all()
+    if all(group.is_spent() for group in _open_groups) and warden.current.is_idle():
+        warden.dismiss()
+
+
 def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel: bool, daemon: bool) -> None:
     options, supervisor = group.options, group.supervisor
     method = options.start_method
@@ -97,8 +118,7 @@ def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel:
             # A template is not measured, and under `env` its imports may take branches of their own.
             preload = work.preload if options.preload and not (work.meter and options.env) else None
             warm = [*work.warm, "coverage"] if work.meter else work.warm
-            template = templates.acquire(surroundings, preload, warm, supervisor.deadline)
-            stack.callback(template.let_go)
+            template = templates.acquire(surroundings, preload, warm, supervisor.deadline, stack)
             starter = partial(template.fork, deadline=supervisor.deadline)
         for rank in range(options.nprocs):
             if not parallel:
@@ -131,24 +151,11 @@ def _time_out_the_rest(group: Group, stacks: str = "") -> None:
             history.stacks = stacks
 
 
-@contextlib.contextmanager
-def _pausing_timeouts() -> Iterator[None]:
-    """Of every group: those that wait for a rank at a prompt are not late either."""
-    left = {group.supervisor: group.supervisor.deadline - system.now() for group in _open_groups}
-    for supervisor in left:
-        supervisor.deadline = math.inf
-    try:
-        yield
-    finally:
-        for supervisor, seconds in left.items():
-            supervisor.deadline = system.now() + seconds
-
-
 def _track(group: Group) -> None:
     global _exit_handler_pid
     if _exit_handler_pid != system.getpid():  # a forked rank starts with no exit handlers
         _exit_handler_pid = system.getpid()
-        atexit.register(_close_all)
+        atexit.register(_close_all)  # after the warden's, and so it runs first
     for other in list(_open_groups):
         if other.is_spent():
             other.supervisor.close()
@@ -161,6 +168,7 @@ def _close_all() -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(templates.retire_all)
         for group in _open_groups:
+            stack.callback(group.tell_of_leaks, may_raise=False)
             stack.callback(group.close, "cancel")
 
 

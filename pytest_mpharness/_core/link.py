@@ -11,13 +11,15 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
-from . import system
+from . import interpreter, system
 from .channel import Channel
 from .ends import Ends
-from .messages import Answer, Entered, Question, Report, Stage, StopAnswer
+from .messages import Answer, Begin, Entered, Question, Report, Stage, StopAnswer
 from .remote_errors import RemoteError
 
 __tracebackhide__ = True
+
+_RING_INTERVAL = 0.1
 
 
 class Job(Protocol):
@@ -41,6 +43,7 @@ class Link:
         self.channel = Channel(ends.channel)
         self._stacks = ends.stacks
         self._stop_signal = int(signal.SIGTERM)
+        self._launcher_to_ring: int | None = None
         self._send_lock = threading.Lock()
         self._ask_lock = threading.Lock()
         self._outbox: deque[object] = deque()
@@ -49,20 +52,24 @@ class Link:
         self._stop_due = False
         self._interruptible = False
 
-    def listen(self, rank: int, stop_signal: int) -> None:
+    def listen(self, begin: Begin) -> None:
         """Start to answer the controller's requests."""
         global current
         current = self
-        self.rank, self._stop_signal = rank, stop_signal
+        self.rank, self._stop_signal = begin.rank, begin.stop_signal
+        self._launcher_to_ring = begin.parent[1] if begin.launcher_listens else None
         signal.signal(system.STOP_REQUEST, self._on_stop_request)
         signal.signal(system.STACK_REQUEST, signal.SIG_IGN)  # what faulthandler goes back to
         faulthandler.register(system.STACK_REQUEST, self._stacks)
+        if system.HAS_OWN_SIGNALS:
+            interpreter.reserve_signal(system.STACK_REQUEST)
         faulthandler.enable(self._stacks)
 
     def close(self) -> None:
         """In a process that the rank forks: that one must not speak for the rank."""
         global current
         current = None
+        interpreter.reserve_signal(None)
         faulthandler.unregister(system.STACK_REQUEST)
         faulthandler.enable(2)
         self._stacks.close()
@@ -97,15 +104,18 @@ class Link:
                 self._senders.discard(thread)
         self._interrupt_if_due()
 
-    def ask(self, question: Question) -> tuple[Any, list[int]]:
-        """The answer, and the descriptors that came with it."""
+    def ask(self, question: Question, *, ring: bool = False) -> tuple[Any, list[int]]:
+        """The answer, and the descriptors that came with it. ``ring`` calls a launcher that is busy."""
         if self._stacks.closed:
             raise RuntimeError("only a rank can ask its controller, and this is a child of one")
         with self._ask_lock:
             self.send(question)
             while True:
-                received = self.channel.receive(wait=True)
-                assert received is not None
+                launcher = self._launcher_to_ring if ring else None
+                if (received := self.channel.receive(wait=launcher is None)) is None:
+                    if launcher is not None and not self.channel.has_news(_RING_INTERVAL):
+                        system.kill(launcher, system.ALARM)
+                    continue
                 answer, fds = received
                 if isinstance(answer, Answer) and answer.serial == question.serial:  # else it was given up
                     return answer.value, fds
@@ -150,7 +160,11 @@ class Link:
     def _send_report(self, report: Report) -> None:
         if self.report is None:
             self.report = report
-            self.send(report)
+            try:
+                self.send(report)
+            except OSError:
+                self.report = None  # there is no room for a large one, but there is for the news of that
+                raise
             if not report.success and not self._stacks.closed:
                 self._stacks.write(b"\n")  # takes this failure's place in line with the peers' crashes
 

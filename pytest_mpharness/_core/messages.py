@@ -19,6 +19,7 @@ class Begin:
 
     name: str
     rank: int
+    mark: int
     environ: dict[str, str]
     late_environ: dict[str, str | None]  # set again once the target has loaded
     cwd: str
@@ -28,6 +29,7 @@ class Begin:
     daemon: bool
     stop_signal: int
     parent: tuple[str, int]  # the launcher's name and pid
+    launcher_listens: bool  # for system.ALARM
     job: bytes | None  # None under fork, where the rank has inherited it
     with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
     coverage: Plan | None

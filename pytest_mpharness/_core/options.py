@@ -8,7 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeVar
 
 from .expectations import Expectation
 from .signals import parse_signal
@@ -16,10 +16,13 @@ from .wording import suggest
 
 __tracebackhide__ = True
 
+T = TypeVar("T")
+
 START_METHODS = ("fork", "spawn", "forkserver")
 AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
+_LEAK_POLICIES = ("warn", "fail", "ignore")
 _AGES = 1e12  # seconds: as good as any more, and safe to add to a clock
 
 
@@ -32,6 +35,7 @@ class Options:
     stop_signal: int = signal.SIGTERM
     kill_after: float = 2
     expect: Expectation | Mapping[int, Expectation] | None = None
+    leaks: str = "warn"
     env: Mapping[str, str | None] = field(default_factory=dict)
     cwd: str | None = None
     parallel_start: bool | None = None  # None: the environment decides at the launch
@@ -83,8 +87,16 @@ def check_options(given: Mapping[str, object], source: str, also: Collection[str
 
 def check_option(name: str, value: object, origin: str) -> Any:
     """One checked value. ``origin`` shows the value as the user wrote it, and where."""
+    return _checked(_CHECKS[name], value, origin)
+
+
+def check_seconds(value: object, origin: str) -> float:
+    return _checked(_seconds, value, origin)
+
+
+def _checked(check: Callable[[object], T], value: object, origin: str) -> T:
     try:
-        return _CHECKS[name](value)
+        return check(value)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{origin}: {error}") from None
 
@@ -139,6 +151,14 @@ def _expect(value: object) -> object:
     raise TypeError("give Exits(...), Killed(...), Raises(...) or Stopped(), or a dict of them by rank.")
 
 
+def _leaks(value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"give one of {', '.join(_LEAK_POLICIES)}.")
+    if (policy := value.strip().lower()) not in _LEAK_POLICIES:
+        raise ValueError(f"there is no such policy. {suggest(policy, _LEAK_POLICIES)}")
+    return policy
+
+
 def _env(value: object) -> dict[str, str | None]:
     if value is None:
         return {}
@@ -170,6 +190,7 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "stop_signal": parse_signal,
     "kill_after": _seconds,
     "expect": _expect,
+    "leaks": _leaks,
     "env": _env,
     "cwd": _cwd,
     "parallel_start": _flag,

@@ -6,16 +6,20 @@ import codecs
 import os
 import sys
 import weakref
+from collections.abc import Callable
 from io import FileIO
-from typing import Literal
+from typing import Literal, TypeVar
 
 from . import descriptors, system
+
+T = TypeVar("T")
 
 EXCERPT_LIMIT = 1 << 20
 _CATCH_UP_LIMIT = 1 << 14
 
 # Whether output is also copied to the launcher's own streams, and whether each line names its rank.
-Echo = Literal["off", "plain", "labelled"]
+# "cut" is plain, but leaves out the middle of a long one.
+Echo = Literal["off", "plain", "cut", "labelled"]
 
 
 class Stream:
@@ -38,18 +42,17 @@ class Stream:
         return descriptors.private(lambda: FileIO(os.dup(file.fileno()), "w"))
 
     def text(self) -> str:
-        return self._decode(0, self._size())
+        return self._decode(0, self.size())
 
     def excerpt(self, limit: int = EXCERPT_LIMIT) -> str:
         """All of it, or its two ends around a notice."""
-        size, half = self._size(), limit // 2
+        size, half = self.size(), limit // 2
         if size <= limit:
             return self._decode(0, size)
-        notice = f"\n[... {size - 2 * half:,} bytes cut from the middle ...]\n"
-        return self._decode(0, half) + notice + self._decode(size - half, half)
+        return self._decode(0, half) + _notice(size - 2 * half) + self._decode(size - half, half)
 
     def tail(self, lines: int = 20) -> str:
-        size = self._size()
+        size = self.size()
         start = max(0, size - 4096)
         return "\n".join(self._decode(start, size - start).splitlines()[-lines:])
 
@@ -61,27 +64,73 @@ class Stream:
     def catch_up(self) -> None:
         """Copy out the end of what has not been shown, even if the echo is off."""
         if self._echo == "off":
-            self._echoed = max(self._echoed, self._size() - _CATCH_UP_LIMIT)
+            self._echoed = max(self._echoed, self.size() - _CATCH_UP_LIMIT)
         self._copy_out(final=True)
 
     def _copy_out(self, final: bool) -> None:
-        size = self._size()
-        while chunk := self._read(self._echoed, min(size - self._echoed, EXCERPT_LIMIT)):
+        size, half = self.size(), EXCERPT_LIMIT // 2
+        if self._echo == "cut" and size > EXCERPT_LIMIT:
+            self._copy_up_to(half)
+            if not final:
+                return
+            if (skipped := size - half - self._echoed) > 0:
+                self._end_line()
+                self._write(_notice(skipped))
+                self._echoed += skipped
+        self._copy_up_to(size)
+        if final and self._open_line:
+            self._end_line()
+
+    def _copy_up_to(self, size: int) -> None:
+        while chunk := self.read(self._echoed, min(size - self._echoed, EXCERPT_LIMIT)):
             self._echoed += len(chunk)
             *lines, self._open_line = (self._open_line + self._decoder.decode(chunk)).split("\n")
             self._write("".join(f"{self._label}{line}\n" for line in lines))
             if len(self._open_line) > EXCERPT_LIMIT:
                 self._end_line()
-        if final and self._open_line:
-            self._end_line()
 
     def release(self) -> None:
         """The writers have ended. Give up the descriptor, unless the text is too large for memory."""
         self.echo(final=True)
-        if self._file is not None and (size := self._size()) <= EXCERPT_LIMIT:
-            self._content = self._read(0, size)
-            descriptors.close(self._file)
-            self._file = None
+        if self._file is not None and (size := self.size()) <= EXCERPT_LIMIT:
+            self._keep(self.read(0, size))
+
+    def shrink(self) -> None:
+        """Nobody will read all of it again, so give back the disk."""
+        if self._file is not None:
+            self._keep(self.excerpt().encode())
+            self._echoed = len(self._content)
+
+    def is_open_in(self, pid: int) -> bool:
+        """True where that is not known."""
+        own, files = self._ask_file(os.fstat), system.open_files(pid)
+        return own is not None and (files is None or any(os.path.samestat(own, x) for x in files.values()))
+
+    def is_on_a_full_disk(self) -> bool:
+        return self._file is not None and system.is_disk_full(self._file)
+
+    def size(self) -> int:
+        size = self._ask_file(lambda fd: os.fstat(fd).st_size)
+        return len(self._content) if size is None else size
+
+    def read(self, start: int, length: int) -> bytes:
+        # pread leaves alone the offset that the rank writes at.
+        data = self._ask_file(lambda fd: os.pread(fd, max(0, length), start))
+        return self._content[start : start + max(0, length)] if data is None else data
+
+    def _ask_file(self, question: Callable[[int], T]) -> T | None:
+        """None if the file is given up, as another thread or a signal handler may do at any moment."""
+        try:
+            answer = question(file.fileno()) if (file := self._file) else None
+        except (OSError, ValueError):
+            if self._file is not None:
+                raise
+        return answer if self._file is not None else None
+
+    def _keep(self, content: bytes) -> None:
+        self._content = content
+        file, self._file = self._file, None
+        descriptors.close(file)
 
     def _end_line(self) -> None:
         self._write(f"{self._label}{self._open_line}\n" if self._label else self._open_line)
@@ -94,14 +143,9 @@ class Stream:
             stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             stream.flush()
 
-    def _size(self) -> int:
-        return len(self._content) if self._file is None else os.fstat(self._file.fileno()).st_size
-
-    def _read(self, start: int, length: int) -> bytes:
-        if self._file is None:
-            return self._content[start : start + length]
-        # pread leaves alone the offset that the rank writes at.
-        return os.pread(self._file.fileno(), length, start) if length > 0 else b""
-
     def _decode(self, start: int, length: int) -> str:
-        return self._read(start, length).decode("utf-8", "replace")
+        return self.read(start, length).decode("utf-8", "replace")
+
+
+def _notice(count: int) -> str:
+    return f"\n[... {count:,} bytes cut from the middle ...]\n"

@@ -22,7 +22,6 @@ _BOOT = (
     "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
     "from pytest_mpharness._core.rank_main import run_spawned; run_spawned()"
 )
-_PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 
 class Lost(Exception):
@@ -37,6 +36,9 @@ class Process(Protocol):
 
     def poll(self) -> int | None:
         """The exit code, or None while it runs. Raises Lost."""
+
+    def wake_reaper(self) -> None:
+        """Whoever passes on its exit code may be suspended."""
 
     def close(self) -> None: ...
 
@@ -60,6 +62,9 @@ class Child:
                 "other code took its exit status. Do not ignore SIGCHLD or call os.wait() beside ranks"
             ) from None
         return os.waitstatus_to_exitcode(status) if pid else None
+
+    def wake_reaper(self) -> None:
+        pass
 
     def close(self) -> None:
         descriptors.close(self.sentinel)
@@ -92,7 +97,7 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
     # A request that comes before the rank listens stays pending, and so is neither lost nor fatal.
     with system.signals_blocked(system.REQUESTS), descriptors.handing_over(*ends):
         popen = subprocess.Popen(
-            [get_executable(), *flags, "-u", "-c", _BOOT, _PACKAGE_PARENT, *map(str, fds)],
+            [get_executable(), *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT, *map(str, fds)],
             stdin=subprocess.DEVNULL,
             stdout=ends.stdout,
             stderr=ends.stderr,

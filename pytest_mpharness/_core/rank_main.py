@@ -8,7 +8,7 @@ import signal
 import sys
 from typing import NoReturn
 
-from . import debugger, descriptors, interpreter, system, travel
+from . import debugger, descriptors, interpreter, marks, system, travel
 from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
@@ -48,10 +48,11 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     begin, fds = received
     assert isinstance(begin, Begin)
     system.watch_lifeline(lifeline)
+    marks.wear(begin.mark)
 
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
         interpreter.reset_signals(*_RESET, begin.stop_signal)
-    link.listen(begin.rank, begin.stop_signal)
+    link.listen(begin)
     link.when_loaded += [lambda: interpreter.change_environ(begin.late_environ), debugger.install]
     measurement = None
     try:

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import pickle
+import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import FileIO
@@ -27,6 +28,9 @@ class Rank:
         self.stdout = Stream("stdout", index, echo)
         self.stderr = Stream("stderr", index, echo)
         self.notes: list[object] = []  # messages for the supervisor's client that no listener takes
+        self.mark = 0  # which its descendants wear too
+        self.leaks: list[str] = []  # the descendants that the harness has had to kill
+        self.was_signalled = False  # by the user
         self.process: Process | None = None
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf
@@ -42,9 +46,14 @@ class Rank:
     def running(self) -> bool:
         return self.history.ended_at is None
 
-    def start(self, starter: Starter) -> None:
+    @property
+    def holds_files(self) -> bool:
+        """From its start for as long as it, or a descendant, may live."""
+        return bool(self._lifeline)
+
+    def start(self, starter: Starter, mark: int) -> None:
         """If it raises, call ``end`` and ``release``."""
-        self.history.started_at = system.now()
+        self.history.started_at, self.mark = system.now(), mark
         theirs: list[descriptors.Closable] = []
         try:
             ours, channel = descriptors.socket_pair()
@@ -124,13 +133,11 @@ class Rank:
         self.history.exit_code, self.history.ended_at = exit_code, at
         if self._dump:
             self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))
+        if exit_code != 0 and self.stderr.is_on_a_full_disk():
+            self.history.full_disk = tempfile.gettempdir()
         self.step, self.due = None, math.inf
         descriptors.close(self.channel, self.stacks, self.process)
         self.channel = self.stacks = None
-
-    def has_leftovers(self) -> bool:
-        pid = self.history.pid
-        return bool(self._lifeline) and pid is not None and system.has_leftovers(pid)
 
     def release(self) -> None:
         """Of a rank that has ended: kill what is left of its process group, and give up its files."""

@@ -9,13 +9,17 @@ from os import getpid  # before any test can mock it
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from multiprocessing.process import BaseProcess
+
     from .groups import Group
 
 
 class Scope:
     def __init__(self) -> None:
         self.groups: list[Group] = []
-        self.cleanups: list[Callable[[], object]] = []  # for processes that are not ranks
+        self.processes: list[BaseProcess] = []  # those that are not ranks
+        self.cleanups: list[Callable[[], object]] = []  # for these
+        self.afterwards: list[Callable[[], object]] = []
         self.launches = 0  # with those that were refused
         self._pid = getpid()
 
@@ -27,14 +31,23 @@ class Scope:
         return not (self.launches or self.groups or self.cleanups)
 
     def close(self) -> None:
-        if self.is_unused() or self.is_inherited():
+        if (self.is_unused() and not self.afterwards) or self.is_inherited():
             return
         # Newest first, and all of them even if one raises.
         with contextlib.ExitStack() as closers:
-            for cleanup in self.cleanups:
+            for cleanup in (*self.afterwards, *self.cleanups):
                 closers.callback(cleanup)
             for group in self.groups:
                 closers.callback(group.close)
+
+    def tell_of_leaks(self, *, may_raise: bool = True) -> None:
+        """Once it has closed."""
+        try:
+            for group in self.groups:
+                group.tell_of_leaks(may_raise=may_raise)
+        finally:
+            for group in self.groups:
+                group.tell_of_leaks(may_raise=False)
 
 
 # The innermost comes last. The pytest side pushes and pops.

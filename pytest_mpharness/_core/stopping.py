@@ -17,7 +17,7 @@ from . import system
 from .outcomes import StopReason
 from .ranks import Rank
 
-_STACK_PATIENCE = 1.0  # for a dump to begin
+STACK_PATIENCE = 1.0  # for a dump to begin
 _STACK_QUIET = 0.05  # a dump has no end mark, but faulthandler writes it without a pause
 _ANSWER_PATIENCE = 1.0
 # Python runs no handler for a signal that comes just before a blocking call, until another one comes.
@@ -35,8 +35,11 @@ class StopRoutine:
             return
         history.note_stop(reason, system.now())
         if reason == "timeout" and rank.channel is not None:
+            if rank.stacks is not None:
+                system.widen_pipe(rank.stacks)  # what does not fit is lost, and the main thread comes last
             rank.signal(system.STACK_REQUEST)
-            _schedule(rank, self._request, system.now() + _STACK_PATIENCE)
+            rank.signal(signal.SIGCONT)  # a suspended rank takes the request before it moves on
+            _schedule(rank, self._request, system.now() + STACK_PATIENCE)
         else:
             self._request(rank)
 
@@ -50,6 +53,8 @@ class StopRoutine:
 
     def kill(self, rank: Rank) -> None:
         _send(rank, signal.SIGKILL)
+        if rank.running and rank.process is not None:
+            rank.process.wake_reaper()
         _schedule(rank, None, float("inf"))
 
     def _request(self, rank: Rank) -> None:
@@ -57,11 +62,13 @@ class StopRoutine:
         patience = 0 if self.stop_signal == signal.SIGKILL else min(_ANSWER_PATIENCE, self.kill_after / 2)
         self._await_answer(rank, give_up_at=now + patience, kill_at=now + self.kill_after)
 
-    def _await_answer(self, rank: Rank, give_up_at: float, kill_at: float) -> None:
+    def _await_answer(self, rank: Rank, give_up_at: float, kill_at: float, is_repeat: bool = False) -> None:
         answer, now = rank.stop_answer, system.now()
+        if answer is None and is_repeat:
+            rank.signal(signal.SIGCONT)  # it may be suspended
         if answer is None and now < give_up_at:
             _ask(rank)
-            again = partial(self._await_answer, give_up_at=give_up_at, kill_at=kill_at)
+            again = partial(self._await_answer, give_up_at=give_up_at, kill_at=kill_at, is_repeat=True)
             _schedule(rank, again, min(now + _REPEAT, give_up_at))
             return
         if answer is None or answer.wants_signal:

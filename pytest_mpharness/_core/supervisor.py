@@ -1,6 +1,7 @@
 """The one loop that watches ranks. It waits on messages, deaths and deadlines together.
 
 It has no thread, since one would make every later fork unsafe: it runs in whichever thread waits on it.
+If none does, an alarm runs it at its deadline.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from . import descriptors, system
+from . import alarms, descriptors, interruptions, leftovers, system
 from .messages import Begin
 from .outcomes import StopReason
 from .output import Echo
@@ -26,7 +27,6 @@ __tracebackhide__ = True
 
 _ECHO_INTERVAL = 0.05  # a file cannot be waited on
 _EXIT_LAG = 0.5  # the most that an exit code is taken to trail the end of a channel
-_LONGEST_WAIT = 86400.0  # selectors overflow on very long ones
 
 # Takes a note as soon as it has come. It may itself wait on the supervisor.
 Listener = Callable[[Rank, Any], None]
@@ -45,17 +45,18 @@ class Supervisor:
         # Any thread may wait. One of them blocks in select, and the others on the condition.
         self._condition = threading.Condition()
         self._selecting = False
+        self._guests: list[None] = []  # one for each call that waits on it
         self._selector: selectors.BaseSelector | None = None
         self._wake_read: Any = None
         self._wake_write: Any = None
 
     def start(self, starter: Starter, begin: Begin, fds: Sequence[int] = ()) -> Rank:
         """Add a rank. If this raises, it is on record as one that was never created."""
-        with self._condition:
+        with interruptions.held(), self._condition:
             rank = self.add_unstarted()
             try:
                 self._open()
-                rank.start(starter)
+                rank.start(starter, begin.mark)
             except BaseException:
                 rank.end(None, system.now())
                 rank.release()
@@ -65,9 +66,9 @@ class Supervisor:
             for file in rank.watched():
                 assert self._selector is not None
                 self._selector.register(file, selectors.EVENT_READ, rank)
-            rank.send(begin, fds)
             self._wake()
-            return rank
+        rank.send(begin, fds)
+        return rank
 
     def add_unstarted(self) -> Rank:
         rank = Rank(len(self.ranks), self._echo)
@@ -82,17 +83,29 @@ class Supervisor:
         """Supervise until ``done()``, which sees a settled state. False if the time ``until`` comes first."""
         if system.getpid() != self._pid:
             raise RuntimeError("only the process that launched a group can wait for it or signal it")
-        with self._condition:
-            while True:
-                self._step()
-                while self._mail:
-                    rank, note = self._mail.popleft()
-                    self.listeners[type(note)](rank, note)
-                if done():
-                    return True
-                if system.now() >= until or not self._running:
-                    return False
-                self._wait(until)
+        self._guests.append(None)
+        try:
+            with self._condition:
+                while True:
+                    with interruptions.held():
+                        self._step()
+                    while self._mail:
+                        rank, note = self._mail.popleft()
+                        self.listeners[type(note)](rank, note)
+                    if done():
+                        return True
+                    if system.now() >= until or not self._running:
+                        return False
+                    self._wait(until)
+        finally:
+            self._guests.pop()
+
+    def is_attended(self) -> bool:
+        return bool(self._guests)
+
+    def attend(self) -> None:
+        if not self.is_attended():
+            self.run_until(lambda: True)
 
     def poll(self) -> None:
         """Catch up, and wait a moment for the exit codes of ranks that are seen to be dying."""
@@ -108,11 +121,12 @@ class Supervisor:
         """A signal of the user's own: what comes of it is not the harness's doing."""
         with self._condition:
             self.poll()
+            rank.was_signalled = True
             rank.signal(number)
 
     def stop(self, ranks: Iterable[Rank], reason: StopReason) -> None:
         """Begin the stop routine. It goes on while the supervisor runs."""
-        with self._condition:
+        with interruptions.held(), self._condition:
             for rank in ranks:
                 self._routine.begin(rank, reason)
             self._wake()
@@ -126,6 +140,7 @@ class Supervisor:
             self._wake()
             try:
                 self.run_until(self.all_ended)
+                leftovers.kill(self.ranks)
             finally:
                 for rank in self.ranks:
                     rank.release()
@@ -139,7 +154,7 @@ class Supervisor:
             troubled = [
                 key.data
                 for key, _ in events
-                if key.data and key.fileobj is key.data.stacks and key.data.history.trouble_at is None
+                if key.data and key.fileobj is key.data.stacks and _is_undated(key.data)
             ]
             dying = []
             for key, _ in events:
@@ -150,8 +165,11 @@ class Supervisor:
                 else:
                     self._read(key.data, key.fileobj)
             dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
-            for rank in dying:
-                self._bury_if_dead(rank)
+            buried = list(filter(self._bury_if_dead, dying))
+            suspects = leftovers.suspects(buried)
+            for rank in buried:
+                if rank not in suspects:
+                    rank.release()
             _date_trouble(troubled)
             self._run_due_steps()
             for rank in self._running if self._echo != "off" else ():
@@ -183,11 +201,11 @@ class Supervisor:
         else:
             rank.notes.append(note)
 
-    def _bury_if_dead(self, rank: Rank) -> None:
+    def _bury_if_dead(self, rank: Rank) -> bool:
         assert rank.process is not None
         try:
             if (code := rank.process.poll()) is None:
-                return
+                return False
             rank.history.ended_at = system.now()  # its pid is no longer ours to signal
         except Lost as error:
             code, rank.history.fault = None, str(error)
@@ -199,8 +217,10 @@ class Supervisor:
         if (report := rank.history.report) and report.at > self.deadline:
             rank.history.note_stop("timeout", self.deadline, "body")  # it overran while nobody looked
         rank.end(code, system.now())
-        if not rank.has_leftovers():
-            rank.release()
+        if code is None:
+            leftovers.kill([rank])
+            rank.leaks.clear()  # it had no chance to end them
+        return True
 
     def _run_due_steps(self) -> None:
         now = system.now()
@@ -212,7 +232,7 @@ class Supervisor:
 
     def _wait(self, until: float) -> None:
         now = system.now()
-        moments = [until, now + (_LONGEST_WAIT if self._echo == "off" else _ECHO_INTERVAL)]
+        moments = [until, now + (system.LONGEST_WAIT if self._echo == "off" else _ECHO_INTERVAL)]
         for rank in self._running:
             moments.append(self.deadline if rank.history.stop_reason is None else rank.due)
             if rank.process is not None and rank.process.sentinel is None:
@@ -223,15 +243,19 @@ class Supervisor:
             self._condition.wait(seconds)
             return
         assert self._selector is not None
-        self._selecting = True
-        self._condition.release()
         try:
+            self._selecting = True
+            self._condition.release()
             self._selector.select(seconds)
         finally:
-            self._condition.acquire()
-            self._selecting = False
+            try:
+                self._condition.acquire()
+            finally:  # Ctrl-C can strike as that waits, or as it returns
+                if not self._condition._is_owned():  # type: ignore[attr-defined]
+                    self._condition.acquire()
+                self._selecting = False
+                self._condition.notify_all()
             self._wake_read.read(1 << 16)
-            self._condition.notify_all()
 
     def _wake(self) -> None:
         if self._selecting:
@@ -247,14 +271,21 @@ class Supervisor:
 
     def _close_if_idle(self) -> None:
         if self._selector is not None and not self._running and not self._selecting:
-            descriptors.close(self._selector, self._wake_read, self._wake_write)
-            self._selector = None
+            selector, self._selector = self._selector, None
+            descriptors.close(selector, self._wake_read, self._wake_write)
+            alarms.forget(self)
 
     def _forget(self, file: Any) -> None:
         assert self._selector is not None
         with contextlib.suppress(KeyError):
             self._selector.unregister(file)
         descriptors.close(file)
+
+
+def _is_undated(rank: Rank) -> bool:
+    """A failure that is known may have caused the crashes that seem to come before its sign."""
+    history = rank.history
+    return history.trouble_at is None and (history.report is None or history.report.success)
 
 
 def _date_trouble(troubled: list[Rank]) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing import resource_tracker
 
-from . import system
+from . import alarms, marks, system, warden
 from .link import Job
 from .measuring import Plan
 from .messages import Begin
@@ -29,6 +29,7 @@ class Surroundings:
     cwd: str
     sys_path: list[str]
     import_environ: Mapping[str, str] | None  # the launcher's after its imports, and before any test
+    mark: int = 0
 
     @classmethod
     def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
@@ -42,15 +43,18 @@ class Surroundings:
 
     def for_rank(self, rank: int, nprocs: int) -> Surroundings:
         identity = dict(zip(_IDENTITY, (str(rank), str(nprocs)), strict=True))
-        return replace(self, environ={**self.environ, **identity})
+        return replace(self, environ={**self.environ, **identity})._marked()
 
     def for_template(self, given: Mapping[str, str | None]) -> Surroundings:
         """Its imports serve many tests, so they do not see what one of them has set."""
         base = self.import_environ
         changes = {**given, **dict.fromkeys(_IDENTITY)}
-        return replace(
-            self, environ=_updated(self.environ if base is None else base, changes), import_environ=None
-        )
+        environ = _updated(self.environ if base is None else base, changes)
+        return replace(self, environ=environ, import_environ=None)._marked()
+
+    def _marked(self) -> Surroundings:
+        mark = warden.current.new_mark()
+        return replace(self, environ={**self.environ, **marks.variables(mark)}, mark=mark)
 
     def _late_environ(self) -> dict[str, str | None]:
         """What a test has set came after the launcher's imports, so it must outlast the rank's too."""
@@ -75,6 +79,7 @@ class Surroundings:
         message = Begin(
             name=name,
             rank=rank,
+            mark=self.mark,
             environ=self.environ,
             late_environ={} if job is None else self._late_environ(),
             cwd=self.cwd,
@@ -84,6 +89,7 @@ class Surroundings:
             daemon=daemon,
             stop_signal=int(stop_signal),
             parent=(launcher.name, system.getpid()),
+            launcher_listens=alarms.listen(),
             job=None if job is None else pickle.dumps(job, pickle.HIGHEST_PROTOCOL),
             with_tracker=tracker is not None,
             coverage=coverage,

@@ -9,9 +9,11 @@ import functools
 import os
 import posix
 import signal
+import socket
 import sys
 import tempfile
 import time
+from _signal import pthread_sigmask  # type: ignore[import-not-found]  # a rank wraps the module's
 from collections.abc import Iterable, Iterator
 from io import FileIO
 
@@ -21,24 +23,28 @@ now = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 # Tests of locks and pid files like to mock these in `os`.
 getpid, kill = posix.getpid, posix.kill
 
-# The controller's two requests to a rank. They leave every signal in common use to the user.
-if hasattr(signal, "SIGRTMIN"):
-    STOP_REQUEST, STACK_REQUEST = signal.SIGRTMIN + 5, signal.SIGRTMIN + 6
+# The controller's two requests to a rank, and its own wake-up call. Every signal in common use is the user's.
+if HAS_OWN_SIGNALS := hasattr(signal, "SIGRTMIN"):
+    STOP_REQUEST, STACK_REQUEST, ALARM = range(signal.SIGRTMIN + 5, signal.SIGRTMIN + 8)
 else:
-    STOP_REQUEST, STACK_REQUEST = signal.SIGURG, signal.SIGVTALRM
+    STOP_REQUEST, STACK_REQUEST, ALARM = signal.SIGURG, signal.SIGVTALRM, signal.SIGIO
 REQUESTS = (STOP_REQUEST, STACK_REQUEST)
+
+NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 # How often to look where the system has no event to wait on.
 TICK = 0.005
+LONGEST_WAIT = 86400.0  # selectors overflow on very long ones
 
 
 @contextlib.contextmanager
 def signals_blocked(signals: Iterable[int]) -> Iterator[None]:
-    before = signal.pthread_sigmask(signal.SIG_BLOCK, signals)
+    before = pthread_sigmask(signal.SIG_BLOCK, signals)
     try:
         yield
     finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+        pthread_sigmask(signal.SIG_SETMASK, before)
 
 
 def exists(path: str) -> bool:
@@ -126,9 +132,35 @@ def _has_process(target: int) -> bool:
     return True
 
 
+def open_files(pid: int) -> dict[int, os.stat_result] | None:
+    """By descriptor. None where the system does not tell."""
+    files = {}
+    try:
+        for name in posix.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                files[int(name)] = posix.stat(f"/proc/{pid}/fd/{name}")
+    except OSError:
+        return None
+    return files
+
+
 def disk_file() -> FileIO:
     """A file with no name, so that no death can leave it behind."""
     return tempfile.TemporaryFile(buffering=0)
+
+
+def is_disk_full(file: FileIO) -> bool:
+    try:
+        disk = os.fstatvfs(file.fileno())
+    except OSError:
+        return False
+    return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < 1 << 16
+
+
+def widen_pipe(end: FileIO) -> None:
+    if hasattr(fcntl, "F_SETPIPE_SZ"):
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
 def memory_file() -> FileIO:

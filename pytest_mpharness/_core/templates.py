@@ -9,10 +9,11 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from io import FileIO
 
-from . import descriptors, processes, system
+from . import descriptors, interruptions, processes, system
 from .ends import Ends
 from .stopping import StopRoutine
 from .supervisor import Supervisor
@@ -82,6 +83,9 @@ class Template:
         assert isinstance(answer, int)
         return _Grandchild(answer, status, self)
 
+    def wake(self) -> None:
+        self._rank.signal(signal.SIGCONT)
+
     def hold(self) -> None:
         with _users_lock:
             self._users += 1
@@ -131,6 +135,9 @@ class _Grandchild:
             raise processes.Lost("the template that it was forked from has died")
         return None if code is None else int(code)
 
+    def wake_reaper(self) -> None:
+        self._template.wake()
+
     def close(self) -> None:
         descriptors.close(self.sentinel)
         self._template.let_go()
@@ -148,9 +155,13 @@ _users_lock = threading.RLock()
 
 
 def acquire(
-    surroundings: Surroundings, preload: Preload | None, warm: Sequence[str], deadline: float
+    surroundings: Surroundings,
+    preload: Preload | None,
+    warm: Sequence[str],
+    deadline: float,
+    stack: ExitStack,
 ) -> Template:
-    """A template that is ready to fork. The caller must ``let_go`` of it.
+    """A template that is ready to fork, and is held until ``stack`` closes.
 
     It has imported the libraries ``warm`` and, unless that fails or makes forking unsafe, ``preload``.
     """
@@ -158,9 +169,11 @@ def acquire(
         for wanted in filter(None, (preload, Preload(None, {}, int))):
             versions = {**dict.fromkeys(f"library {name}" for name in warm), **wanted.versions}
             load = functools.partial(_import_and_load, warm, wanted.load)
-            if template := _prepared(surroundings, replace(wanted, versions=versions, load=load), deadline):
+            if template := _prepared(
+                surroundings, replace(wanted, versions=versions, load=load), deadline, stack
+            ):
                 return template
-        template = _prepared(surroundings, Preload("bare", {}, int), deadline)
+        template = _prepared(surroundings, Preload("bare", {}, int), deadline, stack)
         assert template is not None
         return template
 
@@ -172,7 +185,9 @@ def retire_all() -> None:
         _pool.unsafe.clear()
 
 
-def _prepared(surroundings: Surroundings, preload: Preload, deadline: float) -> Template | None:
+def _prepared(
+    surroundings: Surroundings, preload: Preload, deadline: float, stack: ExitStack
+) -> Template | None:
     early = {name: x for name, x in surroundings.environ.items() if name.startswith(_READ_AT_START)}
     given = {**early, **surroundings.env_option}
     key = (preload.family, frozenset(given.items()), tuple(surroundings.sys_path))
@@ -184,11 +199,12 @@ def _prepared(surroundings: Surroundings, preload: Preload, deadline: float) -> 
         outdated = any(template.versions.get(name, new) != new for name, new in preload.versions.items())
         if outdated or not template.is_alive():
             _retire(key)
-    template = _pool.templates.pop(key, None)
-    if template is None:
-        template = Template(surroundings.for_template(given))
-        template.hold()  # for the pool
-    _pool.templates[key] = template
+    with interruptions.held():  # one that is not in the pool would never be retired
+        template = _pool.templates.pop(key, None)
+        if template is None:
+            template = Template(surroundings.for_template(given))
+            template.hold()  # for the pool
+        _pool.templates[key] = template
     if len(_pool.templates) > _MAX_TEMPLATES:
         _retire(next(iter(_pool.templates)))
 
@@ -198,12 +214,15 @@ def _prepared(surroundings: Surroundings, preload: Preload, deadline: float) -> 
             _retire(key)
             return None
         template.versions.update(preload.versions)
-    template.hold()
+    with interruptions.held():
+        template.hold()
+        stack.callback(template.let_go)
     return template
 
 
 def _retire(key: Hashable) -> None:
-    _pool.templates.pop(key).let_go(retire=True)
+    with interruptions.held():
+        _pool.templates.pop(key).let_go(retire=True)
 
 
 def _import_and_load(names: Sequence[str], load: Callable[[], object]) -> None:

@@ -21,6 +21,8 @@ _STAGES: dict[Stage, str] = {
     "exit": " on its way out",
 }
 
+Finder = Callable[[str | re.Pattern[str]], bool]
+
 
 @dataclass(frozen=True)
 class Rule:
@@ -59,7 +61,7 @@ class Failure:
         return self.expectation is not None and not trouble
 
 
-def judge(history: History, rule: Rule, read_stderr: Callable[[], str]) -> Failure | None:
+def judge(history: History, rule: Rule, stderr_holds: Finder) -> Failure | None:
     """The failure of a rank, if it is one. A rank that still runs is judged by what it has reported."""
     if history.ended_at is None:
         report = history.report
@@ -68,11 +70,11 @@ def judge(history: History, rule: Rule, read_stderr: Callable[[], str]) -> Failu
         # Assume the best of its exit, and of the output that is still to come.
         holds = _holds(replace(history, exit_code=report.exit_code), rule, None)
     else:
-        holds = _holds(history, rule, read_stderr)
+        holds = _holds(history, rule, stderr_holds)
     return None if holds else Failure(history, rule.expectation)
 
 
-def _holds(history: History, rule: Rule, read_stderr: Callable[[], str] | None) -> bool:
+def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
     kind, report, expectation = history.kind, history.report, rule.expectation
     if history.fault or history.stop_reason == "timeout" or kind == "start_failed":
         return False
@@ -105,9 +107,9 @@ def _holds(history: History, rule: Rule, read_stderr: Callable[[], str] | None) 
         ended_so = code < 0 and signal_name(-code) == expectation.signal
     else:
         return False
-    if not ended_so or expectation.stderr is None or read_stderr is None:
+    if not ended_so or expectation.stderr is None or stderr_holds is None:
         return ended_so
-    return re.search(expectation.stderr, read_stderr()) is not None
+    return stderr_holds(expectation.stderr)
 
 
 def describe(history: History) -> str:
@@ -131,12 +133,12 @@ def describe(history: History) -> str:
         return f"raised {raised}{where}{_way_out(history)}"
     code = history.outcome().exit_code or 0
     if kind == "start_failed":
-        return f"could not start: it {_exit(code)} before its target had loaded"
+        return f"could not start: it {describe_exit(code)} before its target had loaded"
     if history.report is None and code == 0:
-        return f"{_exit(code)}{where or ' before its target had returned'}"
+        return f"{describe_exit(code)}{where or ' before its target had returned'}"
     if history.report and not history.report.success and code != history.report.exit_code:
         where = _STAGES["exit"]
-    return f"{_exit(code)}{where}{_way_out(history) if code != history.exit_code else ''}"
+    return f"{describe_exit(code)}{where}{_way_out(history) if code != history.exit_code else ''}"
 
 
 def _way_out(history: History) -> str:
@@ -147,8 +149,8 @@ def _way_out(history: History) -> str:
         return f", and then timed out{_STAGES[history.stopped_in]}"
     if -code in history.signals:
         return ", and then did not exit"
-    return f", and then {_exit(code)}{_STAGES[history.stage]}"
+    return f", and then {describe_exit(code)}{_STAGES[history.stage]}"
 
 
-def _exit(code: int) -> str:
+def describe_exit(code: int) -> str:
     return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 from itertools import groupby
 
 
-def name_ranks(ranks: Iterable[int]) -> str:
+def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     """``rank 1``, ``ranks 0, 2`` or ``ranks 0-3``."""
     ordered = sorted(ranks)
     spans = []
     for _, run in groupby(enumerate(ordered), key=lambda pair: pair[1] - pair[0]):
         first, *rest = (rank for _, rank in run)
         spans.append(f"{first}-{rest[-1]}" if rest else str(first))
-    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
+    return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
 
 
 def suggest(word: str, valid: Iterable[str]) -> str:

@@ -28,6 +28,9 @@ class PytestHost(Host):
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
         return internals.uncaptured(self._config, stdin=True)
 
+    def captures_output(self) -> bool:
+        return RANK not in self._config.stash and self._config.getoption("capture", "no") != "no"
+
     @contextlib.contextmanager
     def debugging(self) -> Iterator[None]:
         """These hooks stop the timers of pytest-timeout and of faulthandler."""
@@ -42,6 +45,12 @@ class PytestHost(Host):
 
     def debugger(self, header: str | None = None, **options: Any) -> Pdb:
         return internals.pytest_debugger(header=header, **options)
+
+    def warn(self, message: str) -> None:
+        if self.item is None:
+            warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+        else:
+            self.item.warn(pytest.PytestWarning(message))
 
     def group_finished(self, group: object) -> None:
         if self.item is not None and RANK not in self._config.stash:

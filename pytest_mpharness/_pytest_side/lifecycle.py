@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import sys
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _OUR_FIXTURES = frozenset((*CONTROLLER_FIXTURES, *RANK_FIXTURES))
+_LAUNCHING = "pytest_mpharness._core.launching"  # loaded by the first test that needs it
 
 
 class Lifecycle:
@@ -36,6 +38,8 @@ class Lifecycle:
         self._outer_host = host.current
         modules.rewriter = AssertRewriter(internals.rewritten_modules(config))
         host.current = self._host = PytestHost(config)
+        self._prompts = contextlib.ExitStack()
+        self._interruption = contextlib.ExitStack()
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
@@ -57,11 +61,26 @@ class Lifecycle:
         try:
             return (yield)
         finally:
-            if scope := item.stash.get(TEST_SCOPE, None):
-                del item.stash[TEST_SCOPE]
-                scopes.stack.remove(scope)
-                _close(scope)
-            self._host.end_test()
+            self._prompts.close()  # a debugger does not always say that it has been left
+            try:
+                if scope := item.stash.get(TEST_SCOPE, None):
+                    del item.stash[TEST_SCOPE]
+                    scopes.stack.remove(scope)
+                    _close(scope)
+            finally:
+                self._host.end_test()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_keyboard_interrupt(self) -> None:
+        if launching := sys.modules.get(_LAUNCHING):
+            self._interruption.enter_context(launching.interruptions.expecting_ctrl_c())
+
+    def pytest_enter_pdb(self) -> None:
+        if launching := sys.modules.get(_LAUNCHING):
+            self._prompts.enter_context(launching.pausing_timeouts())
+
+    def pytest_leave_pdb(self) -> None:
+        self._prompts.close()
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
@@ -97,10 +116,11 @@ class Lifecycle:
 
     def pytest_unconfigure(self) -> None:
         modules.rewriter, host.current = self._outer_rewriter, self._outer_host
-        while len(scopes.stack) > self._outer_scopes:  # left by Ctrl-C
-            scopes.stack.pop().close()
-        if templates := sys.modules.get("pytest_mpharness._core.templates"):
-            templates.retire_all()
+        with self._interruption:
+            while len(scopes.stack) > self._outer_scopes:  # left by Ctrl-C
+                scopes.stack.pop().close()
+        if launching := sys.modules.get(_LAUNCHING):
+            launching.rest()
 
 
 def run_of(item: pytest.Function) -> Run:
@@ -136,7 +156,8 @@ def _plan(item: pytest.Function) -> Run:
     settings = item.config.stash[SETTINGS]
     cases = cases_of(item, markers, settings)
     if not in_ranks:
-        return Run(item, cases, must_launch=markers.present)
+        is_bounded = markers.present or "mp_context" in item.fixturenames
+        return Run(item, cases, must_launch=markers.present, is_bounded=is_bounded)
     source = f"@pytest.mark.mp on {item.name}"
     for case in cases:
         if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
@@ -154,3 +175,4 @@ def _close(scope: scopes.Scope) -> None:
     scope.close()
     for group in scope.groups:
         group.log_unobserved_error()
+    scope.tell_of_leaks()

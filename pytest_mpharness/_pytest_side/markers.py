@@ -18,7 +18,7 @@ RANK_FIXTURES = ("mp_rank",)
 HELP = (
     "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
     "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
-    "grace_period, stop_signal, kill_after, expect, env, cwd, parallel_start, preload, "
+    "grace_period, stop_signal, kill_after, expect, leaks, env, cwd, parallel_start, preload, "
     "and the lists of fixture names shared and per_rank."
 )
 

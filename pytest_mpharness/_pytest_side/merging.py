@@ -98,6 +98,12 @@ class Merger:
         )
         return Result("call", "failed", composed)
 
+    def leak(self, error: ProcessException) -> Result:
+        preface = 'the body passed, but leaks is set to "fail"'
+        summary = first_line(str(error)).removesuffix(":")
+        composed = internals.compose_failure(preface, str(error), summary, self.location, ())
+        return Result("call", "failed", composed, error=error)
+
     def _failed_subtests(self, failed: Mapping[int, Sequence[Phase]]) -> Result:
         """Each has a report of its own."""
         count = max(map(len, failed.values()))

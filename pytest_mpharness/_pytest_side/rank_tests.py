@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from .._core import host
-from .._core.errors import ProcessStartException
+from .._core.errors import ProcessException, ProcessStartException
 from .._core.expectations import Exits, Raises
 from .._core.groups import WITHDRAWAL_GRACE, Group
 from .._core.launching import Work, launch
@@ -77,6 +77,10 @@ class RankRun(Run):
         if self._gathering is not None:
             self._settle(self._gathering)
             self._gathering.report_body(may_fail=self._verdict is None)
+            try:
+                self._gathering.group.tell_of_leaks(may_raise=self._verdict is None)
+            except ProcessException as error:
+                self._verdict = self._gathering.merger().leak(error)
         self._deliver(self._verdict)
 
     def launch_defaults(self) -> Options:
@@ -145,6 +149,7 @@ class RankRun(Run):
             return
         with _cancelling(gathering.group):
             gathering.group.settle(grace_period=self._grace_period())
+        gathering.group.close()
         self._close(gathering)
         self._verdict = gathering.verdict()
 
@@ -165,6 +170,8 @@ class RankRun(Run):
         gathering.group.close("cancel")
         self._close(gathering)
         gathering.report_teardown()
+        gathering.group.tell_of_leaks(may_raise=False)
+        gathering.group.shrink_output()
         if not was_cut_short:
             self._deliver(gathering.merger().teardown_error())
 

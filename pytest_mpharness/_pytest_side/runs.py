@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import unittest
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import pytest
 
@@ -16,6 +16,7 @@ from .._toolkit.context import Context
 from .._toolkit.launcher import Launcher
 from . import internals
 from .keys import IMPORT_ENVIRON, TEST_SCOPE
+from .overtime import BodyLimit, SetUpLimit
 
 __tracebackhide__ = True
 
@@ -26,12 +27,21 @@ _EXCUSES = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 class Run:
     """It stands in for the item's ``setup`` and ``runtest``, so pytest's own protocol goes on around it."""
 
-    def __init__(self, item: pytest.Function, cases: Sequence[Options], *, must_launch: bool = False) -> None:
+    def __init__(
+        self,
+        item: pytest.Function,
+        cases: Sequence[Options],
+        *,
+        must_launch: bool = False,
+        is_bounded: bool = False,
+    ) -> None:
         self.item = item
         self.options = cases[0]
         self.echo: Echo = "labelled" if item.config.getoption("capture", "no") in _LIVE else "off"
         self._cases = cases
         self._must_launch = must_launch
+        self._is_bounded = is_bounded
+        self._limit: BodyLimit | None = None
         self._scope = Scope()
         self._groups_shown = 0
         self._is_between_cases = False
@@ -44,13 +54,15 @@ class Run:
 
     def hand_back(self) -> None:
         self._patch.undo()
+        for group in self._scope.groups:
+            group.shrink_output()
 
     def set_up(self) -> None:
-        self._set_up()
+        self._run_in_time(self._set_up, SetUpLimit)
 
     def run_case(self) -> None:
         from_fixtures = len(self._scope.groups)
-        self._run_body()
+        self._run_in_time(self._run_body, BodyLimit)
         if recorded := internals.unittest_errors(self.item):
             if len(recorded) == 1 and isinstance(recorded[0].value, _EXCUSES):
                 raise recorded.pop().value
@@ -71,7 +83,9 @@ class Run:
         environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
         yield Context(Launcher(self.launch_defaults(), scope, self.echo, environ))
         scope.close()
-        if failure := next(_unseen_failures(scope.groups), None):
+        failure = next(_unseen_failures(scope.groups), None)
+        scope.tell_of_leaks(may_raise=failure is None)
+        if failure:
             raise failure
 
     def launch_defaults(self) -> Options:
@@ -89,6 +103,8 @@ class Run:
                 self.show_output(group, suffix)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        if self._limit is not None:
+            self._limit.amend_report(self.item, call, report)
         if self._is_between_cases and call.when == "call":
             report.when = "setup"  # a fixture's error is an error in any case, and not only in the first
         if report.failed and len(self._cases) > 1:
@@ -108,6 +124,20 @@ class Run:
 
     def case_name(self) -> str:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
+
+    def _run_in_time(self, code: Callable[[], object], kind: type[BodyLimit]) -> None:
+        if not self._is_bounded or self.options.timeout is None:
+            code()
+            return
+        limit = self._limit = kind(self.options, lambda: [self._scope, self.item.stash[TEST_SCOPE]])
+        try:
+            limit.run(code)
+        except BaseException as error:
+            if limit.interruption is None or isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
+                raise
+        if limit.interruption is not None:  # whatever the code has made of it
+            internals.unittest_errors(self.item).clear()
+            raise limit.verdict()
 
     def _run_cases(self) -> None:
         """The first failure ends the test. An xfail outranks a pass, and a skip needs every case."""

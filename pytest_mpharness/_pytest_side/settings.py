@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,12 +20,14 @@ _SETTINGS = {
     "timeout": (True, "seconds from a launch to its last exit, or 0 for no limit (default: 300)"),
     "grace_period": (True, "seconds that peers may go on after a failure (default: 0)"),
     "kill_after": (False, "seconds from the soft stop to SIGKILL (default: 2)"),
+    "leaks": (True, "what comes of a process that outlives its rank: warn, fail or ignore (default: warn)"),
     "preload": (False, "whether the forkserver template imports test modules (default: true)"),
     "shared_fixtures": (False, "fixtures that run once, in the controller, for all ranks of a rank test"),
     "per_rank_fixtures": (False, "fixtures that run in each rank of a rank test, whatever their scope"),
 }
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
+_READERS: dict[str, Callable[[str], object]] = {"nprocs": int, "leaks": str, "preload": _TRUTH.__getitem__}
 
 
 @dataclass(frozen=True)
@@ -45,7 +48,7 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (has_flag, text) in _SETTINGS.items():
         parser.addini(f"mp_{name}", text, default=None)
         if has_flag:
-            metavar = {"start_methods": "LIST", "nprocs": "N"}.get(name, "SECONDS")
+            metavar = {"start_methods": "LIST", "nprocs": "N", "leaks": "POLICY"}.get(name, "SECONDS")
             group.addoption(_flag(name), dest=f"mp_{name}", metavar=metavar, help=text)
 
 
@@ -91,7 +94,7 @@ def _parse(name: str, raw: object, origin: str) -> object:
     if isinstance(raw, str):
         text = raw.strip().strip("\"'").lower()
         with contextlib.suppress(KeyError, ValueError):
-            value = _TRUTH[text] if name == "preload" else int(text) if name == "nprocs" else float(text)
+            value = _READERS.get(name, float)(text)
     if name == "timeout" and value == 0 and value is not False:
         return None
     return check_option(name, value, origin)

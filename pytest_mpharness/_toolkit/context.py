@@ -11,10 +11,11 @@ from typing import TYPE_CHECKING, Any
 from .launcher import Launcher
 from .process_group import ProcessGroup
 from .start_times import StartTimes, compare_start_times
-from .tracking import tracked_process_class
+from .tracking import track_pool, track_queue, tracked_process_class
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
+    from multiprocessing.queues import JoinableQueue, Queue
 
 __tracebackhide__ = True
 
@@ -46,8 +47,20 @@ class Context(BaseContext):
     def Pool(self, *args: Any, **kwargs: Any) -> Pool:
         pool = super().Pool(*args, **kwargs)
         if scope := self._launcher.here().scope:
-            scope.cleanups.append(pool.terminate)  # before its workers, which it would replace
+            track_pool(scope, pool, self._launcher.defaults.kill_after)
         return pool
+
+    def Queue(self, maxsize: int = 0) -> Queue[Any]:
+        queue = super().Queue(maxsize)
+        if scope := self._launcher.here().scope:
+            track_queue(scope, queue)
+        return queue
+
+    def JoinableQueue(self, maxsize: int = 0) -> JoinableQueue[Any]:
+        queue = super().JoinableQueue(maxsize)
+        if scope := self._launcher.here().scope:
+            track_queue(scope, queue)
+        return queue
 
     def start_processes(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from .._core import host, scopes
+from .._core import alarms, host, scopes
 from .._core.errors import CannotTravel
 from .._core.launching import Work, launch
 from .._core.modules import Modules
@@ -61,18 +61,25 @@ class Launcher:
         _check_target(fn, args)
         work = self._work(fn, args, kwargs or {}, options)
         group = launch(work, options, rules, self.echo, daemon)
-        if scope is not None:
-            scope.groups.append(group)
-        handle = ProcessGroup(group)
-        group.when_finished = lambda: host.current.group_finished(handle)
-        if join:
-            try:
-                handle.join()
-            finally:
-                if not group.supervisor.all_ended():  # interrupted, and nobody holds the group
-                    handle.cancel()
-                elif scope is None:
-                    group.close()
+        try:
+            if scope is not None:
+                scope.groups.append(group)
+            handle = ProcessGroup(group)
+            group.when_finished = lambda: host.current.group_finished(handle)
+            if not join:
+                if not group.supervisor.all_ended():
+                    alarms.watch(group.supervisor)
+                return handle
+            handle.join()
+        except BaseException:
+            if scope is None or not group.supervisor.all_ended():  # else the scope closes it
+                group.observed = True
+                group.close("cancel")
+                group.tell_of_leaks(may_raise=False)
+            raise
+        if scope is None:
+            group.close()
+            group.tell_of_leaks()
         return handle
 
     def _work(

@@ -1,47 +1,61 @@
-"""Waits for processes to end, whoever started them."""
+"""Asserts that processes end."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterable
-from multiprocessing.connection import wait
 
 import psutil
 
-from .._core import system
+from .._core import families, host, leftovers, system
+from .._core.groups import Group
 from .._core.launching import poll_groups
+from .._core.options import check_seconds
 
 __tracebackhide__ = True
 
-_LOOK_UP = 0.05  # so that groups act on their timeouts meanwhile
+_DEATH_LAG = 0.25  # a rank that the test has just killed by its pid must count as ended
 
 
 def assert_dead(pids: int | Iterable[int], within: float) -> None:
-    deadline = system.now() + within
-    alive = []
+    until = system.now() + check_seconds(within, f"assert_dead(within={within!r})")
+    processes = []
     for pid in [pids] if isinstance(pids, int) else pids:
         if type(pid) is not int or pid <= 0:
             raise TypeError(f"assert_dead: {pid!r} is not a process id.")
         with contextlib.suppress(psutil.NoSuchProcess):
-            alive.append(psutil.Process(pid))
-    while alive := [process for process in alive if _lives(process)]:
-        if (left := deadline - system.now()) <= 0:
-            raise AssertionError(f"still alive after {within:g} s: {'; '.join(map(_describe, alive))}")
-        with system.exit_sentinel(alive[0].pid) or contextlib.nullcontext() as sentinel:
-            wait([sentinel.fileno()] if sentinel else [], min(left, _LOOK_UP))
-        poll_groups()
+            processes.append(psutil.Process(pid))
+    if alive := families.wait(processes, until, poll_groups):
+        raise AssertionError(f"still alive after {within:g} s: {'; '.join(map(families.describe, alive))}")
     poll_groups()
 
 
-def _lives(process: psutil.Process) -> bool:
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
+def assert_no_orphans(group: Group, within: float) -> None:
+    within = check_seconds(within, f"assert_no_orphans(within={within!r})")
+    _await_the_dying(group, within)
+    if all(rank.running for rank in group.ranks):
+        host.current.warn(f"assert_no_orphans has checked nothing: no rank has ended within {within:g} s.")
+    until = system.now() + within
+    ended = [rank for rank in group.ranks if not rank.running]
+    while (found := leftovers.descendants(ended)) and system.now() < until:
+        families.wait(found, until, poll_groups)
+
+    lines = []
+    for rank in ended:
+        alive = [families.describe(process) for process, mark in found.items() if mark == rank.mark]
+        lines += [f"rank {rank.history.rank}: {name} still lives after {within:g} s" for name in alive]
+        lines += [
+            f"rank {rank.history.rank}: {name} lived until the harness killed it" for name in rank.leaks
+        ]
+    if lines:
+        count = f"{len(lines)} processes have" if len(lines) > 1 else "a process has"
+        raise AssertionError("\n".join([f"{count} outlived a rank", *lines]))
 
 
-def _describe(process: psutil.Process) -> str:
-    try:
-        return f"pid {process.pid} ({' '.join(process.cmdline())})"
-    except psutil.Error:
-        return f"pid {process.pid}"
+def _await_the_dying(group: Group, within: float) -> None:
+    signalled = [rank for rank in group.ranks if rank.was_signalled]
+
+    def have_ended() -> bool:
+        return not any(rank.running for rank in signalled) and not all(rank.running for rank in group.ranks)
+
+    group.supervisor.run_until(have_ended, system.now() + max(within, _DEATH_LAG))

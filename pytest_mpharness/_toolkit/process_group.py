@@ -3,24 +3,50 @@
 from __future__ import annotations
 
 import math
+import re
 import signal
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal, overload
 
-from .._core import system
+from .._core import leftovers, system
 from .._core.groups import Group, State
-from .._core.options import check_option
+from .._core.options import check_seconds
 from .._core.outcomes import Outcome
 from .._core.ranks import Rank
 from .._core.signals import parse_signal
 from .._core.wording import name_ranks
+from .watching import Regex, Watcher
 
 __tracebackhide__ = True
 
 
-class RankProcess:
+class _Output:
+    """What a group and a process both offer, over stdout and stderr."""
+
+    def __init__(self, group: Group, ranks: Sequence[Rank]) -> None:
+        self._watcher = Watcher(group, ranks)
+
+    def wait_for_output(self, regex: Regex, timeout: float | None = None) -> re.Match[str]:
+        """The next match. TimeoutError after ``timeout``, and ProcessException once none can come."""
+        return self._watcher.wait_for(regex, timeout, _until(timeout))
+
+    @overload
+    def lines(self, regex: Regex | None = None, follow: Literal[False] = False) -> list[str]: ...
+
+    @overload
+    def lines(self, regex: Regex | None = None, follow: Literal[True] = ...) -> Iterator[str]: ...
+
+    def lines(self, regex: Regex | None = None, follow: bool = False) -> Iterable[str]:
+        """The lines so far that match. With ``follow``, an iterator that ends when the writers have."""
+        lines = self._watcher.lines(regex, follow=follow)
+        return lines if follow else list(lines)
+
+
+class RankProcess(_Output):
     """One process of a group."""
 
     def __init__(self, group: Group, rank: Rank) -> None:
+        super().__init__(group, [rank])
         self._supervisor = group.supervisor
         self._rank = rank
 
@@ -56,6 +82,11 @@ class RankProcess:
         """Wait for this process alone, as ``multiprocessing.Process.join`` does. It judges nothing."""
         self._supervisor.run_until(lambda: not self._rank.running, _until(timeout))
 
+    def descendants(self) -> list[int]:
+        """The pids of the living processes that it has started, at any depth, orphans included."""
+        self._supervisor.poll()
+        return [process.pid for process in leftovers.descendants([self._rank])]
+
     def send_signal(self, sig: int | str) -> None:
         """Signal this process alone. Does nothing once it has ended."""
         self._supervisor.signal(self._rank, parse_signal(sig))
@@ -67,10 +98,11 @@ class RankProcess:
         self.send_signal(signal.SIGKILL)
 
 
-class ProcessGroup:
+class ProcessGroup(_Output):
     """The ranks of one launch. ``start_processes`` returns it."""
 
     def __init__(self, group: Group) -> None:
+        super().__init__(group, group.ranks)
         self._group = group
         self._outcomes: dict[Rank, Outcome] = {}
         self.processes = [RankProcess(group, rank) for rank in group.ranks]
@@ -86,11 +118,10 @@ class ProcessGroup:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Stop what still runs, and raise a failure that the block did not see."""
-        if kind is not None:
-            self._group.close("cancel")
-            return
-        self._group.close()
-        if error := self._group.unobserved_error():
+        self._group.close("close" if kind is None else "cancel")
+        error = self._group.unobserved_error() if kind is None else None
+        self._group.tell_of_leaks(may_raise=kind is None and error is None)
+        if error:
             raise error
 
     @property
@@ -133,7 +164,7 @@ class ProcessGroup:
         On a failure it gives the peers ``grace_period`` seconds, stops them, and raises.
         """
         if grace_period is not None:
-            check_option("grace_period", grace_period, f"join(grace_period={grace_period!r})")
+            check_seconds(grace_period, f"join(grace_period={grace_period!r})")
         if not self._settle(timeout, grace_period):
             return False
         if error := self._group.error() or self._group.cancellation():
@@ -151,6 +182,13 @@ class ProcessGroup:
         """Stop what still runs, and close the group."""
         self._group.observed = True
         self._group.close("cancel")
+        self._group.tell_of_leaks()
+
+    def assert_no_orphans(self, within: float = 5) -> None:
+        """Fail if descendants of ended ranks live after ``within`` seconds, or have had to be killed."""
+        from .liveness import assert_no_orphans  # psutil is slow to import
+
+        assert_no_orphans(self._group, within)
 
     def _settle(self, timeout: float | None, grace_period: float | None) -> bool:
         settled = self._group.settle(_until(timeout), grace_period)

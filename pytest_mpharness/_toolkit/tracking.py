@@ -1,32 +1,48 @@
-"""The standard library's processes, tied to a scope so that none outlives its test."""
+"""The standard library's processes and pools, tied to a scope so that none outlives its test."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import multiprocessing
+import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._core import system
+from .._core import interruptions, marks, system, warden
 from .._core.scopes import Scope
+from .._core.time_limits import Overtime, TimeLimit
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import Pool
+    from multiprocessing.queues import Queue
 
 
 def tracked_process_class(
     start_method: str, find_scope: Callable[[], Scope | None], kill_after: float
 ) -> type[BaseProcess]:
     stock: Any = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
-    started: dict[Scope, list[BaseProcess]] = {}
+    scope_marks: dict[Scope, int] = {}
 
     class Tracked(stock):  # type: ignore[misc]
         def start(self) -> None:
-            super().start()
-            if (scope := find_scope()) is not None:
-                if scope not in started:
-                    started[scope] = []
-                    scope.cleanups.insert(0, lambda: _end(started.pop(scope, []), kill_after))
-                started[scope].append(self)
+            if (scope := find_scope()) is None:
+                super().start()
+                return
+            if scope not in scope_marks:
+                mark = scope_marks[scope] = warden.current.new_mark()
+                scope.cleanups.insert(0, lambda: _end(scope.processes, mark, kill_after))
+            # The child marks itself before it can have children, and the parent before it can die.
+            mark = scope_marks[scope]
+            self._mp_mark = _Marker(mark)
+            try:
+                with marks.passing_on(mark):
+                    super().start()
+            finally:
+                del self._mp_mark
+            marks.put_on(self.pid, mark)
+            scope.processes.append(self)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             if type(self) is not Tracked:
@@ -37,15 +53,53 @@ def tracked_process_class(
     return Tracked
 
 
-def _end(processes: list[BaseProcess], kill_after: float) -> None:
-    remaining = []
-    for process in processes:
-        with contextlib.suppress(ValueError):  # the user has closed it
-            process.terminate()
-            remaining.append(process)
-    deadline = system.now() + kill_after
-    for process in remaining:
-        with contextlib.suppress(ValueError):
-            process.join(max(0, deadline - system.now()))
-            process.kill()
-            process.join()
+def track_pool(scope: Scope, pool: Pool, kill_after: float) -> None:
+    """It ends before its workers, which it would replace."""
+
+    def terminate() -> None:
+        # It waits for good on a worker that ignores SIGTERM, or that has died with a queue's lock.
+        with contextlib.suppress(Overtime), interruptions.heeding_ctrl_c():
+            TimeLimit(0.1 if interruptions.in_a_hurry else max(kill_after, 1)).run(pool.terminate)
+
+    scope.cleanups.append(terminate)
+
+
+def track_queue(scope: Scope, queue: Queue[Any]) -> None:
+    """Python would not exit before someone has read what the test has put in it."""
+    reference = weakref.ref(queue)
+
+    def let_go() -> None:
+        if alive := reference():
+            alive.cancel_join_thread()
+
+    scope.afterwards.append(let_go)
+
+
+class _Marker:
+    def __init__(self, mark: int) -> None:
+        self._mark = mark
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return marks.wear, (self._mark,)
+
+
+def _end(processes: list[BaseProcess], mark: int, kill_after: float) -> None:
+    """A process that the user has closed raises ValueError."""
+    deadline = system.now() + (0 if interruptions.in_a_hurry else kill_after)
+    try:
+        with interruptions.heeding_ctrl_c():
+            for process in processes:
+                with contextlib.suppress(ValueError):
+                    process.terminate()
+            for process in processes:
+                with contextlib.suppress(ValueError):
+                    process.join(max(0, deadline - system.now()))
+    finally:
+        for process in processes:
+            with contextlib.suppress(ValueError):
+                process.kill()
+                process.join()
+        if marks.in_use({mark}):
+            from .._core import families
+
+            families.kill(lambda: families.members({mark}, {}))

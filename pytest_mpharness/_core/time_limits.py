@@ -1,0 +1,54 @@
+"""Interrupts code in the main thread that runs for too long."""
+
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable
+
+from . import alarms, system
+
+__tracebackhide__ = True
+
+
+class Overtime(BaseException):
+    """No ``except Exception`` takes it."""
+
+    __module__ = "pytest_mpharness"
+
+
+class TimeLimit:
+    def __init__(self, seconds: float, again_after: float = 1.0) -> None:
+        """``again_after`` is for code that blocks again as it unwinds."""
+        self.deadline = math.inf
+        self.interruption: Overtime | None = None  # the first
+        self._seconds = seconds
+        self._again_after = again_after
+        self._is_running = False
+
+    def run(self, code: Callable[[], object]) -> None:
+        """Raises Overtime, unless the code swallows it. In any other thread there is no limit."""
+        self.deadline = system.now() + self._seconds
+        self._is_running = threading.current_thread() is threading.main_thread()
+        try:
+            try:
+                alarms.watch(self)
+                code()
+            finally:
+                self._is_running = False
+        finally:
+            alarms.forget(self)
+
+    def attend(self) -> None:
+        if not self._is_running or system.now() < self.deadline:
+            return
+        if self.interruption is None and not self.expire():
+            return
+        self.deadline = system.now() + self._again_after
+        error = Overtime(f"the limit of {self._seconds:g} s has passed")
+        self.interruption = self.interruption or error
+        raise error
+
+    def expire(self) -> bool:
+        """Just before the first interruption. It may move the deadline instead, and return false."""
+        return True

@@ -1,0 +1,73 @@
+"""The warden's own process. It sleeps on a socket to its launcher, and acts when that closes.
+
+A lifeline kills a rank's process group. The warden kills those that have left the group.
+It is also the launcher's alarm clock, which so needs neither a thread nor SIGALRM.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import os
+import select
+import signal
+import struct
+import sys
+
+from . import marks, system
+
+SOCKET_FD = 3
+MOMENT = struct.Struct("d")
+
+_REPEAT = 0.05  # Python runs no handler for a signal that comes just before a blocking call
+_LOOK_UP = 0.25  # for the overseer
+
+
+def main() -> None:
+    launcher, overseer, alarm, by_limit, *span = map(int, sys.argv[3:])
+    marks.by_limit, own_marks = bool(by_limit), range(*span)
+    # What ends the launcher's job, session or service must leave this process to clean up.
+    signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
+    os.setsid()
+    os.chdir("/")
+    os.closerange(SOCKET_FD + 1, 1 << 12)
+    try:
+        _serve(launcher, overseer, alarm, own_marks)
+    finally:
+        _sweep(own_marks)
+    os._exit(0)
+
+
+def _serve(launcher: int, overseer: int, alarm: int, own_marks: range) -> None:
+    """Until the launcher ends. Its pid is safe to signal for as long as its socket is open."""
+    wake_at = math.inf
+    while True:
+        seconds = min(max(0, wake_at - system.now()), _LOOK_UP if overseer else system.LONGEST_WAIT)
+        with contextlib.suppress(ProcessLookupError):
+            if select.select([SOCKET_FD], [], [], seconds)[0]:
+                if not (data := os.read(SOCKET_FD, MOMENT.size << 9)):
+                    return
+                (wake_at,) = MOMENT.unpack(data[-MOMENT.size :])
+            elif overseer and _parent_of(launcher) != overseer:
+                overseer = 0
+                system.kill(launcher, signal.SIGINT)  # as xdist itself would, five seconds later
+                _sweep(own_marks)
+            elif system.now() >= wake_at:
+                system.kill(launcher, alarm)
+                wake_at = system.now() + _REPEAT
+
+
+def _parent_of(pid: int) -> int | None:
+    import psutil
+
+    try:
+        return psutil.Process(pid).ppid()
+    except psutil.Error:
+        return None
+
+
+def _sweep(own_marks: range) -> None:
+    if marks.in_use(own_marks):
+        from . import families
+
+        families.kill(lambda: families.members(own_marks, {}))

@@ -1,0 +1,45 @@
+"""Ctrl-C at any line of a launch leaves no process, and no state that hangs the next one."""
+
+import pytest
+
+SCRIPT = """
+    import linecache, psutil
+    from multiprocessing import resource_tracker
+    from pytest_mpharness._core import templates
+
+    def trace(frame, event, argument):
+        place = frame.f_code.co_filename, frame.f_lineno
+        if os.getpid() != me.pid or "pytest_mpharness" not in place[0]:
+            return None
+        # Python handles a signal only at a call or a loop.
+        if event == "line" and place not in seen and "(" in linecache.getline(*place):
+            seen.add(place)
+            sys.settrace(None)
+            signal.raise_signal(signal.SIGINT)
+        return trace
+
+    def launch():
+        mph.start_processes(abs, start_method="%s", kill_after=0.1)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    me, seen, count = psutil.Process(), set(), None
+    launch()
+    while count != (count := len(seen)):
+        sys.settrace(trace)
+        try:
+            launch()
+        except KeyboardInterrupt:
+            pass
+        sys.settrace(None)
+        helpers = [template._rank.history.pid for template in templates._pool.templates.values()]
+        helpers.append(resource_tracker._resource_tracker._pid)
+        assert {child.pid for child in me.children(recursive=True)} <= set(helpers)
+    print(count)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.thorough)])
+def test_at_each_line(project, method):
+    result = project.python(SCRIPT % method)
+    assert result.ret == 0
+    assert int(result.outlines[0]) > 200

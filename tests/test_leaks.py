@@ -1,0 +1,301 @@
+"""What outlives its rank is found, named and killed, and nothing else is touched."""
+
+import multiprocessing
+import os
+import resource
+import shlex
+import signal
+import subprocess
+import sys
+from multiprocessing import shared_memory
+
+import psutil
+import pytest
+from support import PATIENCE, block, leave_child, leave_daemon, lives
+
+import pytest_mpharness as mph
+from pytest_mpharness._core import families, marks
+
+forked = pytest.mark.mp(start_method="fork", nprocs=1)
+
+
+def leave_all_kinds(rank):
+    def unmark():
+        resource.setrlimit(10, (resource.RLIM_INFINITY,) * 2)
+
+    return [
+        leave_child(),
+        leave_child(start_new_session=True, env={"PATH": os.defpath}),
+        leave_child(preexec_fn=unmark),
+        leave_daemon(),
+    ]
+
+
+def test_leaks_live_until_the_group_closes(mp_context):
+    group = mp_context.start_processes(leave_all_kinds)
+    assert [process.descendants() for process in group.processes] == list(map(sorted, group.results))
+    pids = group.results[0] + group.results[1]
+    assert all(map(lives, pids))
+    with pytest.warns(pytest.PytestWarning, match="ranks 0-1 leaked 8 processes") as caught:
+        group.cancel()
+    assert not any(map(lives, pids))
+    assert f"rank 1: pid {group.results[1][1]} (sleep 600)" in str(caught[0].message)
+    assert group.state == "succeeded"
+
+
+@forked
+def test_the_policies(mp_context):
+    def launch(leaks):
+        return mp_context.start_processes(lambda rank: leave_daemon(), leaks=leaks)
+
+    with launch("ignore") as ignored:
+        pass
+    with (
+        pytest.raises(mph.ProcessException, match="rank 0 leaked a process") as caught,
+        launch("fail") as failed,
+    ):
+        pass
+    assert (caught.value.pid, failed.state) == (failed[0].pid, "failed")
+    assert not any(map(lives, ignored.results + failed.results))
+    with pytest.warns(pytest.PytestWarning, match="leaked"), pytest.raises(KeyError), launch("fail"):
+        raise KeyError("is not hidden")
+    with pytest.raises(ValueError, match="Did you mean 'warn'"):
+        launch("wran")
+
+
+def test_leaks_in_reports(project):
+    project.pytester.makeini("[pytest]\nmp_leaks = ignore")
+    result = project.run(
+        """
+        @pytest.mark.mp
+        def test_rank(mp_rank):
+            if mp_rank:
+                leave_child(start_new_session=True)
+
+        @pytest.mark.mp(leaks="warn", nprocs=1)
+        def test_warned():
+            leave_child()
+
+        @pytest.mark.mp(nprocs=1)
+        def test_own_failure_leads():
+            leave_child()
+            assert 1 == 2
+
+        def test_driver(mp_context):
+            mp_context.start_processes(lambda rank: leave_child())
+        """,
+        "--mp-leaks=fail",
+        "--mp-start-methods=fork",
+    )
+    result.assert_outcomes(passed=2, failed=2, errors=1, warnings=2)
+    result.stdout.fnmatch_lines(
+        [
+            "  rank 1: pid * (sleep 600)",
+            "ERROR *test_driver* - *ranks 0-1 leaked 2 processes*",
+            "FAILED *test_rank* - rank 1 leaked a process*",
+            "FAILED *test_own_failure_leads* - rank 0: assert 1 == 2",
+        ]
+    )
+
+
+def test_outside_pytest_a_blocking_launch_closes(project):
+    result = project.python("print(lives(*mph.spawn(lambda rank: leave_daemon()).results))")
+    assert result.outlines == ["False"]
+    result.stderr.fnmatch_lines(["*UserWarning: rank 0 leaked a process*"])
+
+
+def use_helpers(rank, die):
+    memory = shared_memory.SharedMemory(create=True, size=1)
+    child = multiprocessing.get_context("forkserver").Process(target=os.getpid)
+    child.start()
+    child.join()
+    memory.unlink()
+    mph.start_processes(abs, start_method="forkserver")
+    if die:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("die", [False, True])
+@pytest.mark.mp(nprocs=1, leaks="fail", start_method="spawn")
+def test_helpers_are_no_leaks(mp_context, die, short_tmpdir):
+    with mp_context.start_processes(use_helpers, (die,), expect=mph.Killed(9) if die else None) as group:
+        group.assert_no_orphans()
+
+
+@forked
+def test_what_the_standard_fork_server_has_forked_is_a_leak(mp_context, short_tmpdir):
+    def work(rank):
+        context = multiprocessing.get_context("forkserver")
+        child, gone = context.Process(target=signal.pause), context.Process(target=leave_daemon)
+        child.start()
+        gone.start()
+        gone.join()
+        print(child.pid)
+        os._exit(3)
+
+    group = mp_context.start_processes(work, start_method="spawn", expect=mph.Exits(3))
+    with pytest.warns(pytest.PytestWarning, match=f"(?s)leaked 2 processes.*pid {int(group[0].stdout)} "):
+        group.cancel()
+
+
+def test_a_fork_rank_starts_a_fork_server_of_its_own(project, short_tmpdir):
+    result = project.python("""
+        def work(rank):
+            child = multiprocessing.get_context("forkserver").Process(target=os.getpid)
+            child.start()
+            child.join()
+            return child.exitcode
+
+        if __name__ == "__main__":
+            print(work(0), mph.start_processes(work, start_method="fork").results)
+    """)
+    assert result.outlines == ["0 [0]"]
+
+
+@forked
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root may change its group")
+def test_a_leak_of_another_group_is_found(mp_context):
+    group = mp_context.start_processes(lambda rank: leave_child(start_new_session=True, group=65534))
+    with pytest.warns(pytest.PytestWarning, match=f"pid {group.results[0]} "):
+        group.cancel()
+
+
+@forked
+def test_a_leak_that_keeps_forking_is_caught(mp_context):
+    read, write = os.pipe()
+
+    def work(rank):
+        if os.fork() == 0:
+            os.setsid()
+            while True:  # a supervisor of its own, which replaces its worker
+                subprocess.run(["sleep", "600"], pass_fds=[write])
+
+    with mp_context.start_processes(work, leaks="ignore"):
+        os.close(write)
+    with open(read, "rb", buffering=0) as pipe:
+        os.set_blocking(read, False)
+        assert pipe.read(1) == b""
+
+
+def test_the_children_of_the_contexts_own_processes_end_at_teardown(project):
+    project.run_all("""
+        def work(queue):
+            queue.put(leave_daemon())
+
+        pids = []
+
+        def test_a(mp_context):
+            queue = mp_context.Queue()
+            mp_context.Process(target=work, args=(queue,)).start()
+            pids.append(queue.get())
+            assert lives(pids[-1])
+
+        def test_b():
+            assert len(pids) == 3 and not any(map(lives, pids))
+    """).assert_outcomes(passed=4)
+
+
+def parent(rank, tie):
+    print("child", leave_child(preexec_fn=tie))
+    block()
+
+
+@pytest.mark.mp(nprocs=1, expect=mph.Killed("SIGKILL"))
+class TestOrphans:
+    def test_a_tied_child_passes(self, mp_context):
+        group = mp_context.start_processes(parent, (mph.die_with_parent,), join=False)
+        child = int(group.wait_for_output(r"child (\d+)")[1])
+        assert group[0].descendants() == [child]
+        with pytest.warns(pytest.PytestWarning, match="no rank has ended"):
+            group.assert_no_orphans(within=0)
+        group[0].kill()
+        group.assert_no_orphans(within=PATIENCE)
+        assert not lives(child)
+
+    def test_an_untied_child_fails_before_and_after_the_clean_up(self, mp_context):
+        group = mp_context.start_processes(parent, (None,), join=False, leaks="ignore")
+        child = group.wait_for_output(r"child (\d+)")[1]
+        group[0].kill()
+        group.join()
+        with pytest.raises(
+            AssertionError, match=rf"rank 0: pid {child} \(sleep 600\) still lives after 0.1 s"
+        ):
+            group.assert_no_orphans(within=0.1)
+        group.cancel()
+        with pytest.raises(
+            AssertionError, match=rf"pid {child} \(sleep 600\) lived until the harness killed"
+        ):
+            group.assert_no_orphans()
+
+    def test_nested_groups_need_no_tie(self, mp_context):
+        def nest(rank, depth):
+            if depth:
+                mp_context.start_processes(nest, (depth - 1,))
+            print("innermost", os.getpid(), leave_daemon())
+            block()
+
+        group = mp_context.start_processes(nest, (2,), join=False, leaks="fail")
+        pids = list(map(int, group.wait_for_output(r"innermost (\d+) (\d+)").groups()))
+        assert pids[0] in group[0].descendants()
+        group[0].kill()
+        group.cancel()
+        assert not any(map(lives, pids))
+
+
+@forked
+def test_die_with_parent_takes_a_signal(mp_context):
+    def work(rank):
+        if os.fork() == 0:
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+            mph.die_with_parent("usr1")
+            print("got", signal.sigwait([signal.SIGUSR1]).name)
+            os._exit(0)
+
+    tie = mph.die_with_parent  # loaded before the forks, so that it knows of a parent that has already died
+    assert mp_context.start_processes(work).wait_for_output("got (.*)")[1] == "SIGUSR1"
+    with pytest.raises(ValueError, match="SIGKIL"):
+        tie("SIGKIL")
+
+
+def test_no_bystander_is_hit(mp_context):
+    def work(rank):
+        print("child", leave_daemon())
+        block()
+
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as server:
+        first, other = (mp_context.start_processes(work, nprocs=1, join=False, leaks="ignore") for _ in "ab")
+        own, others = (int(group.wait_for_output(r"child (\d+)")[1]) for group in (first, other))
+        first.cancel()
+        assert [lives(pid) for pid in (own, others, other[0].pid, server.pid)] == [False, True, True, True]
+        other.cancel()  # a fork rank holds the server's pipe open
+
+
+def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(project, mp_context):
+    project.write("""
+        @pytest.mark.mp(nprocs=1, start_method="fork")
+        def test_a():
+            leave_daemon()
+            os.kill(os.getppid(), signal.SIGKILL)
+            block()
+    """)
+    ours = mp_context.start_processes(block, nprocs=1, join=False)
+    pipeline = f"{shlex.quote(sys.executable)} -m pytest | {{ cat; echo the reader has seen the end; }}"
+    assert project.bytes_from("sh", "-c", pipeline).endswith(b"the reader has seen the end\n")
+    ours.cancel()
+    assert ours.outcomes[0].kind == "stopped"
+    project.assert_nothing_is_left()
+
+
+@pytest.mark.parametrize(("age", "code"), [(0, -signal.SIGKILL), (3600, 0)], ids=["same", "reused"])
+def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code):
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
+        with monkeypatch.context() as patch:  # as if one that had started so much earlier had been found
+            started = psutil._psplatform.Process.create_time
+            patch.setattr(psutil._psplatform.Process, "create_time", lambda *a, **k: started(*a, **k) - age)
+            finds = iter([{psutil.Process(cat.pid): 1}, {}])
+        families.kill(lambda: next(finds))
+    assert cat.returncode == code
+
+
+def test_the_mark_is_the_resource_limit_here():
+    assert marks.by_limit
