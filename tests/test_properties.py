@@ -1,0 +1,122 @@
+"""What must hold of every history and of every stream of bytes."""
+
+import contextlib
+from signal import SIGINT, SIGKILL, SIGSEGV, SIGTERM
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from pytest_mpharness import Exits, Killed, Raises, Stopped
+from pytest_mpharness._core.accounts import Account
+from pytest_mpharness._core.channel import BrokenChannel, Decoder, Frame
+from pytest_mpharness._core.messages import Report
+from pytest_mpharness._core.outcomes import History
+from pytest_mpharness._core.remote_errors import RemoteError
+from pytest_mpharness._core.verdicts import Rule, judge
+
+steadily = settings(derandomize=True, database=None, deadline=None, max_examples=300)
+
+ERROR = RemoteError.capture(KeyError("salt"))
+STAGES = st.sampled_from(["load", "setup", "body", "teardown", "exit"])
+TIMES = st.integers(1, 5)
+CODES = st.sampled_from([0, 1, 12, -SIGINT, -SIGKILL, -SIGSEGV, -SIGTERM])
+EXPECTATIONS = [Exits(0), Exits(12), Killed(SIGKILL), Killed(SIGTERM), Raises(KeyError), Stopped()]
+RULES = st.builds(Rule, st.sampled_from([None, *EXPECTATIONS]), st.booleans())
+
+
+@st.composite
+def histories(draw):
+    stage, at = draw(STAGES), draw(TIMES)
+    reports = [
+        None,
+        Report("returned", "exit", at, 0, success=True),
+        Report("raised", stage, at, 1, error=ERROR),
+        Report("exited", stage, at, 12),
+        Report("interrupted", stage, at, -SIGTERM),
+    ]
+    report = draw(st.sampled_from(reports))
+    code = report.exit_code if report and draw(st.booleans()) else draw(CODES)
+    history = History(0, 0, 99, "exit" if report else stage, report=report, exit_code=code, ended_at=9)
+    if reason := draw(st.sampled_from([None, None, "failure", "finished", "close", "cancel", "timeout"])):
+        history.note_stop(reason, stopped_at := draw(TIMES))
+        history.signals = draw(st.sets(st.sampled_from([SIGTERM, SIGKILL])))
+        history.signalled_at = stopped_at if history.signals else None
+    return history
+
+
+def holds(history, rule):
+    return judge(history, rule, bool) is None
+
+
+@steadily
+@given(histories())
+def test_left_alone_a_rank_passes_only_by_returning_and_exiting_with_0(history):
+    returned = history.report is not None and history.report.kind == "returned" and history.exit_code == 0
+    if history.stop_reason is None:
+        assert holds(history, Rule()) == returned
+    elif holds(history, Rule()):
+        assert returned or history.kind == "stopped"
+
+
+@steadily
+@given(histories(), RULES)
+def test_a_timeout_or_a_crash_that_nobody_expects_never_passes(history, rule):
+    if history.stop_reason == "timeout" or history.exit_code == -SIGSEGV:
+        assert not holds(history, rule)
+
+
+@steadily
+@given(histories())
+def test_the_harnesss_own_signal_meets_no_expectation_of_a_kill(history):
+    if -history.exit_code in history.signals:
+        assert history.kind != "killed"
+
+
+@steadily
+@given(histories())
+def test_left_alone_a_rank_meets_one_expectation_at_most(history):
+    if history.stop_reason is None:
+        assert sum(holds(history, Rule(each)) for each in [None, *EXPECTATIONS]) <= 1
+
+
+@steadily
+@given(histories(), RULES)
+def test_every_failure_can_be_told(history, rule):
+    if failure := judge(history, rule, bool):
+        error = Account([history], [failure], 3).exception()
+        assert f"{error}{error.__cause__}".count("rank 0: ") >= 1
+        assert [outcome.kind for outcome in error.outcomes] == [history.kind]
+
+
+def decode(pieces):
+    decoder, frames = Decoder(), []
+    with contextlib.suppress(BrokenChannel):
+        for piece in pieces:
+            decoder.feed(piece)
+            while (frame := decoder.next_frame()) is not None:
+                frames.append(frame)
+    return frames
+
+
+FRAMES = st.lists(st.builds(Frame, st.booleans(), st.integers(0, 999), st.binary() | st.just(b"MPH1" * 5)))
+
+
+@steadily
+@given(FRAMES, st.lists(st.integers(0, 300)))
+def test_frames_survive_any_cuts(frames, cuts):
+    data, edges = b"".join(frame.encode() for frame in frames), [0, *sorted(cuts), None]
+    assert decode(data[edges[i] : edges[i + 1]] for i in range(len(edges) - 1)) == frames
+
+
+@steadily
+@given(FRAMES, st.integers(0, 300))
+def test_a_writer_that_dies_leaves_its_whole_frames_and_no_other(frames, length):
+    whole = decode([b"".join(frame.encode() for frame in frames)[:length]])
+    assert whole == frames[: len(whole)]
+    assert whole == frames or sum(len(frame.encode()) for frame in frames[: len(whole) + 1]) > length
+
+
+@steadily
+@given(FRAMES, st.binary().filter(lambda junk: not junk.startswith(b"MPH1")))
+def test_junk_is_never_taken_for_a_frame(frames, junk):
+    assert decode([*(frame.encode() for frame in frames), junk]) == frames
