@@ -230,6 +230,7 @@ def test_a_blocked_driver(project):
         "-p",
         "timeout",
         "--timeout=100",
+        "-Wignore:This process:DeprecationWarning",  # one test leaves a thread, and the next ones fork
     )
     result.assert_outcomes(failed=6, errors=1, passed=1, xfailed=1)
     result.stdout.fnmatch_lines(
