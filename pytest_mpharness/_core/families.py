@@ -18,6 +18,7 @@ from typing import NamedTuple
 import psutil
 
 from . import marks, system
+from .wording import first_line
 
 Members = dict[psutil.Process, int]  # and the mark of each one's family
 
@@ -113,9 +114,7 @@ def is_helper(process: psutil.Process) -> bool:
 
 
 def describe(process: psutil.Process) -> str:
-    command = " ".join(_command(process).split())
-    if len(command) > _LONGEST_COMMAND:
-        command = f"{command[:_LONGEST_COMMAND]}..."
+    command = first_line(" ".join(_command(process).split()), _LONGEST_COMMAND)
     return f"pid {process.pid} ({command})" if command else f"pid {process.pid}"
 
 

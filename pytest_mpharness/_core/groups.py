@@ -121,10 +121,7 @@ class Group:
             return
         self._has_told_of_leaks = True
         if self.options.leaks == "fail" and may_raise:
-            first = self.ranks[min(leaks)].history
-            error = ProcessException(tell_of_leaks(leaks), first.rank, first.pid)
-            error.outcomes = [history.outcome() for history in self.histories]
-            raise error
+            raise self._exception(tell_of_leaks(leaks), self.ranks[min(leaks)].history)
         with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
             host.current.warn(tell_of_leaks(leaks))
 
@@ -145,15 +142,12 @@ class Group:
     def all_started(self) -> bool:
         return not any(map(_is_starting, self.ranks))
 
-    def account(self) -> Account | None:
-        """Of a group that has ended: the story of its failure."""
-        return Account(self.histories, failures, self.timeout) if (failures := self.failures()) else None
-
     def error(self) -> ProcessException | None:
         """Of a group that has ended: its failure, as an exception."""
-        if (account := self.account()) is None:
+        if not (failures := self.failures()):
             return None
-        return account.exception(self.ranks[account.folds[0].first.history.rank].stderr.tail())
+        last_words = self.ranks[failures[0].history.rank].stderr.tail()
+        return Account(self.histories, failures, self.timeout).exception(last_words)
 
     def unobserved_error(self) -> ProcessException | None:
         """Its failure, if nobody has joined, waited for or cancelled it. From now on, somebody has."""
@@ -170,7 +164,10 @@ class Group:
         if not (stopped := self._cut_short()):
             return None
         message = f"the group was cancelled while {name_ranks(h.rank for h in stopped)} still ran"
-        error = ProcessException(message, stopped[0].rank, stopped[0].pid)
+        return self._exception(message, stopped[0])
+
+    def _exception(self, message: str, first: History) -> ProcessException:
+        error = ProcessException(message, first.rank, first.pid)
         error.outcomes = [history.outcome() for history in self.histories]
         return error
 

@@ -11,7 +11,7 @@ from .._core.groups import Group
 from .._core.measuring import Measured, current_meter
 from .._core.supervisor import Listener
 from .._core.wording import name_ranks
-from . import paths, properties, rank_warnings, setup_show, subtests
+from . import internals, paths, properties, rank_warnings, setup_show, subtests
 from .folding import fold
 from .logs import Logged, Logs
 from .merging import Merger, Result
@@ -45,7 +45,7 @@ class Gathering:
         return all(phases and phases[0].outcome == "passed" for phases in self._notes(Phase).values())
 
     def merger(self) -> Merger:
-        location = str(self._item.path), (self._item.location[1] or 0) + 1
+        location = internals.location(self._item)
         return Merger(self.group.histories, self._notes(Phase), self.group.options.timeout, location)
 
     def verdict(self) -> Result | None:

@@ -347,6 +347,10 @@ def post_mortem(node: Any, call: pytest.CallInfo[Any], report: pytest.TestReport
 # Reports
 
 
+def location(item: pytest.Item) -> Location:
+    return str(item.path), (item.location[1] or 0) + 1
+
+
 def safe_repr(value: object) -> str:
     return saferepr(value)
 

@@ -39,7 +39,6 @@ class BodyLimit(TimeLimit):
         assert options.timeout is not None
         super().__init__(options.timeout, again_after=STACK_PATIENCE + options.kill_after + _SLACK)
         self.error: ProcessTimeoutException | None = None
-        self._timeout = options.timeout
         self._began_at = system.now()
         self._scopes = scopes
         self._older_threads = set(threading.enumerate())
@@ -61,7 +60,7 @@ class BodyLimit(TimeLimit):
             self._note_processes(scope)
             self._groups += [group for group in scope.groups if not group.observed]
         for group in self._groups:
-            group.time_out(self._timeout)
+            group.time_out(self._seconds)
         for group in launching.open_groups():  # those of wider fixtures run on
             if group not in self._groups and not group.observed:
                 group.supervisor.attend()
@@ -96,23 +95,22 @@ class BodyLimit(TimeLimit):
         whole, self.error.args = self.error.args, (self._late(),)
         where = item.repr_failure(call.excinfo)
         self.error.args = whole
-        intro = f"the test's {self.part} did not end within the timeout of {self._timeout:g} s"
+        intro = f"the test's {self.part} did not end within the timeout of {self._seconds:g} s"
         preface = "\n\n".join([*(story for *_, story in self._failures), intro])
-        location = str(item.path), (item.location[1] or 0) + 1
         report.longrepr = internals.compose_failure(  # type: ignore[assignment]
-            preface, where, self._summary(), location, self._sections
+            preface, where, self._summary(), internals.location(item), self._sections
         )
 
     def _summary(self) -> str:
         return f"{self._failures[0][1]}; then {self._late()}" if self._failures else self._late()
 
     def _late(self) -> str:
-        return f"the test's {self.part} timed out after {self._timeout:g} s"
+        return f"the test's {self.part} timed out after {self._seconds:g} s"
 
     def _times_out_with_us(self, group: Group) -> bool:
         over_at = group.supervisor.deadline + STACK_PATIENCE + group.options.kill_after + _SLACK
         is_near = (
-            group.options.timeout == self._timeout
+            group.options.timeout == self._seconds
             and self._began_at < group.launched_at
             and system.now() < over_at
         )
@@ -161,9 +159,9 @@ class SetUpLimit(BodyLimit):
         scopes = self._scopes()
         starts = [group.launched_at for scope in scopes for group in scope.groups if not group.observed]
         if not starts and not any(scope.processes for scope in scopes):
-            self.deadline = system.now() + self._timeout
+            self.deadline = system.now() + self._seconds
         elif not self._has_begun:
-            self._has_begun, self.deadline = True, min(starts, default=system.now()) + self._timeout
+            self._has_begun, self.deadline = True, min(starts, default=system.now()) + self._seconds
         else:
             return super().expire()
         return False
