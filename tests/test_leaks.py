@@ -270,7 +270,13 @@ def test_no_bystander_is_hit(mp_context):
         other.cancel()  # a fork rank holds the server's pipe open
 
 
-def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(project, mp_context):
+@pytest.fixture
+def ours(mp_context):
+    """Ask for it before ``project``, whose tag the helpers of a first launch would inherit."""
+    return mp_context.start_processes(block, nprocs=1, join=False)
+
+
+def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(ours, project):
     project.write("""
         @pytest.mark.mp(nprocs=1, start_method="fork")
         def test_a():
@@ -278,7 +284,6 @@ def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(project,
             os.kill(os.getppid(), signal.SIGKILL)
             block()
     """)
-    ours = mp_context.start_processes(block, nprocs=1, join=False)
     pipeline = f"{shlex.quote(sys.executable)} -m pytest | {{ cat; echo the reader has seen the end; }}"
     assert project.bytes_from("sh", "-c", pipeline).endswith(b"the reader has seen the end\n")
     ours.cancel()
