@@ -8,10 +8,8 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import re
 import select
 import signal
-import stat
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple
 
@@ -24,7 +22,7 @@ Members = dict[psutil.Process, int]  # and the mark of each one's family
 
 _WARDEN = "pytest_mpharness._core.warden_main"
 _TRACKER = "from multiprocessing.resource_tracker import main"
-_FORK_SERVER = re.compile(r"from multiprocessing.forkserver import main; main\((\d+)")
+_FORK_SERVER = "from multiprocessing.forkserver import main"
 
 _HELPER_PATIENCE = 1.0  # a resource tracker unlinks its semaphores as it ends
 _KILL_PATIENCE = 5.0  # SIGKILL does not end a process that is stuck in a driver
@@ -102,12 +100,9 @@ def is_busy(process: psutil.Process) -> bool:
 def is_helper(process: psutil.Process) -> bool:
     """Whether it is multiprocessing's or the harness's, and so ends by itself after those that it serves."""
     command = _command(process)
-    if server := _FORK_SERVER.search(command):
-        # What it has forked has the same command line, but has closed its socket.
-        if (files := system.open_files(process.pid)) is not None:
-            listener = files.get(int(server[1]))
-            if listener is None or not stat.S_ISSOCK(listener.st_mode):
-                return False
+    if _FORK_SERVER in command:  # what it has forked has the same command line
+        if (is_a_fork := system.is_a_bare_fork(process.pid)) is not None:
+            return not is_a_fork
         with contextlib.suppress(psutil.Error):
             return _command(psutil.Process(process.ppid())) != command
     return _TRACKER in command or _WARDEN in command

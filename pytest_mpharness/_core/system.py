@@ -144,6 +144,16 @@ def open_files(pid: int) -> dict[int, os.stat_result] | None:
     return files
 
 
+def is_a_bare_fork(pid: int) -> bool | None:
+    """Whether it has not called exec since it was forked. None where the system does not tell."""
+    try:
+        with FileIO(f"/proc/{pid}/stat") as file:
+            flags = int(file.readall().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return None
+    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
 def disk_file() -> FileIO:
     """A file with no name, so that no death can leave it behind."""
     return tempfile.TemporaryFile(buffering=0)
