@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ._core.errors import (
         ExpectationFailed,
+        PeerLost,
         ProcessException,
         ProcessExitedException,
         ProcessRaisedException,
@@ -23,7 +24,10 @@ if TYPE_CHECKING:
     from ._pytest_side.sides import per_rank, shared
     from ._toolkit.dropin import get_context, spawn, start_processes
     from ._toolkit.process_group import ProcessGroup
+    from ._toolkit.rank_pool import RankPool
+    from ._toolkit.torch_groups import torch_process_group
     from ._toolkit.tying import die_with_parent
+    from ._toolkit.world import current_world
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -31,6 +35,7 @@ __all__ = [
     "ExpectationFailed",
     "Killed",
     "Outcome",
+    "PeerLost",
     "ProcessException",
     "ProcessExitedException",
     "ProcessGroup",
@@ -38,26 +43,32 @@ __all__ = [
     "ProcessStartException",
     "ProcessTimeoutException",
     "Raises",
+    "RankPool",
     "Stopped",
+    "current_world",
     "die_with_parent",
     "get_context",
     "per_rank",
     "shared",
     "spawn",
     "start_processes",
+    "torch_process_group",
 ]
 
 # Loaded on first use: every pytest run imports this package.
 _HOMES = {
     "._core.errors": "ExpectationFailed ProcessException ProcessExitedException ProcessRaisedException "
-    "ProcessStartException ProcessTimeoutException",
+    "ProcessStartException ProcessTimeoutException PeerLost",
     "._core.expectations": "Exits Killed Raises Stopped",
     "._core.options": "ENV_VAR_PARALLEL_START",
     "._core.outcomes": "Outcome",
     "._pytest_side.sides": "per_rank shared",
     "._toolkit.dropin": "get_context spawn start_processes",
     "._toolkit.process_group": "ProcessGroup",
+    "._toolkit.rank_pool": "RankPool",
+    "._toolkit.torch_groups": "torch_process_group",
     "._toolkit.tying": "die_with_parent",
+    "._toolkit.world": "current_world",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still refuse a misspelt name

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Generator, Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from . import hookspecs
-from ._pytest_side import cases, hosting, lifecycle, markers, settings
+from ._pytest_side import cases, hosting, internals, lifecycle, markers, settings
 from ._pytest_side.keys import RANK, SETTINGS
 from ._pytest_side.refusals import refuse
 
 if TYPE_CHECKING:
     from ._toolkit.context import Context
+    from ._toolkit.world import World
 
 __tracebackhide__ = True
 
@@ -51,6 +52,28 @@ def mp_rank(pytestconfig: pytest.Config) -> int:
     if RANK not in pytestconfig.stash:
         refuse(markers.needs_a_rank("mp_rank"))
     return pytestconfig.stash[RANK]
+
+
+@pytest.fixture(scope="session")
+def mp_world(pytestconfig: pytest.Config) -> World:
+    """The ranks of a test marked with @pytest.mark.mp: barrier(), broadcast(), all_reduce() and their kin."""
+    from ._toolkit.world import current_world
+
+    if RANK not in pytestconfig.stash:
+        refuse(markers.needs_a_rank("mp_world"))
+    return current_world()
+
+
+@pytest.fixture(scope="session")
+def mp_torch(mp_world: World) -> Iterator[Any]:
+    """An initialised default torch.distributed process group in each rank. The value is its torch.device."""
+    from ._toolkit.torch_groups import TooFewGpus, torch_process_group
+
+    try:
+        with torch_process_group() as device:
+            yield device
+    except TooFewGpus as error:
+        raise internals.skipped_here(str(error)) from None
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ class Fold:
 
 def _likeness(failure: Failure) -> Hashable:
     history = failure.history
-    return failure.summary, history.error and history.error.traceback, history.stacks
+    return failure.summary, history.error and history.error.traceback, history.stacks, history.waits_in
 
 
 class Account:
@@ -80,6 +80,9 @@ class Account:
         summary = fold.first.summary
         if fold.first.history.kind == "timed_out":
             summary = summary.replace("timed out", f"timed out after {self._timeout:g} s", 1)
+            if where := fold.first.history.waits_in:
+                missing = [history.rank for history in self._histories if not history.waits_in]
+                summary += f" in {where}{f', waiting for {name_ranks(missing)}' if missing else ''}"
         return f"{fold.name}: {summary}"
 
     def evidence(self, fold: Fold) -> str:

@@ -85,11 +85,7 @@ class Channel:
         if len(body) <= INLINE_LIMIT:
             self._send_frame(Frame(False, len(fds), body), fds)
             return
-        with system.memory_file() as file:
-            rest = memoryview(body)
-            while rest:
-                rest = rest[file.write(rest) :]
-            file.seek(0)
+        with system.file_holding(body) as file:
             self._send_frame(Frame(True, len(fds) + 1, b""), [*fds, file.fileno()])
 
     def _send_frame(self, frame: Frame, fds: Sequence[int]) -> None:
@@ -116,6 +112,11 @@ class Channel:
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(1000 * within))
+
+    def has_hung_up(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLHUP)
+        return bool(poller.poll(0))
 
     def _read(self, wait: bool) -> bool:
         room = socket.CMSG_SPACE(4 * _FDS_AT_ONCE)

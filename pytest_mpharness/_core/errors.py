@@ -1,8 +1,9 @@
-"""The exceptions that launches raise. All of them pickle."""
+"""The exceptions that launches and collectives raise. All of them pickle."""
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -66,6 +67,34 @@ class ExpectationFailed(ProcessException):
 
 class CannotTravel(ProcessStartException, pickle.PicklingError, TypeError):
     """A value cannot be sent to ranks. Code written for multiprocessing catches the other two bases."""
+
+
+class CollectiveError(RuntimeError):
+    """A collective cannot complete."""
+
+    __module__ = "pytest_mpharness"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuild_by_name, (type(self).__name__, self.args), vars(self)
+
+
+class PeerLost(CollectiveError):
+    """A collective waits for ranks that have ended. ``ranks`` lists them."""
+
+    __module__ = "pytest_mpharness"
+
+    ranks: Sequence[int] = ()
+
+
+class PeerRefused(CollectiveError):
+    """A peer has given the same collective a bad argument."""
+
+    __module__ = "pytest_mpharness"
+
+
+def _rebuild_by_name(name: str, args: tuple[Any, ...]) -> object:
+    """pickle would look for the class among the package's public names."""
+    return globals()[name](*args)
 
 
 def _rebuild(kind: type[ProcessException], msg: str) -> ProcessException:

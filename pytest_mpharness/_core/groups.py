@@ -8,7 +8,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Sequence
-from typing import Literal
+from typing import Literal, TypeVar
 
 from . import host, interruptions, leftovers, searching, system
 from .accounts import Account, tell_of_leaks
@@ -26,11 +26,13 @@ from .wording import name_ranks
 
 __tracebackhide__ = True
 
+T = TypeVar("T")
 State = Literal["running", "succeeded", "failed", "cancelled"]
 
 logger = logging.getLogger("pytest_mpharness")
 
 WITHDRAWAL_GRACE = 1.0
+_ECHO_PATIENCE = 1.0
 _RUN_IN = 0.25  # a server that fails on its first line must not be stopped just before it
 
 
@@ -44,6 +46,7 @@ class Group:
         self.observed = False  # the user has learnt how it ended, or has cancelled it
         self.logs_stops = True
         self.keeps_alive: object = None  # what ranks may still need, such as the locks that they were sent
+        self.when_closed: list[Callable[[], object]] = []
         self.when_finished: Callable[[], object] | None = None  # called once, when all ranks have ended
         deadline = self.launched_at + (options.timeout or math.inf)
         self.supervisor = Supervisor(StopRoutine(options.stop_signal, options.kill_after), deadline, echo)
@@ -56,6 +59,10 @@ class Group:
     def histories(self) -> list[History]:
         return [rank.history for rank in self.ranks]
 
+    def notes(self, kind: type[T]) -> dict[int, list[T]]:
+        """By rank: those that no listener has taken."""
+        return {rank.history.rank: [x for x in rank.notes if isinstance(x, kind)] for rank in self.ranks}
+
     def state(self) -> State:
         self.supervisor.poll()
         if not self.supervisor.all_ended():
@@ -67,7 +74,7 @@ class Group:
     def failures(self) -> list[Failure]:
         """So far, in order of time: the first is the root cause."""
         found = filter(None, map(self._verdict, self.ranks))
-        return sorted(found, key=lambda failure: failure.history.failed_at)
+        return sorted(found, key=lambda failure: (failure.is_an_echo, failure.history.failed_at))
 
     def is_decided(self) -> bool:
         """Whether there is nothing more to wait for before the ranks that remain are stopped."""
@@ -89,6 +96,7 @@ class Group:
         self._run_in_servers()
         if self._is_failing():
             reason = "failure"
+            run_until(self._knows_the_cause, system.now() + _ECHO_PATIENCE)
             run_until(self._only_servers_run, system.now() + grace)
         self._stop(reason, spare=_is_cleaning_up)
         return True
@@ -105,7 +113,15 @@ class Group:
                 self._stop("failure" if self._is_failing() else reason)
                 leftovers.allow_to_end(self.ranks)
         finally:
-            self.supervisor.close()  # at once, if Ctrl-C cut the routine short
+            self.give_up_files()
+
+    def give_up_files(self) -> None:
+        """It kills at once whatever still runs, as after a second Ctrl-C."""
+        try:
+            self.supervisor.close()
+        finally:
+            while self.when_closed:
+                self.when_closed.pop()()
 
     def time_out(self, timeout: float) -> None:
         """A limit other than its own has passed. Begin to stop it, stacks first."""
@@ -206,6 +222,10 @@ class Group:
 
     def _is_failing(self) -> bool:
         return any(map(self._verdict, self.ranks))
+
+    def _knows_the_cause(self) -> bool:
+        is_told = all(rank.history.report or not rank.running for rank in self.ranks)
+        return is_told or not all(failure.is_an_echo for failure in self.failures())
 
     def _is_server(self, rank: Rank) -> bool:
         return isinstance(self._rules[rank.history.rank].expectation, Stopped)

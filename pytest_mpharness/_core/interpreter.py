@@ -100,6 +100,10 @@ def change_environ(changes: Mapping[str, str | None]) -> None:
             os.environ[name] = value
 
 
+def changes_in(now: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str | None]:
+    return {name: now.get(name) for name, _ in now.items() ^ before.items()}
+
+
 def forget_cached_surroundings() -> None:
     """What a template learnt from its own environment and folders may be out of date."""
     time.tzset()

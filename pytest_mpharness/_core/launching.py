@@ -11,13 +11,17 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from . import alarms, host, interruptions, processes, system, templates, warden
+from .collectives import Hub
 from .errors import ProcessStartException
 from .groups import Group
 from .link import Job
 from .measuring import Measured, Meter, current_meter
+from .messages import Begin
 from .options import AVAILABLE_START_METHODS, Options
 from .output import Echo
+from .ports import Ports
 from .rank_main import run_forked
+from .ranks import Rank
 from .supervisor import Listener
 from .surroundings import Surroundings
 from .terminal import Lender
@@ -51,6 +55,11 @@ class Work:
     listeners: Mapping[type, Listener] = field(default_factory=dict)
     meter: Meter | None = field(default_factory=current_meter)
     import_environ: Mapping[str, str] | None = None  # see Surroundings
+    is_unattended: bool = False  # the launcher may do other things while the ranks run
+    # For a crew's turn.
+    lasts: bool = False
+    resting: dict[int, Rank] = field(default_factory=dict)
+    ports: Ports | None = None
 
 
 def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daemon: bool = False) -> Group:
@@ -65,12 +74,22 @@ def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daem
     listeners.update(Lender(group.supervisor, pausing_timeouts).listeners)
     if meter := work.meter:
         listeners[Measured] = lambda rank, measured: meter.add(measured)
-    listeners.update(work.listeners)
+    ports = work.ports or Ports()
+    hub = Hub(group.supervisor, options.nprocs, ports)
+    listeners.update({**hub.listeners, **work.listeners})
+    group.supervisor.before_waiting, group.supervisor.resting = hub.release_the_stranded, work.resting
+    group.when_closed += [hub.close] if work.ports else [hub.close, ports.release]
     interruptions.in_a_hurry = False
     try:
         warden.current.engage()
         _track(group)
-        _start_ranks(group, work, surroundings, parallel, daemon)
+        briefing = _Briefing(
+            work, options, surroundings, ports.master() if options.torchrun_env else None, daemon
+        )
+        if work.resting:
+            _resume_ranks(group, briefing)
+        else:
+            _start_ranks(group, briefing, parallel)
     except templates.TemplateTimeout as timeout:
         _time_out_the_rest(group, timeout.stacks)
     except BaseException as error:
@@ -107,8 +126,50 @@ def rest() -> None:
         warden.dismiss()
 
 
-def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel: bool, daemon: bool) -> None:
-    options, supervisor = group.options, group.supervisor
+@dataclass(frozen=True)
+class _Briefing:
+    work: Work
+    options: Options
+    surroundings: Surroundings
+    master_port: int | None
+    daemon: bool
+
+    def of(self, rank: int, resting: Rank | None = None) -> tuple[Surroundings, Begin, list[int]]:
+        work, options = self.work, self.options
+        own = self.surroundings.for_rank(
+            rank, options.nprocs, self.master_port, resting.mark if resting else 0
+        )
+        return own, *own.begin(
+            f"Rank-{rank}",
+            None if options.start_method == "fork" and not resting else work.job,
+            work.parcel.fds,
+            rank=rank,
+            options=options,
+            daemon=self.daemon,
+            coverage=work.meter.plan if work.meter else None,
+            lasts=work.lasts,
+            is_new=not resting,
+            may_ring=work.is_unattended,
+        )
+
+
+def _resume_ranks(group: Group, briefing: _Briefing) -> None:
+    supervisor = group.supervisor
+    for index in range(group.options.nprocs):
+        if resting := supervisor.resting.get(index):
+            _, begin, fds = briefing.of(index, resting)
+            supervisor.resume(index).send(begin, fds)
+        else:  # it has ended in an earlier turn, which has told of that
+            supervisor.add_unstarted().history.note_stop("cancel", system.now())
+
+
+def _start_ranks(group: Group, briefing: _Briefing, parallel: bool) -> None:
+    options, supervisor, work, surroundings = (
+        group.options,
+        group.supervisor,
+        briefing.work,
+        briefing.surroundings,
+    )
     method = options.start_method
     with contextlib.ExitStack() as stack:
         starter: processes.Starter
@@ -126,20 +187,10 @@ def _start_ranks(group: Group, work: Work, surroundings: Surroundings, parallel:
             if system.now() >= supervisor.deadline:
                 _time_out_the_rest(group)
                 return
-            own = surroundings.for_rank(rank, options.nprocs)
+            own, begin, fds = briefing.of(rank)
             if method == "spawn":
                 starter = partial(processes.spawn, environ=own.environ, cwd=own.cwd)
-            job = None if method == "fork" else work.job
-            begin = own.begin(
-                f"Rank-{rank}",
-                job,
-                work.parcel.fds,
-                rank=rank,
-                daemon=daemon,
-                stop_signal=options.stop_signal,
-                coverage=work.meter.plan if work.meter else None,
-            )
-            supervisor.start(starter, *begin)
+            supervisor.start(starter, begin, fds)
 
 
 def _time_out_the_rest(group: Group, stacks: str = "") -> None:
@@ -158,7 +209,7 @@ def _track(group: Group) -> None:
         atexit.register(_close_all)  # after the warden's, and so it runs first
     for other in list(_open_groups):
         if other.is_spent():
-            other.supervisor.close()
+            other.give_up_files()
             with contextlib.suppress(ValueError):  # another thread came first
                 _open_groups.remove(other)
     _open_groups.append(group)

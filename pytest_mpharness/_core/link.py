@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import os
 import signal
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Protocol
 
 from . import interpreter, system
+from .baselines import Baseline
 from .channel import Channel
 from .ends import Ends
-from .messages import Answer, Begin, Entered, Question, Report, Stage, StopAnswer
+from .messages import Answer, Begin, Entered, Question, Report, Rested, Stage, StopAnswer
 from .remote_errors import RemoteError
 
 __tracebackhide__ = True
 
-_RING_INTERVAL = 0.1
+_FIRST_RING, _RING_INTERVAL = 0.002, 0.1
 
 
 class Job(Protocol):
@@ -35,29 +37,35 @@ class Interrupted(SystemExit):
 
 class Link:
     def __init__(self, ends: Ends) -> None:
-        self.rank = 0
+        self.begin: Begin  # from ``listen`` on
+        self.baseline: Baseline
         self.stage: Stage = "load"
         self.report: Report | None = None
         self.interrupted = False
         self.when_loaded: list[Callable[[], object]] = []
         self.channel = Channel(ends.channel)
         self._stacks = ends.stacks
-        self._stop_signal = int(signal.SIGTERM)
-        self._launcher_to_ring: int | None = None
         self._send_lock = threading.Lock()
         self._ask_lock = threading.Lock()
-        self._outbox: deque[object] = deque()
+        self._outbox: deque[tuple[object, Sequence[int]]] = deque()
         self._senders: set[int] = set()  # threads
         self._stop_seen = False
         self._stop_due = False
         self._interruptible = False
 
+    @property
+    def rank(self) -> int:
+        return self.begin.rank
+
+    @property
+    def _stop_signal(self) -> int:
+        return self.begin.stop_signal
+
     def listen(self, begin: Begin) -> None:
         """Start to answer the controller's requests."""
         global current
         current = self
-        self.rank, self._stop_signal = begin.rank, begin.stop_signal
-        self._launcher_to_ring = begin.parent[1] if begin.launcher_listens else None
+        self.begin, self.baseline = begin, Baseline(begin)
         signal.signal(system.STOP_REQUEST, self._on_stop_request)
         signal.signal(system.STACK_REQUEST, signal.SIG_IGN)  # what faulthandler goes back to
         faulthandler.register(system.STACK_REQUEST, self._stacks)
@@ -78,6 +86,7 @@ class Link:
     def enter(self, stage: Stage) -> None:
         if self.stage == "load":
             faulthandler.enable(self._stacks)  # loading may have pointed it elsewhere, as pytest does
+            self.baseline.loaded()
             for callback in self.when_loaded:
                 callback()
         self.stage = stage
@@ -89,36 +98,59 @@ class Link:
         if self.stage not in ("load", "exit"):
             self.enter("exit")
 
-    def send(self, message: object) -> None:
+    def rest(self) -> list[int]:
+        """End this turn, and wait for the next. Returns the descriptors that come with it."""
+        interpreter.flush_streams()
+        if self._stacks.closed:
+            os._exit(0)  # a child of the user's os.fork() must not take the rank's next job
+        with self._ask_lock:
+            self._stop_seen, self._stop_due = True, False
+            self.send(Rested())
+            self.begin, fds = self._await(lambda message: isinstance(message, Begin))
+        self.stage, self.report, self.interrupted, self._stop_seen = "load", None, False, False
+        return fds
+
+    def send(self, message: object, fds: Sequence[int] = ()) -> None:
         if self._stacks.closed:
             return  # a child of the user's os.fork() has returned into the harness
-        self._outbox.append(message)
+        self._outbox.append((message, fds))
         # A signal handler or a finalizer may send in the middle of a message. The outer call sends for it.
         while self._outbox and (thread := threading.get_ident()) not in self._senders:
             self._senders.add(thread)
             try:
                 with self._send_lock:
                     while self._outbox:
-                        self.channel.send(self._outbox.popleft())
+                        self.channel.send(*self._outbox.popleft())
             finally:
                 self._senders.discard(thread)
         self._interrupt_if_due()
 
-    def ask(self, question: Question, *, ring: bool = False) -> tuple[Any, list[int]]:
+    def ask(
+        self, question: Question, fds: Sequence[int] = (), *, ring: bool = False
+    ) -> tuple[Any, list[int]]:
         """The answer, and the descriptors that came with it. ``ring`` calls a launcher that is busy."""
         if self._stacks.closed:
             raise RuntimeError("only a rank can ask its controller, and this is a child of one")
         with self._ask_lock:
-            self.send(question)
-            while True:
-                launcher = self._launcher_to_ring if ring else None
-                if (received := self.channel.receive(wait=launcher is None)) is None:
-                    if launcher is not None and not self.channel.has_news(_RING_INTERVAL):
-                        system.kill(launcher, system.ALARM)
-                    continue
-                answer, fds = received
-                if isinstance(answer, Answer) and answer.serial == question.serial:  # else it was given up
-                    return answer.value, fds
+            self.send(question, fds)
+            answer, received = self._await(
+                lambda message: isinstance(message, Answer) and message.serial == question.serial,
+                ring=ring and self.begin.launcher_listens,
+            )
+        return answer.value, received
+
+    def _await(self, is_wanted: Callable[[object], bool], *, ring: bool = False) -> tuple[Any, list[int]]:
+        pause = _FIRST_RING
+        while True:
+            if (received := self.channel.receive(wait=not ring)) is None:
+                if not self.channel.has_news(pause):
+                    system.kill(self.begin.parent[1], system.ALARM)
+                    pause = min(2 * pause, _RING_INTERVAL)
+            elif is_wanted(received[0]):
+                return received
+            else:  # the answer to a question that was given up
+                for fd in received[1]:
+                    os.close(fd)
 
     def returned(self, value: bytes | None = None, *, frees_peers: bool = False) -> None:
         self._report(Report("returned", self.stage, system.now(), 0, True, value, frees_peers=frees_peers))

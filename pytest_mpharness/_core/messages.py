@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from dataclasses import dataclass, field
+from io import FileIO
 from typing import Literal
 
 from .measuring import Plan
@@ -15,10 +16,11 @@ Stage = Literal["load", "setup", "body", "teardown", "exit"]
 
 @dataclass(frozen=True)
 class Begin:
-    """The controller's first message: who the rank is, and the state that it starts from."""
+    """The controller's first message for a job: who the rank is, and the state that it starts from."""
 
     name: str
     rank: int
+    size: int  # 0 for a template
     mark: int
     environ: dict[str, str]
     late_environ: dict[str, str | None]  # set again once the target has loaded
@@ -33,6 +35,8 @@ class Begin:
     job: bytes | None  # None under fork, where the rank has inherited it
     with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
     coverage: Plan | None
+    torch_backend: str
+    lasts: bool  # after its report it rests, and another Begin follows
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,10 @@ class Report:
     frees_peers: bool = False  # no failure, but the peers may be waiting for this rank in vain
 
 
+class Rested:
+    """The end of a lasting rank's turn. It stands in for the exit that its report has announced."""
+
+
 @dataclass(frozen=True)
 class StopAnswer:
     """The rank has seen the stop request. If its own code handles the stop signal, it wants that."""
@@ -71,6 +79,7 @@ class Question:
     """A note whose sender waits for the answer."""
 
     serial: int = field(default_factory=itertools.count().__next__, kw_only=True)
+    files: list[FileIO] = field(default_factory=list, kw_only=True)  # that came with it, for its listener
 
 
 @dataclass(frozen=True)

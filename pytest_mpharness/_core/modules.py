@@ -20,6 +20,9 @@ class Rewriter(Protocol):
 
     def loader(self, name: str, path: str) -> Loader: ...
 
+    def explain(self, left: object, right: object) -> list[str]:
+        """What a failed ``assert left == right`` shows, or nothing."""
+
     def arrive(self, needed: Iterable[str]) -> None:
         """Called in a rank, before it imports ``needed``."""
 

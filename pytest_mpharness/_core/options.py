@@ -40,6 +40,8 @@ class Options:
     cwd: str | None = None
     parallel_start: bool | None = None  # None: the environment decides at the launch
     preload: bool = True
+    torchrun_env: bool = False
+    torch_backend: str = "gloo"  # the ini file alone sets it
 
     def overridden(self, given: Mapping[str, object], source: str) -> Options:
         """These options under a closer layer, which is checked. ``source`` names it in errors."""
@@ -79,6 +81,8 @@ def check_options(given: Mapping[str, object], source: str, also: Collection[str
     for name, value in given.items():
         if name not in _CHECKS:
             hint = suggest(name, [*_CHECKS, *also])
+            if name == "reuse":
+                hint = "It is for the marker of a rank test. For functions, use RankPool."
             raise TypeError(f"{source}: unknown option {name}={value!r}. {hint}")
         if value is not None or name not in ("nprocs", "start_method"):
             checked[name] = check_option(name, value, f"{source}: {name}={value!r}")
@@ -195,4 +199,5 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "cwd": _cwd,
     "parallel_start": _flag,
     "preload": _flag,
+    "torchrun_env": _flag,
 }

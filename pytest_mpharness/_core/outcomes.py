@@ -56,6 +56,7 @@ class History:
     signals: set[int] = field(default_factory=set)  # those that the harness sent
     fault: str | None = None  # why the harness lost track of it
     stacks: str = ""
+    waits_in: str | None = None  # a collective and its line, up to the stop
     full_disk: str | None = None  # the folder of its output, if that had no room left at its end
     trouble_at: float | None = None  # the first sign of its failure or death
     exit_code: int | None = None

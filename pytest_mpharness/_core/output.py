@@ -30,6 +30,7 @@ class Stream:
         self._echo = echo
         self._label = f"[rank {rank}] " if echo == "labelled" else ""
         self._file: FileIO | None = None
+        self._start, self._end = 0, sys.maxsize  # its part of the file
         self._content = b""
         self._echoed = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
@@ -37,9 +38,13 @@ class Stream:
 
     def open(self) -> FileIO:
         """A copy of the file, for the rank to write to."""
-        file = self._file = descriptors.private(system.disk_file)
-        weakref.finalize(self, descriptors.close, file).atexit = False
-        return descriptors.private(lambda: FileIO(os.dup(file.fileno()), "w"))
+        self._hold(descriptors.private(system.disk_file))
+        return self._copy()
+
+    def follow(self, earlier: Stream) -> None:
+        """From here on, what is written to the file of ``earlier`` is this one's."""
+        self._hold(earlier._copy())
+        self._start = earlier._end = earlier._start + earlier.size()
 
     def text(self) -> str:
         return self._decode(0, self.size())
@@ -110,13 +115,22 @@ class Stream:
         return self._file is not None and system.is_disk_full(self._file)
 
     def size(self) -> int:
-        size = self._ask_file(lambda fd: os.fstat(fd).st_size)
+        size = self._ask_file(lambda fd: max(0, min(os.fstat(fd).st_size, self._end) - self._start))
         return len(self._content) if size is None else size
 
     def read(self, start: int, length: int) -> bytes:
         # pread leaves alone the offset that the rank writes at.
-        data = self._ask_file(lambda fd: os.pread(fd, max(0, length), start))
+        data = self._ask_file(lambda fd: os.pread(fd, max(0, length), self._start + start))
         return self._content[start : start + max(0, length)] if data is None else data
+
+    def _hold(self, file: FileIO) -> None:
+        self._file = file
+        weakref.finalize(self, descriptors.close, file).atexit = False
+
+    def _copy(self) -> FileIO:
+        file = self._file
+        assert file is not None
+        return descriptors.private(lambda: FileIO(os.dup(file.fileno()), "r+"))
 
     def _ask_file(self, question: Callable[[int], T]) -> T | None:
         """None if the file is given up, as another thread or a signal handler may do at any moment."""

@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from . import debugger, descriptors, interpreter, marks, system, travel
@@ -53,12 +54,25 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
         interpreter.reset_signals(*_RESET, begin.stop_signal)
     link.listen(begin)
-    link.when_loaded += [lambda: interpreter.change_environ(begin.late_environ), debugger.install]
-    measurement = None
-    try:
+    link.when_loaded.append(debugger.install)
+
+    def move_in() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
         interpreter.take_surroundings(begin)
         interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
+
+    _take_turn(link, job, fds, move_in)
+    while link.begin.lasts:
+        _take_turn(link, None, link.rest(), lambda: link.baseline.restore(link.begin))
+    link.leave()
+    assert link.report is not None
+    return link.report
+
+
+def _take_turn(link: Link, job: Job | None, fds: list[int], prepare: Callable[[], object]) -> None:
+    begin, measurement = link.begin, None
+    try:
+        prepare()
         measurement = Measurement(begin.coverage) if begin.coverage else None
         if job is None:
             assert begin.job is not None
@@ -69,11 +83,8 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
         job.run(link)
     except BaseException as error:
         link.failed(error)
-    assert link.report is not None
     if measurement is not None:
         link.send(measurement.finish())
-    link.leave()
-    return link.report
 
 
 def _leave(report: Report) -> NoReturn:

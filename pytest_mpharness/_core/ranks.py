@@ -10,11 +10,12 @@ import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import FileIO
+from multiprocessing.connection import wait
 
 from . import descriptors, system
 from .channel import BrokenChannel, Channel
 from .ends import Ends
-from .messages import Answer, Entered, Question, Report, StopAnswer
+from .messages import Answer, Entered, Question, Report, Rested, StopAnswer
 from .outcomes import History
 from .output import Echo, Stream
 from .processes import Process, Starter
@@ -31,6 +32,7 @@ class Rank:
         self.mark = 0  # which its descendants wear too
         self.leaks: list[str] = []  # the descendants that the harness has had to kill
         self.was_signalled = False  # by the user
+        self.has_rested = False
         self.process: Process | None = None
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf
@@ -41,6 +43,7 @@ class Rank:
         self.due = math.inf
         self._lifeline: tuple[FileIO, ...] = ()
         self._dump = b""
+        self._echo = echo
 
     @property
     def running(self) -> bool:
@@ -95,8 +98,8 @@ class Rank:
         """False once no more can come."""
         assert self.channel is not None
         try:
-            while received := self.channel.receive(wait=False):
-                self._take(received[0], take_note)
+            while not self.has_rested and (received := self.channel.receive(wait=False)):
+                self._take(*received, take_note)
         except BrokenChannel as error:
             self.history.fault = f"its channel to the harness is broken ({error})"
             return False
@@ -104,7 +107,7 @@ class Rank:
             return False
         return True
 
-    def _take(self, message: object, take_note: Callable[[Rank, object], None]) -> None:
+    def _take(self, message: object, fds: list[int], take_note: Callable[[Rank, object], None]) -> None:
         history = self.history
         if isinstance(message, Entered):
             history.stage, history.entered_at = message.stage, message.at
@@ -119,7 +122,11 @@ class Rank:
                 history.report = Report("raised", "exit", message.at, message.exit_code, error=remote)
         elif isinstance(message, StopAnswer):
             self.stop_answer = message
+        elif isinstance(message, Rested):
+            self.has_rested = True
         else:
+            if isinstance(message, Question):
+                message.files.extend(descriptors.adopt(FileIO(fd)) for fd in fds)
             take_note(self, message)
 
     def read_stacks(self) -> bool:
@@ -128,6 +135,30 @@ class Rank:
         while data := self.stacks.read(1 << 16):
             self._dump += data
         return data is None
+
+    def hand_on(self) -> Rank:
+        """Of a rank that has rested: end it as its report says, and give its process to the next turn's."""
+        assert self.history.report is not None
+        heir = Rank(self.history.rank, self._echo)
+        heir.stdout.follow(self.stdout)
+        heir.stderr.follow(self.stderr)
+        heir.history.pid, heir.mark = self.history.pid, self.mark
+        heir.process, heir.channel, heir.stacks = self.process, self.channel, self.stacks
+        heir._lifeline, self._lifeline = self._lifeline, ()
+        self.process = self.channel = self.stacks = None
+        self.end(self.history.report.exit_code, system.now())
+        self.release()
+        return heir
+
+    def has_died(self) -> bool:
+        """Of one that rests, and so is not supervised."""
+        assert self.process is not None
+        sentinel = self.process.sentinel
+        return (
+            self.channel is None
+            or self.channel.has_hung_up()
+            or bool(sentinel and wait([sentinel.fileno()], 0))
+        )
 
     def end(self, exit_code: int | None, at: float) -> None:
         self.history.exit_code, self.history.ended_at = exit_code, at

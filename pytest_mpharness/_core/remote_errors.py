@@ -4,10 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import re
 import traceback
 from dataclasses import dataclass
 
+from .errors import PeerRefused
 from .stacks import is_plumbing
+
+# What torch.distributed raises once a peer has died, or has destroyed its process group as it unwinds.
+_BROKEN_BY_PEER = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|gloo.*Broken pipe|Failed to recv, got 0"
+)
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,13 @@ class RemoteError:
 
     def is_a(self, kind: type[BaseException]) -> bool:
         return (kind.__module__, kind.__name__) in self.lineage
+
+    @property
+    def is_an_echo(self) -> bool:
+        """Whether it follows from a peer's failure, and yet may be reported before that."""
+        return self.is_a(PeerRefused) or (
+            self.is_a(RuntimeError) and bool(_BROKEN_BY_PEER.search(self.message))
+        )
 
     def rebuild(self) -> BaseException | None:
         if self.pickled is None:

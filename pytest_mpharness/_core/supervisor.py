@@ -37,6 +37,8 @@ class Supervisor:
         self.ranks: list[Rank] = []
         self.deadline = deadline
         self.listeners: dict[type, Listener] = {}  # by the type of the note
+        self.before_waiting: Callable[[], float] = lambda: math.inf  # gives the latest end of that wait
+        self.resting: dict[int, Rank] = {}  # where lasting ranks go at the end of their turn
         self._mail: deque[tuple[Rank, object]] = deque()
         self._routine = routine
         self._echo = echo
@@ -62,12 +64,18 @@ class Supervisor:
                 rank.release()
                 raise
             rank.history.ended_at = None
-            self._running.append(rank)
-            for file in rank.watched():
-                assert self._selector is not None
-                self._selector.register(file, selectors.EVENT_READ, rank)
-            self._wake()
+            self._watch(rank)
         rank.send(begin, fds)
+        return rank
+
+    def resume(self, index: int) -> Rank:
+        """Add a rank that rests. It waits for a ``Begin``."""
+        with interruptions.held(), self._condition:
+            self._open()
+            rank = self.resting.pop(index)
+            rank.history.started_at = system.now()
+            self.ranks.append(rank)
+            self._watch(rank)
         return rank
 
     def add_unstarted(self) -> Rank:
@@ -96,7 +104,7 @@ class Supervisor:
                         return True
                     if system.now() >= until or not self._running:
                         return False
-                    self._wait(until)
+                    self._wait(min(until, self.before_waiting()))
         finally:
             self._guests.pop()
 
@@ -105,7 +113,7 @@ class Supervisor:
 
     def attend(self) -> None:
         if not self.is_attended():
-            self.run_until(lambda: True)
+            self.run_until(lambda: self.before_waiting() > 0)
 
     def poll(self) -> None:
         """Catch up, and wait a moment for the exit codes of ranks that are seen to be dying."""
@@ -170,6 +178,8 @@ class Supervisor:
             for rank in buried:
                 if rank not in suspects:
                     rank.release()
+            for rank in [rank for rank in self._running if rank.has_rested]:
+                self._send_to_rest(rank)
             _date_trouble(troubled)
             self._run_due_steps()
             for rank in self._running if self._echo != "off" else ():
@@ -214,13 +224,26 @@ class Supervisor:
         self._read(rank, rank.stacks)
         for file in rank.watched():
             self._forget(file)
-        if (report := rank.history.report) and report.at > self.deadline:
-            rank.history.note_stop("timeout", self.deadline, "body")  # it overran while nobody looked
+        self._note_overrun(rank)
         rank.end(code, system.now())
         if code is None:
             leftovers.kill([rank])
             rank.leaks.clear()  # it had no chance to end them
         return True
+
+    def _send_to_rest(self, rank: Rank) -> None:
+        assert self._selector is not None
+        self._read(rank, rank.stacks)
+        self._note_overrun(rank)
+        files = rank.watched()
+        self.resting[rank.history.rank] = rank.hand_on()
+        self._running.remove(rank)
+        for file in files:
+            self._selector.unregister(file)
+
+    def _note_overrun(self, rank: Rank) -> None:
+        if (report := rank.history.report) and report.at > self.deadline:
+            rank.history.note_stop("timeout", self.deadline, "body")  # while nobody looked
 
     def _run_due_steps(self) -> None:
         now = system.now()
@@ -256,6 +279,13 @@ class Supervisor:
                 self._selecting = False
                 self._condition.notify_all()
             self._wake_read.read(1 << 16)
+
+    def _watch(self, rank: Rank) -> None:
+        assert self._selector is not None
+        self._running.append(rank)
+        for file in rank.watched():
+            self._selector.register(file, selectors.EVENT_READ, rank)
+        self._wake()
 
     def _wake(self) -> None:
         if self._selecting:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import multiprocessing
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from multiprocessing import resource_tracker
 
 from . import alarms, marks, system, warden
+from .interpreter import changes_in
 from .link import Job
 from .measuring import Plan
 from .messages import Begin
@@ -41,9 +41,15 @@ class Surroundings:
         sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
         return cls(_updated(os.environ, options.env), options.env, cwd, sys_path, import_environ)
 
-    def for_rank(self, rank: int, nprocs: int) -> Surroundings:
-        identity = dict(zip(_IDENTITY, (str(rank), str(nprocs)), strict=True))
-        return replace(self, environ={**self.environ, **identity})._marked()
+    def for_rank(self, rank: int, nprocs: int, master_port: int | None, mark: int = 0) -> Surroundings:
+        """``master_port`` asks for torchrun's variables. ``mark`` is that of a rank that exists."""
+        own: dict[str, object] = dict(zip(_IDENTITY, (rank, nprocs), strict=True))
+        torchrun: dict[str, object] = {}
+        if master_port is not None:
+            torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nprocs, "LOCAL_WORLD_SIZE": nprocs}
+            torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master_port}
+        own |= {name: value for name, value in torchrun.items() if name not in self.env_option}
+        return replace(self, environ={**self.environ, **{k: str(v) for k, v in own.items()}})._marked(mark)
 
     def for_template(self, given: Mapping[str, str | None]) -> Surroundings:
         """Its imports serve many tests, so they do not see what one of them has set."""
@@ -52,8 +58,8 @@ class Surroundings:
         environ = _updated(self.environ if base is None else base, changes)
         return replace(self, environ=environ, import_environ=None)._marked()
 
-    def _marked(self) -> Surroundings:
-        mark = warden.current.new_mark()
+    def _marked(self, mark: int = 0) -> Surroundings:
+        mark = mark or warden.current.new_mark()
         return replace(self, environ={**self.environ, **marks.variables(mark)}, mark=mark)
 
     def _late_environ(self) -> dict[str, str | None]:
@@ -68,17 +74,21 @@ class Surroundings:
         fds: Sequence[int] = (),
         *,
         rank: int = 0,
+        options: Options | None = None,
         daemon: bool = False,
-        stop_signal: int = signal.SIGTERM,
         coverage: Plan | None = None,
+        lasts: bool = False,
+        is_new: bool = True,
+        may_ring: bool = False,
     ) -> tuple[Begin, list[int]]:
-        """A rank's first message, and its descriptors. ``job`` is None for a rank that inherits it."""
+        """With its descriptors. A rank that inherits its job gets none, and a template no ``options``."""
         launcher = multiprocessing.current_process()
         # One tracker for all, as in multiprocessing: a rank's own would unlink shared memory at its exit.
-        tracker = None if job is None else resource_tracker.getfd()
+        tracker = resource_tracker.getfd() if job is not None and is_new else None
         message = Begin(
             name=name,
             rank=rank,
+            size=options.nprocs if options else 0,
             mark=self.mark,
             environ=self.environ,
             late_environ={} if job is None else self._late_environ(),
@@ -87,18 +97,16 @@ class Surroundings:
             argv=list(sys.argv),
             authkey=bytes(launcher.authkey),
             daemon=daemon,
-            stop_signal=int(stop_signal),
+            stop_signal=int((options or Options).stop_signal),
             parent=(launcher.name, system.getpid()),
-            launcher_listens=alarms.listen(),
+            launcher_listens=alarms.listen() and may_ring,
             job=None if job is None else pickle.dumps(job, pickle.HIGHEST_PROTOCOL),
             with_tracker=tracker is not None,
             coverage=coverage,
+            torch_backend=(options or Options).torch_backend,
+            lasts=lasts,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]
-
-
-def changes_in(now: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str | None]:
-    return {name: now.get(name) for name in {*now, *before} if now.get(name) != before.get(name)}
 
 
 def _anchored(entry: str) -> str:

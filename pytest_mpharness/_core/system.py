@@ -30,6 +30,7 @@ else:
     STOP_REQUEST, STACK_REQUEST, ALARM = signal.SIGURG, signal.SIGVTALRM, signal.SIGIO
 REQUESTS = (STOP_REQUEST, STACK_REQUEST)
 
+HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
@@ -173,8 +174,18 @@ def widen_pipe(end: FileIO) -> None:
             fcntl.fcntl(end, fcntl.F_SETPIPE_SZ, 1 << 20)
 
 
-def memory_file() -> FileIO:
+def file_holding(data: bytes) -> FileIO:
+    """In memory, where the system can, and ready to be read."""
     try:
-        return FileIO(os.memfd_create("mpharness"), "r+")
+        file = FileIO(os.memfd_create("mpharness"), "r+")
     except (AttributeError, OSError):
-        return disk_file()
+        file = disk_file()
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[file.write(rest) :]
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file

@@ -54,6 +54,10 @@ class Failure:
         return history.kind == "raised" and history.kept_its_word and not (history.fault or self.is_miss)
 
     @property
+    def is_an_echo(self) -> bool:
+        return self.history.error is not None and self.history.error.is_an_echo
+
+    @property
     def is_miss(self) -> bool:
         """Whether the news is a missed expectation, and not that the rank never got to meet it."""
         history = self.history

@@ -28,6 +28,27 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Additions:
+    """What the controller has put on an item since its collection."""
+
+    attributes: Mapping[str, object]  # by plugins, such as the number of a rerun
+    marks: tuple[bytes, ...]  # by fixtures
+
+    @classmethod
+    def of(cls, item: pytest.Function, added_marks: Iterable[pytest.Mark]) -> Additions:
+        attributes = {
+            name: x for name, x in vars(item).items() if name[0] != "_" and is_plain(x, builtin=True)
+        }
+        marks = filter(None, (_dumps((mark.name, mark.args, mark.kwargs)) for mark in added_marks))
+        return cls(attributes, tuple(marks))
+
+    def put_on(self, item: pytest.Function) -> None:
+        vars(item).update({name: value for name, value in self.attributes.items() if name not in vars(item)})
+        for name, args, kwargs in map(pickle.loads, self.marks):
+            item.add_marker(getattr(pytest.mark, name).with_args(*args, **kwargs))
+
+
+@dataclass(frozen=True)
 class Address:
     source: Source
     function: tuple[str, ...]  # with its classes
@@ -36,36 +57,17 @@ class Address:
     marks: tuple[str, ...]  # of its parameters
     indices: Mapping[str, int]  # the place of each parameter in its list
     plain: Mapping[str, bytes]  # the parameters that are plain data, pickled
-    attributes: Mapping[str, object]  # that plugins have put on the item, such as the number of a rerun
-    added_marks: tuple[bytes, ...]  # by the controller's fixtures
 
     @classmethod
-    def of(cls, item: pytest.Function, added_marks: Iterable[pytest.Mark]) -> Address:
+    def of(cls, item: pytest.Function) -> Address:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         plain = {name: data for name, value in params.items() if (data := _pickled(value))}
         source = Source(Invocation.of(item), item.path)
-        attributes = {
-            name: x for name, x in vars(item).items() if name[0] != "_" and is_plain(x, builtin=True)
-        }
-        marks = tuple(filter(None, (_dumps((mark.name, mark.args, mark.kwargs)) for mark in added_marks)))
-        return cls(
-            source,
-            _function(item),
-            item.name,
-            item.nodeid,
-            _marks(item),
-            _indices(item),
-            plain,
-            attributes,
-            marks,
-        )
+        return cls(source, _function(item), item.name, item.nodeid, _marks(item), _indices(item), plain)
 
     def find(self) -> pytest.Function:
         item = self._match()
         internals.rename(item, self.name, self.nodeid)
-        vars(item).update({name: value for name, value in self.attributes.items() if name not in vars(item)})
-        for name, args, kwargs in map(pickle.loads, self.added_marks):
-            item.add_marker(getattr(pytest.mark, name).with_args(*args, **kwargs))
         for name, data in self.plain.items():
             if not _is_same(item.callspec.params[name], data):  # else it keeps its identity
                 item.callspec.params[name] = pickle.loads(data)

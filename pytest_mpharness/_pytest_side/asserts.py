@@ -33,6 +33,11 @@ class AssertRewriter:
     def loader(self, name: str, path: str) -> SourceFileLoader:
         return _RewritingLoader(name, path)
 
+    def explain(self, left: object, right: object) -> list[str]:
+        from . import internals
+
+        return internals.explain_inequality(left, right)
+
     def arrive(self, needed: Iterable[str]) -> None:
         if "_pytest.assertion.rewrite" in needed:  # a rewritten function has come by value
             from . import internals

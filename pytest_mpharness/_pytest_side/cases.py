@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -40,9 +42,33 @@ def _add(metafunc: pytest.Metafunc, name: str, values: dict[str, Any]) -> None:
     metafunc.fixturenames.pop()
 
 
+def order_for_reuse(items: list[pytest.Item]) -> None:
+    """Our own parameters would make each test that reuses ranks follow one with other options."""
+    ordered: list[pytest.Item] = []
+    for module, run in itertools.groupby(items, key=_reusing_module):
+        by_case: dict[object, list[pytest.Item]] = {}
+        for item in run:
+            case = module and tuple(_params(item).get(name) for name in (_METHOD, _NPROCS))
+            by_case.setdefault(case, []).append(item)
+        ordered += itertools.chain(*by_case.values())
+    items[:] = ordered
+
+
+def _reusing_module(item: pytest.Item) -> pytest.Module | None:
+    if not OWN_PARAMETERS.isdisjoint(_params(item)):
+        flags = (mark.kwargs["reuse"] for mark in item.iter_markers("mp") if "reuse" in mark.kwargs)
+        if next(flags, False):
+            return item.getparent(pytest.Module)
+    return None
+
+
+def _params(item: pytest.Item) -> Mapping[str, Any]:
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
 def cases_of(item: pytest.Function, markers: Markers, settings: Settings) -> list[Options]:
     """What the item runs with: one case or, where it could not be parametrised, each of them in turn."""
-    params = item.callspec.params if hasattr(item, "callspec") else {}
+    params = _params(item)
     methods = markers.methods or settings.methods
     if _METHOD in params:
         methods = (check_option("start_method", params[_METHOD], f"{_METHOD}={params[_METHOD]!r}"),)

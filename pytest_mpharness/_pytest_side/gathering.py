@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from typing import TypeVar
 
 import pytest
 
@@ -19,8 +18,6 @@ from .phases import Phase, SessionExit
 from .placement import Placement
 
 __tracebackhide__ = True
-
-T = TypeVar("T")
 
 
 class Gathering:
@@ -42,16 +39,18 @@ class Gathering:
         }
 
     def all_set_up(self) -> bool:
-        return all(phases and phases[0].outcome == "passed" for phases in self._notes(Phase).values())
+        return all(phases and phases[0].outcome == "passed" for phases in self.group.notes(Phase).values())
 
     def merger(self) -> Merger:
         location = internals.location(self._item)
-        return Merger(self.group.histories, self._notes(Phase), self.group.options.timeout, location)
+        return Merger(self.group.histories, self.group.notes(Phase), self.group.options.timeout, location)
 
     def verdict(self) -> Result | None:
-        for note in (note for notes in self._notes(SessionExit).values() for note in notes):
+        for note in (note for notes in self.group.notes(SessionExit).values() for note in notes):
             pytest.exit(note.reason, note.returncode)
-        phases = {rank: [each.phase for each in sent] for rank, sent in self._notes(subtests.Subtest).items()}
+        phases = {
+            rank: [each.phase for each in sent] for rank, sent in self.group.notes(subtests.Subtest).items()
+        }
         return self.merger().verdict(self.group.failures(), phases)
 
     def close(self) -> None:
@@ -59,26 +58,26 @@ class Gathering:
         item, self.is_closed = self._item, True
         for rank, text in self.logs.close().items():
             item.add_report_section(f"rank {rank}{self.suffix}", "log", text)
-        for measured in (each for sent in self._notes(Measured).values() for each in sent):
+        for measured in (each for sent in self.group.notes(Measured).values() for each in sent):
             assert self.meter is not None
             self.meter.add(measured)
-        rank_warnings.record(item, self._notes(rank_warnings.Warned))
-        properties.record(item, self._notes(properties.Property))
+        rank_warnings.record(item, self.group.notes(rank_warnings.Warned))
+        properties.record(item, self.group.notes(properties.Property))
 
     def report_set_up(self) -> None:
-        setup_show.show_actions(self._item.config, self._notes(setup_show.FixtureAction), setup=True)
+        setup_show.show_actions(self._item.config, self.group.notes(setup_show.FixtureAction), setup=True)
 
     def report_body(self, *, may_fail: bool) -> None:
-        subtests.replay(self._item, self.merger(), self._notes(subtests.Subtest))
+        subtests.replay(self._item, self.merger(), self.group.notes(subtests.Subtest))
         # A filter may make an error of a warning, and that must not hide the test's own failure.
         with contextlib.nullcontext() if may_fail else contextlib.suppress(Warning):
-            paths.warn_of_differing_paths(self._placement, self._notes(paths.PathsGiven))
+            paths.warn_of_differing_paths(self._placement, self.group.notes(paths.PathsGiven))
 
     def report_teardown(self) -> None:
-        setup_show.show_actions(self._item.config, self._notes(setup_show.FixtureAction), setup=False)
+        setup_show.show_actions(self._item.config, self.group.notes(setup_show.FixtureAction), setup=False)
 
     def amend_report(self, report: pytest.TestReport) -> None:
-        phases = self._notes(Phase)
+        phases = self.group.notes(Phase)
         if report.when != "setup":
             # The controller's call lasts until the ranks have torn down, and may begin after theirs.
             longest = {
@@ -90,9 +89,3 @@ class Gathering:
         added = {rank: own[-1].sections for rank, own in phases.items() if own}
         for (title, text), by_rank in fold(added, key=lambda section: section):
             report.sections.append((f"{title} {name_ranks(by_rank)}", text))
-
-    def _notes(self, kind: type[T]) -> dict[int, list[T]]:
-        return {
-            rank.history.rank: [note for note in rank.notes if isinstance(note, kind)]
-            for rank in self.group.ranks
-        }

@@ -99,18 +99,25 @@ def conftests(node: Any) -> Sequence[ModuleType]:
 
 
 def definition_finder(item: Any) -> Callable[[str], Definitions]:
-    """It finds pytest's own definitions, also after ``replace_definitions``."""
+    """It finds pytest's own definitions, also in ``definitions_replaced``."""
     known = dict(item._fixtureinfo.name2fixturedefs)
     look_up = item.session._fixturemanager.getfixturedefs
     return functools.cache(lambda name: known.get(name) or look_up(name, item) or ())
 
 
-def replace_definitions(item: Any, find: Callable[[str], Definitions]) -> None:
+@contextlib.contextmanager
+def definitions_replaced(item: Any, find: Callable[[str], Definitions]) -> Iterator[None]:
     manager, known = item.session._fixturemanager, item._fixtureinfo.name2fixturedefs
-    look_up = manager.getfixturedefs
+    look_up, originals = manager.getfixturedefs, dict(known)
     known.update({name: find(name) for name in known})
     manager.getfixturedefs = lambda name, node: find(name) if node is item else look_up(name, node)
     item._initrequest()
+    try:
+        yield
+    finally:
+        del manager.getfixturedefs
+        known.update(originals)  # which the other parameters of its function share
+        item._initrequest()  # and its values are free to go
 
 
 def fresh_definition(definition: Any, get: Callable[[], object] | None = None) -> pytest.FixtureDef[object]:
@@ -126,6 +133,23 @@ def cached_values(definition: Any) -> list[object]:
     """Its value, if it has been set up."""
     cached = definition.cached_result
     return [cached[0]] if cached is not None and cached[2] is None else []
+
+
+def instance_of(definition: Any) -> object:
+    """An object that is another one each time the fixture is set up."""
+    return definition.cached_result
+
+
+def finish(definition: Any, item: Any) -> None:
+    """Tear it down, with the fixtures that need it."""
+    if definition.cached_result is not None:
+        definition.finish(item._request)
+
+
+def tear_down_to(item: Any, node: pytest.Collector | None) -> None:
+    """All that is set up, but for ``node`` and its parents."""
+    __tracebackhide__ = True
+    item.session._setupstate.teardown_exact(node)
 
 
 def has_cached_parameter(definition: Any) -> bool:
@@ -414,6 +438,13 @@ def rewritten_code(path: Path) -> CodeType:
 def explain_comparisons() -> None:
     """Give failed asserts the diffs that they have in a session."""
     util._reprcompare = util._reprcompare or _explain
+
+
+def explain_inequality(left: object, right: object) -> list[str]:
+    explain_comparisons()
+    assert util._reprcompare is not None
+    text = util._reprcompare("==", left, right)
+    return util.format_explanation(text.replace("%%", "%")).splitlines() if text else []
 
 
 def _explain(op: str, left: object, right: object) -> str | None:

@@ -8,12 +8,14 @@ import pytest
 
 if TYPE_CHECKING:
     from .._core.scopes import Scope
+    from .reuse import Keeper
     from .runs import Run
     from .settings import Settings
 
 # On the config.
 SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()
 RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank test
+KEEPER: pytest.StashKey[Keeper] = pytest.StashKey()  # from the first test that reuses ranks
 # The environment before any test has changed it. A template's imports serve many tests, and see this.
 IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 

@@ -15,13 +15,14 @@ from .._core import host, modules, scopes
 from .._core.expectations import Stopped
 from . import internals
 from .asserts import AssertRewriter
-from .cases import CONTROLLER_FIXTURES, cases_of
+from .cases import CONTROLLER_FIXTURES, cases_of, order_for_reuse
 from .hosting import PytestHost
-from .keys import IMPORT_ENVIRON, RANK, RUN, SETTINGS, TEST_SCOPE
+from .keys import IMPORT_ENVIRON, KEEPER, RANK, RUN, SETTINGS, TEST_SCOPE
 from .markers import RANK_FIXTURES, is_rank_test, read_markers
 from .refusals import Refused, refuse
 
 if TYPE_CHECKING:
+    from .reuse import Keeper
     from .runs import Run
 
 __tracebackhide__ = True
@@ -38,11 +39,20 @@ class Lifecycle:
         self._outer_host = host.current
         modules.rewriter = AssertRewriter(internals.rewritten_modules(config))
         host.current = self._host = PytestHost(config)
+        self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._prompts = contextlib.ExitStack()
         self._interruption = contextlib.ExitStack()
 
+    @pytest.hookimpl(trylast=True)
+    def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
+        order_for_reuse(items)
+
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
+        self._next_items = {item: nextitem}
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
@@ -53,13 +63,22 @@ class Lifecycle:
             return (yield)
         # Planning may fail or skip, and must come after the skip marks have had their say.
         with pytest.MonkeyPatch.context() as patch:
-            patch.setitem(vars(item), "setup", functools.partial(_plan_and_set_up, item, patch))
+            set_up = functools.partial(_plan_and_set_up, item, self._next_items.get(item), patch)
+            patch.setitem(vars(item), "setup", set_up)
             return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
-    def pytest_runtest_teardown(self, item: pytest.Item) -> Generator[None]:
+    def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
         try:
-            return (yield)
+            keeper = _keeper(item.config)
+            if not (complaint := keeper and keeper.after(item, nextitem)):
+                return (yield)
+            try:
+                yield
+            except BaseException:
+                item.add_report_section("teardown", "error of reused ranks", complaint)
+                raise
+            refuse(complaint)
         finally:
             self._prompts.close()  # a debugger does not always say that it has been left
             try:
@@ -74,6 +93,11 @@ class Lifecycle:
     def pytest_keyboard_interrupt(self) -> None:
         if launching := sys.modules.get(_LAUNCHING):
             self._interruption.enter_context(launching.interruptions.expecting_ctrl_c())
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        if keeper := _keeper(session.config):
+            keeper.retire()  # left by Ctrl-C
 
     def pytest_enter_pdb(self) -> None:
         if launching := sys.modules.get(_LAUNCHING):
@@ -136,19 +160,24 @@ def _uses_us(item: pytest.Function) -> bool:
     return item.get_closest_marker("mp") is not None or not _OUR_FIXTURES.isdisjoint(item.fixturenames)
 
 
-def _plan_and_set_up(item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
+def _keeper(config: pytest.Config) -> Keeper | None:
+    return None if RANK in config.stash else config.stash.get(KEEPER, None)
+
+
+def _plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None, patch: pytest.MonkeyPatch) -> None:
     patch.undo()
     try:
-        run = item.stash[RUN] = _plan(item)
+        run = item.stash[RUN] = _plan(item, nextitem)
     except (TypeError, ValueError) as error:
         refuse(str(error))
     run.take_over()
     item.setup()
 
 
-def _plan(item: pytest.Function) -> Run:
+def _plan(item: pytest.Function, nextitem: pytest.Item | None) -> Run:
     from .placement import Choices
     from .rank_tests import RankRun
+    from .reuse import Keeper
     from .runs import Run
 
     markers = read_markers(item)
@@ -167,7 +196,10 @@ def _plan(item: pytest.Function) -> Run:
             )
     # A marker's list replaces the ini file's.
     configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
-    return RankRun(item, cases, Choices(markers.fixtures, configured))
+    keeper = None
+    if markers.reuse and len(cases) == 1:
+        keeper = item.config.stash[KEEPER] = _keeper(item.config) or Keeper()
+    return RankRun(item, cases, Choices(markers.fixtures, configured), keeper, nextitem)
 
 
 def _close(scope: scopes.Scope) -> None:

@@ -13,13 +13,15 @@ from . import internals
 from .settings import parse_methods
 from .sides import SIDES, Lists, check_lists, overridden, parse_names
 
-RANK_FIXTURES = ("mp_rank",)
+RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
+
+_FLAGS = ("driver", "reuse")
 
 HELP = (
     "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
     "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
     "grace_period, stop_signal, kill_after, expect, leaks, env, cwd, parallel_start, preload, "
-    "and the lists of fixture names shared and per_rank."
+    "torchrun_env, reuse, and the lists of fixture names shared and per_rank."
 )
 
 
@@ -29,6 +31,7 @@ class Markers:
 
     present: bool = False
     driver: bool | None = None
+    reuse: bool | None = None
     methods: tuple[str, ...] | None = None
     nprocs: int | tuple[int, ...] | None = None
     fixtures: Lists = field(default_factory=dict)
@@ -44,10 +47,11 @@ def read_markers(node: pytest.Item, closer: Iterable[pytest.Mark] = ()) -> Marke
             raise TypeError(f"{source}: options go by name. Did you mean nprocs={mark.args[0]!r}?")
         merged.present = True
         given = dict(mark.kwargs)
-        if (driver := given.pop("driver", None)) is not None:
-            if not isinstance(driver, bool):
-                raise TypeError(f"{source}: driver={driver!r}: give True or False.")
-            merged.driver = driver
+        for name in _FLAGS:
+            if (flag := given.pop(name, None)) is not None:
+                if not isinstance(flag, bool):
+                    raise TypeError(f"{source}: {name}={flag!r}: give True or False.")
+                setattr(merged, name, flag)
         if (methods := given.pop("start_method", None)) is not None:
             merged.methods = parse_methods(methods, f"{source}: start_method={methods!r}")
         if (nprocs := given.pop("nprocs", None)) is not None:
@@ -56,7 +60,7 @@ def read_markers(node: pytest.Item, closer: Iterable[pytest.Mark] = ()) -> Marke
         lists = {side: parse_names(names, f"{source}: {side}={names!r}") for side, names in listed.items()}
         check_lists(lists, source)
         merged.fixtures = overridden(merged.fixtures, lists)
-        merged.options.update(check_options(given, source, also=["driver", *SIDES]))
+        merged.options.update(check_options(given, source, also=[*_FLAGS, *SIDES]))
     return merged
 
 

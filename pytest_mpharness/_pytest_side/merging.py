@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from .._core.accounts import Account, Fold
-from .._core.errors import ProcessException
+from .._core.errors import PeerLost, ProcessException
 from .._core.outcomes import History
 from .._core.remote_errors import RemoteError
 from .._core.verdicts import Failure
@@ -54,6 +54,10 @@ class Merger:
 
     def verdict(self, failures: Sequence[Failure], subtests: Mapping[int, Sequence[Phase]]) -> Result | None:
         """None for a plain pass. A failure outranks an expected failure, and that outranks a skip."""
+        causes = [failure for failure in failures if not _has_lost_a_peer(failure)]
+        has_withdrawn = any(h.report and h.report.kind == "withdrew" for h in self.histories)
+        if has_withdrawn or any(map(self._is_xfail, causes)):
+            failures = causes
         if real := [failure for failure in failures if not self._is_xfail(failure)]:
             return self._failure(Account(self.histories, real, self.timeout))
         if quiet := self.fold_failures(_chosen(self.phases, _failed_quietly)):
@@ -77,11 +81,17 @@ class Merger:
         xpasses = (phase for phases in self.phases.values() for phase in phases if _is_xpass(phase))
         return next(map(_as_it_stands, xpasses), None)
 
-    def teardown_error(self) -> Result | None:
+    def teardown_error(self, *, has_failed: bool) -> Result | None:
+        """After a failure or a skip, it is no news that a peer is lost."""
         # A stop that cuts a fixture's set-up short may well break its teardown.
         reports = {history.rank: history.report for history in self.histories if history.report}
         cut_short = {rank for rank, r in reports.items() if (r.kind, r.stage) == ("interrupted", "setup")}
-        failed = _chosen(self.phases, lambda phase: phase.when == "teardown" and phase.outcome == "failed")
+        failed = _chosen(
+            self.phases,
+            lambda p: (
+                p.when == "teardown" and p.outcome == "failed" and not (has_failed and p.has_lost_a_peer)
+            ),
+        )
         return self.fold_failures({rank: phases for rank, phases in failed.items() if rank not in cut_short})
 
     def interruption(self, reason: str) -> Result:
@@ -172,6 +182,10 @@ def _chosen(phases: Mapping[int, Sequence[Phase]], wanted: Callable[[Phase], boo
 
 def _verb(fold: Fold) -> str:
     return "timed out" if fold.first.history.kind == "timed_out" else "failed later"
+
+
+def _has_lost_a_peer(failure: Failure) -> bool:
+    return failure.is_an_echo or (failure.history.error is not None and failure.history.error.is_a(PeerLost))
 
 
 def _failed_quietly(phase: Phase) -> bool:

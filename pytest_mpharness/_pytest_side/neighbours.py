@@ -39,7 +39,7 @@ def forget_controller() -> None:
         vars(trio.GLOBAL_RUN_CONTEXT).clear()
 
 
-def seed_hypothesis(item: pytest.Function, seed: int) -> None:
+def seed_hypothesis(item: pytest.Function, seed: int, patch: pytest.MonkeyPatch) -> None:
     """As ``--hypothesis-seed`` does, which also turns off the database that the ranks would race for."""
     core = sys.modules.get("hypothesis.core")
     if core is None:
@@ -54,6 +54,6 @@ def seed_hypothesis(item: pytest.Function, seed: int) -> None:
     default = sys.modules["hypothesis"].settings.default
     if getattr(item.obj, "_hypothesis_internal_use_settings", default).derandomize:
         return
-    vars(core)["global_force_seed"] = seed
+    patch.setattr(core, "global_force_seed", seed)
     if getattr(item.obj, "_hypothesis_internal_use_seed", "not a Hypothesis test") is None:
         item.add_report_section("call", "seed", f"To draw these examples again: --hypothesis-seed={seed}")

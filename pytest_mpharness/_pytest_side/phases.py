@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import pytest
 
+from .._core.errors import PeerLost
 from . import internals
 
 
@@ -18,12 +19,21 @@ class Phase:
     raised: bool  # False where a plugin or a subtest failed it with no exception in the test
     duration: float = 0
     sections: tuple[tuple[str, str], ...] = ()  # those that plugins have added
+    has_lost_a_peer: bool = False
 
     @classmethod
-    def of(cls, report: pytest.TestReport, *, raised: bool) -> Phase:
+    def of(cls, report: pytest.TestReport, *, raised: bool, error: BaseException | None = None) -> Phase:
         sections = tuple(section for section in report.sections if not section[0].startswith("Captured log"))
         longrepr, wasxfail = internals.portable_failure(report.longrepr), getattr(report, "wasxfail", None)
-        return cls(report.when, report.outcome, longrepr, wasxfail, raised, report.duration, sections)
+        is_lost = _is_only_peer_lost(error)
+        return cls(
+            report.when, report.outcome, longrepr, wasxfail, raised, report.duration, sections, is_lost
+        )
+
+
+def _is_only_peer_lost(error: BaseException | None) -> bool:
+    inner = getattr(error, "exceptions", None)  # the errors of several fixtures come as a group
+    return all(map(_is_only_peer_lost, inner)) if isinstance(inner, tuple) else isinstance(error, PeerLost)
 
 
 def is_strict_xpass(longrepr: object) -> bool:

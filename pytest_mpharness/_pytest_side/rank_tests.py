@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import importlib.util
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -20,12 +21,13 @@ from .._core.travel import Parcel
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
 from . import setup_show
-from .addresses import Address
+from .addresses import Additions, Address
 from .gathering import Gathering
 from .keys import FAILED_IN_RANKS, IMPORT_ENVIRON
 from .merging import Result
-from .placement import Choices, Placement
+from .placement import Choices, Fixture, Placement
 from .refusals import refuse
+from .reuse import Keeper
 from .runs import Run
 from .supplies import Supplier
 from .worker import TestJob
@@ -34,8 +36,17 @@ __tracebackhide__ = True
 
 
 class RankRun(Run):
-    def __init__(self, item: pytest.Function, cases: Sequence[Options], choices: Choices) -> None:
+    def __init__(
+        self,
+        item: pytest.Function,
+        cases: Sequence[Options],
+        choices: Choices,
+        keeper: Keeper | None = None,
+        nextitem: pytest.Item | None = None,
+    ) -> None:
+        """With a ``keeper``, it shares its ranks with the tests around it."""
         super().__init__(item, cases)
+        self._keeper, self._nextitem = keeper, nextitem
         self._choices = choices
         self._collected_marks = len(item.own_markers)
         self._gathering: Gathering | None = None
@@ -51,17 +62,18 @@ class RankRun(Run):
                 super().set_up()  # which runs no fixture
                 return
             supplier = Supplier(placement, self.options.start_method)
-            parcel = supplier.set_up()
+            supplier.set_up()
         gathering = Gathering(placement, f" ({self.case_name()})" if len(self._cases) > 1 else "")
         rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
-        job = self._job(placement, parcel, rules, gathering)
+        job = self._job(placement, supplier, rules, gathering)
         listeners = {**supplier.listeners, **gathering.listeners}
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
-        work = Work(
-            job, parcel, _preload(job.test), [TestJob.__module__], listeners, gathering.meter, environ
-        )
+        work = Work(job, job.parcel, _preload(job.test), _warm(item), listeners, gathering.meter, environ)
         try:
-            group = launch(work, self.options, rules, self.echo)
+            if self._keeper is None:
+                group = launch(work, self.options, rules, self.echo)
+            else:
+                group = self._keeper.crew.launch(work, self.options, rules, self.echo, lasts=bool(job.stay))
         except ProcessStartException as error:
             self._verdict = Result("call", "failed", f"{type(error).__name__}: {error}", error=error)
             return
@@ -117,21 +129,40 @@ class RankRun(Run):
                 report.wasxfail = result.wasxfail
 
     def _job(
-        self, placement: Placement, parcel: Parcel, rules: Sequence[Rule], gathering: Gathering
+        self, placement: Placement, supplier: Supplier, rules: Sequence[Rule], gathering: Gathering
     ) -> TestJob:
-        item = self.item
-        added_marks = item.own_markers[self._collected_marks :]
+        item, keeper = self.item, self._keeper
+        sent, parcel = self._cargo(placement, supplier)
+        test: pytest.Function | int | Address = item
+        if self.options.start_method != "fork":
+            test = Address.of(item)
+        elif keeper and keeper.crew.is_resting():
+            test = id(item)
         return TestJob(
-            item if self.options.start_method == "fork" else Address.of(item, added_marks),
+            test,
+            None if test is item else Additions.of(item, item.own_markers[self._collected_marks :]),
             self.options.nested(),
             self._choices,
-            tuple(placement.sent),
+            tuple(sent),
             parcel,
             seed=int.from_bytes(os.urandom(8), "big"),
             may_raise=frozenset(i for i, r in enumerate(rules) if isinstance(r.expectation, Raises | Exits)),
             shows_setup=item.config.getoption("setupshow", False),
             sends_records=gathering.logs.has_outlets,
+            stay=keeper.book(placement, self.options, self.echo, self._nextitem) if keeper else None,
         )
+
+    def _cargo(self, placement: Placement, supplier: Supplier) -> tuple[Sequence[Fixture], Parcel]:
+        """The fixtures whose values are sent. Fresh fork ranks inherit them with the fixtures themselves."""
+        if keeper := self._keeper:
+            keeper.prepare(self.item)
+            if keeper.crew.is_resting():
+                if parcel := supplier.pack(missing := keeper.missing(placement)):
+                    return missing, parcel
+                keeper.retire()
+        if self.options.start_method != "fork" and (parcel := supplier.pack(placement.sent)):
+            return placement.sent, parcel
+        return (), Parcel({})
 
     def _await_set_up(self, gathering: Gathering) -> None:
         group = gathering.group
@@ -151,7 +182,10 @@ class RankRun(Run):
             gathering.group.settle(grace_period=self._grace_period())
         gathering.group.close()
         self._close(gathering)
-        self._verdict = gathering.verdict()
+        verdict = self._verdict = gathering.verdict()
+        if self._keeper is not None:
+            is_clean = verdict is None or (verdict.outcome != "failed" and verdict.wasxfail is None)
+            self._keeper.is_sound = is_clean and not gathering.merger().teardown_error(has_failed=False)
 
     def _grace_period(self) -> float:
         """Under ``xfail(raises=...)`` one rank's expected failure must not cut off another's real one."""
@@ -173,7 +207,7 @@ class RankRun(Run):
         gathering.group.tell_of_leaks(may_raise=False)
         gathering.group.shrink_output()
         if not was_cut_short:
-            self._deliver(gathering.merger().teardown_error())
+            self._deliver(gathering.merger().teardown_error(has_failed=self._verdict is not None))
 
     def _deliver(self, result: Result | None) -> None:
         """End the phase as the ranks did, for plugins to see. ``amend_report`` puts in the words."""
@@ -196,7 +230,13 @@ def _cancelling(group: Group) -> Iterator[None]:
         raise
 
 
-def _preload(test: pytest.Function | Address) -> Preload | None:
+def _warm(item: pytest.Function) -> list[str]:
+    """What a template imports for the ranks."""
+    wants_torch = "mp_torch" in item.fixturenames and importlib.util.find_spec("torch") is not None
+    return [TestJob.__module__, *["torch.distributed"] * wants_torch]
+
+
+def _preload(test: object) -> Preload | None:
     if not isinstance(test, Address):
         return None
     return Preload(test.source.invocation, {str(test.source.path): None}, test.source.collect)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import pytest
 
 from .._core.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
+from .._core.wording import nearest, suggest
 from . import internals
 from .sides import SIDES, Lists, check_lists, parse_names, split_words
 
@@ -22,9 +24,11 @@ _SETTINGS = {
     "kill_after": (False, "seconds from the soft stop to SIGKILL (default: 2)"),
     "leaks": (True, "what comes of a process that outlives its rank: warn, fail or ignore (default: warn)"),
     "preload": (False, "whether the forkserver template imports test modules (default: true)"),
+    "torch_backend": (False, "the backend of mp_torch and torch_process_group (default: gloo)"),
     "shared_fixtures": (False, "fixtures that run once, in the controller, for all ranks of a rank test"),
     "per_rank_fixtures": (False, "fixtures that run in each rank of a rank test, whatever their scope"),
 }
+_BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _READERS: dict[str, Callable[[str], object]] = {"nprocs": int, "leaks": str, "preload": _TRUTH.__getitem__}
@@ -90,6 +94,8 @@ def _parse(name: str, raw: object, origin: str) -> object:
         return parse_methods(raw, origin)
     if name.endswith("_fixtures"):
         return parse_names(raw, origin)
+    if name == "torch_backend":
+        return _parse_backend(raw, origin)
     value = raw
     if isinstance(raw, str):
         text = raw.strip().strip("\"'").lower()
@@ -98,6 +104,16 @@ def _parse(name: str, raw: object, origin: str) -> object:
     if name == "timeout" and value == 0 and value is not False:
         return None
     return check_option(name, value, origin)
+
+
+def _parse_backend(raw: object, origin: str) -> str:
+    """Other packages may register their own, so only a near miss is refused."""
+    backend = raw.strip().strip("\"'").lower() if isinstance(raw, str) else ""
+    if not re.fullmatch(r"[\w:,]+", backend) or (
+        backend not in _BACKENDS and nearest(backend, _BACKENDS[:2])
+    ):
+        raise ValueError(f"{origin}: there is no such backend. {suggest(backend, _BACKENDS[:2])}")
+    return backend
 
 
 def _flag(name: str) -> str:

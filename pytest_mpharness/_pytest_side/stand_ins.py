@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import pytest
 
@@ -18,50 +19,68 @@ from .supplies import Ending, WantBaseTemp, WantFixture
 
 __tracebackhide__ = True
 
+Definition = pytest.FixtureDef[object]
+
 _TEMP_FACTORIES = ("tmp_path_factory", "tmpdir_factory")
 
 
 class StandIns:
-    def __init__(self, placement: Placement, values: Mapping[Fixture, object], link: Link) -> None:
-        self.placement = placement
-        self._values = values
+    """They serve one test after another, so that a fixture of wider scope lives on in a reused rank."""
+
+    def __init__(self, link: Link) -> None:
+        self.placement: Placement  # of the test that runs
         self._link = link
+        self._is_first_test = True
+        self._values: dict[Definition, object] = {}
+        self._copies: dict[tuple[Definition, bool], Definition] = {}  # and whether it stands in
+        self._fixtures: dict[Definition, Fixture] = {}
         self._environ: set[tuple[str, str | None]] = set()  # taken over already, and now the test's to change
-        self._by_name: dict[str, Sequence[pytest.FixtureDef[object]]] = {}
-        self.own: dict[pytest.FixtureDef[object], Fixture] = {}  # those that run in this rank
+        self.own: dict[Definition, Fixture] = {}  # those that run in this rank
 
-    def install(self) -> None:
-        placement, item = self.placement, self.placement.item
-        internals.replace_definitions(item, self._definitions)
-        # pytest sets up no fixture that has an entry here.
-        wanted = {*placement.in_ranks, *placement.sent}
-        item.funcargs.update({f.name: None for f in placement.used if f.depth == 0 and f not in wanted})
+    @contextlib.contextmanager
+    def installed(self, placement: Placement, values: Mapping[Fixture, object]) -> Iterator[None]:
+        self.placement, item = placement, placement.item
+        self._values |= {placement.definition(fixture): value for fixture, value in values.items()}
+        self._environ.clear()
+        with internals.definitions_replaced(item, functools.cache(self._definitions)):
+            # pytest sets up no fixture that has an entry here.
+            wanted = {*placement.in_ranks, *placement.sent}
+            item.funcargs.update({f.name: None for f in placement.used if f.depth == 0 and f not in wanted})
+            yield
+        self._is_first_test = False
 
-    def before_set_up(self, definition: pytest.FixtureDef[object]) -> None:
+    def finish(self, names: Container[str]) -> None:
+        for definition in self._copies.values():
+            if definition.argname in names:
+                internals.finish(definition, self.placement.item)
+
+    def before_set_up(self, definition: Definition) -> None:
         if definition.argname in _TEMP_FACTORIES:
             internals.use_base_temp(self.placement.item.config, self._link.ask(WantBaseTemp())[0])
 
-    def _definitions(self, name: str) -> Sequence[pytest.FixtureDef[object]]:
-        if name not in self._by_name:
-            depths = reversed(range(len(self.placement.definitions(name))))
-            self._by_name[name] = tuple(self._definition(Fixture(name, depth)) for depth in depths)
-        return self._by_name[name]
+    def _definitions(self, name: str) -> Sequence[Definition]:
+        depths = reversed(range(len(self.placement.definitions(name))))
+        return tuple(self._definition(Fixture(name, depth)) for depth in depths)
 
-    def _definition(self, fixture: Fixture) -> pytest.FixtureDef[object]:
+    def _definition(self, fixture: Fixture) -> Definition:
         original = self.placement.definition(fixture)
+        self._fixtures[original] = fixture
         get: Callable[[], object] | None = properties.relay(original, self._link)
         if get is None and self.placement.is_in_controller(fixture):
-            get = functools.partial(self._value, fixture)
-        definition = internals.fresh_definition(original, get)
+            get = functools.partial(self._value, original)
+        key = original, get is not None
+        if key not in self._copies:
+            self._copies[key] = internals.fresh_definition(original, get)
         if get is None:
-            self.own[definition] = fixture
-        return definition
+            self.own[self._copies[key]] = fixture
+        return self._copies[key]
 
-    def _value(self, fixture: Fixture) -> object:
-        if fixture in self._values:
-            return self._values[fixture]
-        for inherited in self._inherited(fixture):
-            return inherited
+    def _value(self, original: Definition) -> object:
+        fixture = self._fixtures[original]
+        # In a later test, what came earlier is up to date only if the controller has seen to that.
+        if self._is_first_test or fixture in self.placement.sent:
+            for value in [self._values[original]] if original in self._values else self._inherited(fixture):
+                return value
         answer, fds = self._link.ask(WantFixture(fixture))
         if isinstance(answer, Ending):
             internals.end_test(answer.function, answer.reason)

@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import pytest
 
+from .._core.interpreter import changes_in
 from .._core.messages import Question
 from .._core.ranks import Rank
 from .._core.remote_errors import RemoteError
 from .._core.supervisor import Listener
-from .._core.surroundings import changes_in
 from .._core.travel import Parcel, Unsendable
 from .._core.wording import nearest, suggest
 from . import internals
@@ -56,33 +56,34 @@ class Supplier:
         self._item = placement.item
         self._start_method = start_method
         self._get = internals.fixture_getter(placement.item)
+        self._values: dict[Fixture, object] = {}
         self._environ: dict[str, str] = {}  # before the first question
         self._line: deque[tuple[Rank, WantFixture]] = deque()
         self.listeners: dict[type, Listener] = {WantFixture: self._queue, WantBaseTemp: self._give_base_temp}
 
-    def set_up(self) -> Parcel:
-        """The values of the fixtures that are known to be sent."""
+    def set_up(self) -> None:
         placement, item = self._placement, self._item
         _check_names(placement)
-        values = {fixture: self._get(*fixture) for fixture in placement.in_controller}
+        values = self._values = {fixture: self._get(*fixture) for fixture in placement.in_controller}
         item.funcargs.update({f.name: value for f, value in values.items() if f.depth == 0})
         internals.set_up_without_fixtures(item)
-        # A fork rank inherits them with the fixtures themselves.
-        sent = (
-            {} if self._start_method == "fork" else {fixture: values[fixture] for fixture in placement.sent}
-        )
+
+    def pack(self, fixtures: Sequence[Fixture]) -> Parcel | None:
+        """None if a value cannot be pickled, and fresh ranks would inherit it."""
         try:
-            return self._pack(sent, self._start_method)
+            return self._pack({fixture: self._values[fixture] for fixture in fixtures})
         except Unsendable as error:
+            if self._start_method == "fork":
+                return None
             refuse(
                 f"{error.label} cannot be sent to {self._start_method} ranks: {error.explanation}.\n"
                 "Put @pytest_mpharness.per_rank above it to build one in each rank, "
                 "or use a fixture that returns plain data, such as its address."
             )
 
-    def _pack(self, values: dict[Fixture, object], start_method: str) -> Parcel:
+    def _pack(self, values: dict[Fixture, object]) -> Parcel:
         labelled = {self._placement.describe(fixture): value for fixture, value in values.items()}
-        return Parcel.pack(labelled, start_method, internals.conftests(self._item))
+        return Parcel.pack(labelled, "spawn", internals.conftests(self._item))
 
     def _queue(self, rank: Rank, question: WantFixture) -> None:
         """In turn: a fixture that waits on processes lets the supervisor hand over the next question."""
@@ -101,7 +102,7 @@ class Supplier:
         fixture = question.fixture
         self._environ = self._environ or dict(os.environ)
         try:
-            parcel = self._pack({fixture: self._get(*fixture)}, "spawn")
+            parcel = self._pack({fixture: self._get(*fixture)})
         except pytest.exit.Exception:
             raise
         except Unsendable as error:

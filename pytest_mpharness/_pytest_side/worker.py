@@ -1,12 +1,13 @@
-"""A rank of a rank test: a pytest worker that runs one item."""
+"""A rank of a rank test: a pytest worker that runs one item or, if it is reused, one after another."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import sys
 import unittest
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -15,8 +16,9 @@ import pytest
 from .._core import debugger, system, travel
 from .._core.link import Link
 from .._core.options import Options
+from .._toolkit import torch_groups
 from . import internals, neighbours, sessions
-from .addresses import Address
+from .addresses import Additions, Address
 from .keys import RANK, RUN
 from .logs import SendingHandler
 from .paths import PathsGiven, paths_in
@@ -36,37 +38,51 @@ __tracebackhide__ = True
 
 
 @dataclass(frozen=True)
+class Stay:
+    """What a reused rank keeps set up for the next test: its module, and so many classes."""
+
+    depth: int
+    changing: tuple[str, ...]  # but for these fixtures, whose parameter will be another
+
+    @staticmethod
+    def node(stay: Stay | None, item: pytest.Item) -> pytest.Collector | None:
+        nodes = [node for node in item.listchain() if isinstance(node, pytest.Module | pytest.Class)]
+        return None if stay is None else nodes[stay.depth]
+
+
+@dataclass(frozen=True)
 class TestJob:
-    test: pytest.Function | Address  # the item itself, under fork
+    test: pytest.Function | int | Address  # under fork the item itself or, in a reused rank, its id
+    additions: Additions | None
     nested_options: Options
     choices: Choices
     sent: tuple[Fixture, ...]
-    parcel: travel.Parcel  # their values, in that order. Empty under fork
+    parcel: travel.Parcel  # their values, in that order
     seed: int
     may_raise: frozenset[int]  # the ranks that are expected to
     shows_setup: bool
     sends_records: bool  # for the controller's live log or log file
+    stay: Stay | None
 
     def run(self, link: Link) -> None:
         with link.interruptible():
-            item = self._load()
+            item = self._load(link)
+            if self.additions is not None:
+                self.additions.put_on(item)
             travel.modules_by_path.update(
                 {str(module.__file__): module for module in internals.conftests(item)}
             )
-            values = dict(zip(self.sent, self.parcel.unpack().values(), strict=False))
-        stand_ins = StandIns(Placement(item, self.choices), values, link)
-        stand_ins.install()
-        _ = item.location  # cached, as in pytest's own protocol, before a fixture can mock the file system
-        item.user_properties = SentProperties(item.user_properties, link)
-        item.config.stash[RANK] = link.rank
-        run = item.stash[RUN] = _InterruptibleRun(item, self.nested_options, link)
-        run.take_over()
-        item.config.pluginmanager.register(_Worker(self, item, stand_ins, link))
-        item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+            values = dict(zip(self.sent, self.parcel.unpack().values(), strict=True))
+        if link not in _workers:
+            _workers[link] = _Worker(self, item, link)
+            item.config.pluginmanager.register(_workers[link])
+        _workers[link].run(self, item, values)
 
-    def _load(self) -> pytest.Function:
+    def _load(self, link: Link) -> pytest.Function:
         if isinstance(self.test, Address):
             return self.test.find()
+        if isinstance(self.test, int):
+            return _workers[link].inherited_items[self.test]
         self.test.stash[RUN].hand_back()
         internals.forget_controller(self.test)
         internals.detach_log_outlets(self.test.config)
@@ -75,15 +91,32 @@ class TestJob:
         return self.test
 
 
+@dataclass(frozen=True)
+class TearDownJob:
+    """For a reused rank whose next test has not come."""
+
+    stay: Stay | None
+
+    def run(self, link: Link) -> None:
+        link.enter("teardown")
+        if link in _workers:  # else it has never loaded a test
+            _workers[link].tear_down(self.stay)
+        link.returned()
+
+
 class _InterruptibleRun(Run):
     """A stop unwinds fixtures and the body, but no plugin's hooks: the teardown needs those whole."""
 
-    def __init__(self, item: pytest.Function, options: Options, link: Link) -> None:
+    def __init__(
+        self, item: pytest.Function, options: Options, link: Link, last_finalizer: Callable[[], object]
+    ) -> None:
         super().__init__(item, [options])
         self.echo = "labelled"  # nested groups write to this rank's output
         self._link = link
+        self._last_finalizer = last_finalizer
 
     def set_up(self) -> None:
+        self.item.addfinalizer(self._last_finalizer)
         with self._link.interruptible():
             self.item.ihook.pytest_mp_rank_start(rank=self._link.rank, nprocs=self.options.nprocs)
             super().set_up()
@@ -94,23 +127,55 @@ class _InterruptibleRun(Run):
 
 
 class _Worker:
-    def __init__(self, job: TestJob, item: pytest.Function, stand_ins: StandIns, link: Link) -> None:
+    def __init__(self, job: TestJob, item: pytest.Function, link: Link) -> None:
         self._job = job
         self._item = item
-        self._stand_ins = stand_ins
+        self._stand_ins = StandIns(link)
         self._link = link
         self._body_error: BaseException | None = None
+        self._patch: pytest.MonkeyPatch  # undone after each test
         self._log_handler: logging.Handler = logging.NullHandler()
         if handlers := internals.log_handlers(item.config):
             self._log_handler = SendingHandler(handlers.report, link, with_fields=job.sends_records)
             logging.root.setLevel(min(logging.root.level, handlers.root_level))
+        item.config.stash[RANK] = link.rank
+
+    @functools.cached_property
+    def inherited_items(self) -> dict[int, pytest.Function]:
+        return {id(item): item for item in self._item.session.items if isinstance(item, pytest.Function)}
+
+    def run(self, job: TestJob, item: pytest.Function, values: Mapping[Fixture, object]) -> None:
+        self._job, self._item, stand_ins = job, item, self._stand_ins
+        _ = item.location  # cached, as in pytest's own protocol, before a fixture can mock the file system
+        with stand_ins.installed(Placement(item, job.choices), values), pytest.MonkeyPatch.context() as patch:
+            patch.setattr(item, "user_properties", SentProperties(item.user_properties, self._link))
+            self._patch = patch
+            run = item.stash[RUN] = _InterruptibleRun(
+                item, job.nested_options, self._link, self._end_outdated
+            )
+            run.take_over()
+            item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+
+    def _end_outdated(self) -> None:
+        """The fixtures of wider scope that the next test must set up again."""
+        if stay := self._job.stay:
+            self._stand_ins.finish([*stay.changing, *["mp_torch"] * torch_groups.is_missing()])
+
+    def tear_down(self, stay: Stay | None) -> None:
+        item = self._item
+        call = pytest.CallInfo.from_call(
+            lambda: internals.tear_down_to(item, Stay.node(stay, item)), "teardown"
+        )
+        error = call.excinfo.value if call.excinfo else None
+        report = pytest.TestReport.from_item_and_call(item, call)
+        self._link.send(Phase.of(report, raised=error is not None, error=error))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
         link = self._link
         if item.config.pluginmanager.has_plugin("warnings"):
             forward_warnings(link)
-        neighbours.seed_hypothesis(item, self._job.seed)
+        neighbours.seed_hypothesis(item, self._job.seed, self._patch)
         link.enter("setup")
         self._run_phase("setup")
         if link.report is None and not item.config.getoption("setuponly", False):
@@ -120,7 +185,7 @@ class _Worker:
                 link.enter("body")
             self._run_phase("call")
         link.enter("teardown")
-        self._run_phase("teardown", nextitem=None)
+        self._run_phase("teardown", nextitem=Stay.node(self._job.stay, item))
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -136,7 +201,10 @@ class _Worker:
             request.addfinalizer(
                 lambda: link.send(FixtureAction.of("TEARDOWN", fixturedef, request, link.stage))
             )
-        value = yield
+        with contextlib.ExitStack() as stack:
+            if link.begin.lasts and fixturedef.scope != "function":
+                request.addfinalizer(stack.enter_context(link.baseline.keeping()))
+            value = yield
         if stand_ins.placement.is_per_rank_by_default(fixture) and (paths := paths_in(value)):
             link.send(PathsGiven(fixture, paths))
         return value
@@ -172,7 +240,7 @@ class _Worker:
         finally:
             self._link.enter("teardown")
 
-    def _run_phase(self, when: Literal["setup", "call", "teardown"], **more: None) -> None:
+    def _run_phase(self, when: Literal["setup", "call", "teardown"], **more: object) -> None:
         link, item = self._link, self._item
         hook = getattr(item.ihook, f"pytest_runtest_{when}")
         with internals.logging_to(self._log_handler):
@@ -192,7 +260,7 @@ class _Worker:
             when == "call" and link.rank in self._job.may_raise
         ):
             self._debug(call, report)  # before the report, on which the peers are stopped
-        link.send(Phase.of(report, raised=error is not None))
+        link.send(Phase.of(report, raised=error is not None, error=error))
         is_expected = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
         if when == "teardown":
             # An error here stands beside the verdict, so the peers get time to reach theirs.
@@ -209,3 +277,6 @@ class _Worker:
             self.pytest_exception_interact(call, report)
         except pytest.exit.Exception as error:
             self._link.send(SessionExit(error.msg, error.returncode))
+
+
+_workers: dict[Link, _Worker] = {}  # by link, since a nested rank inherits its launcher's

@@ -8,6 +8,7 @@ from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
+from .._core.ports import Ports
 from .launcher import Launcher
 from .process_group import ProcessGroup
 from .start_times import StartTimes, compare_start_times
@@ -76,6 +77,13 @@ class Context(BaseContext):
         """Call ``fn(rank, *args, **kwargs)`` in each rank. With ``join``, wait, and raise on a failure."""
         options.update(nprocs=nprocs, start_method=start_method)
         return self._launcher.here().start(fn, args, kwargs, options, join=join, daemon=daemon)
+
+    def free_port(self) -> int:
+        """A TCP port that is free, and that no other test or group is given before this test's teardown."""
+        ports = Ports()
+        if scope := self._launcher.here().scope:
+            scope.afterwards.append(ports.release)
+        return ports.reserve()
 
     def assert_dead(self, pids: int | Iterable[int], within: float = 5) -> None:
         """Fail, naming them, if any of ``pids`` lives after ``within`` seconds. A zombie has ended."""

@@ -12,7 +12,7 @@ from .process_group import ProcessGroup
 
 __tracebackhide__ = True
 
-_DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
+DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
 
 
 def start_processes(
@@ -37,4 +37,4 @@ spawn = start_processes
 
 def get_context(method: str | None = None) -> Context:
     """A multiprocessing context with the methods of ``mp_context``, and the defaults of this module."""
-    return Context(Launcher(_DEFAULTS.overridden({"start_method": method}, "get_context")))
+    return Context(Launcher(DEFAULTS.overridden({"start_method": method}, "get_context")))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core import alarms, host, scopes
@@ -58,8 +58,8 @@ class Launcher:
             scope.launches += 1
         options = self.defaults.overridden(given, _SOURCE)
         rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
-        _check_target(fn, args)
-        work = self._work(fn, args, kwargs or {}, options)
+        check_target(fn, args, _SOURCE)
+        work = replace(self.work(fn, args, kwargs or {}, options), is_unattended=not join)
         group = launch(work, options, rules, self.echo, daemon)
         try:
             if scope is not None:
@@ -82,7 +82,7 @@ class Launcher:
             group.tell_of_leaks()
         return handle
 
-    def _work(
+    def work(
         self, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], options: Options
     ) -> Work:
         try:
@@ -103,12 +103,12 @@ class Launcher:
         return Work(job, job.parcel, preload, warm, import_environ=self.import_environ)
 
 
-def _check_target(fn: object, args: object) -> None:
+def check_target(fn: object, args: object, source: str) -> None:
     if not callable(fn):
-        raise TypeError(f"{_SOURCE}: {fn!r} is not callable. Pass the function itself, and do not call it.")
+        raise TypeError(f"{source}: {fn!r} is not callable. Pass the function itself, and do not call it.")
     if any(is_lazy(fn) for is_lazy in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
-        raise TypeError(f"{_SOURCE}: {fn!r} is async, so its body would never run. Call it in asyncio.run().")
+        raise TypeError(f"{source}: {fn!r} is async, so its body would never run. Call it in asyncio.run().")
     if inspect.isgeneratorfunction(fn):
-        raise TypeError(f"{_SOURCE}: {fn!r} is a generator, so its body would never run. Remove the yield.")
+        raise TypeError(f"{source}: {fn!r} is a generator, so its body would never run. Remove the yield.")
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
-        raise TypeError(f"{_SOURCE}: args={args!r} is not a tuple. Did you mean args=({args!r},)?")
+        raise TypeError(f"{source}: args={args!r} is not a tuple. Did you mean args=({args!r},)?")

@@ -1,0 +1,77 @@
+"""The environment, working directory, import path and streams with which a lasting rank starts a turn."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from io import FileIO
+
+from . import descriptors
+from .interpreter import change_environ, changes_in
+from .messages import Begin
+
+
+@dataclass(eq=False)
+class _Changes:
+    environ: dict[str, str | None] = field(default_factory=dict)
+    cwd: str | None = None
+    sys_path: list[str] = field(default_factory=list)
+
+
+class Baseline:
+    """The launcher's at that turn, with the changes of imports and of whatever else lasts."""
+
+    def __init__(self, begin: Begin) -> None:
+        self._begin = begin
+        self._imported = _Changes()
+        self._kept: list[_Changes] = []
+        self._before_load = begin.environ
+        self._path_before_load = begin.sys_path
+        self._streams = sys.stdout, sys.stderr
+        self._fds = {fd: descriptors.adopt(FileIO(os.dup(fd), "w")) for fd in (1, 2) if begin.lasts}
+
+    def restore(self, begin: Begin) -> None:
+        self._begin = begin
+        wanted = {**begin.environ, **self._imported.environ, **self._late_environ()}
+        self._before_load = {name: value for name, value in wanted.items() if value is not None}
+        change_environ(changes_in(self._before_load, dict(os.environ)))
+        os.chdir(next((c.cwd for c in reversed(self._kept) if c.cwd and os.path.isdir(c.cwd)), begin.cwd))
+        added = [entry for changes in (*reversed(self._kept), self._imported) for entry in changes.sys_path]
+        sys.path[:] = self._path_before_load = [*added, *begin.sys_path]
+        for fd, own in self._fds.items():
+            os.dup2(own.fileno(), fd)
+        sys.stdout, sys.stderr = self._streams
+
+    def loaded(self) -> None:
+        """What the launcher has set since its own imports outranks the rank's."""
+        if self._begin.lasts:
+            self._imported.environ |= changes_in(dict(os.environ), self._before_load)
+            self._imported.sys_path += [entry for entry in sys.path if entry not in self._path_before_load]
+            self._streams = sys.stdout, sys.stderr
+        change_environ(self._late_environ())
+
+    @contextlib.contextmanager
+    def keeping(self) -> Iterator[Callable[[], object]]:
+        """What the block changes stays for later turns, until the function that it gets is called."""
+        changes = _Changes()
+        self._kept.append(changes)
+        environ, cwd, path = dict(os.environ), _cwd(), list(sys.path)
+        try:
+            yield lambda: self._kept.remove(changes)
+        finally:
+            changes.environ = changes_in(dict(os.environ), environ)
+            changes.cwd = None if _cwd() == cwd else _cwd()
+            changes.sys_path = [entry for entry in sys.path if entry not in path]
+
+    def _late_environ(self) -> dict[str, str | None]:
+        kept = {name: value for changes in self._kept for name, value in changes.environ.items()}
+        return {**self._begin.late_environ, **kept}
+
+
+def _cwd() -> str | None:
+    with contextlib.suppress(OSError):
+        return os.getcwd()
+    return None

@@ -1,0 +1,59 @@
+"""Free TCP ports, each reserved against every other launcher on the machine."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import os
+import socket
+from _socket import socket as raw_socket  # whatever a test has patched in `socket`
+
+from . import descriptors, system
+
+# Below those that systems hand out by themselves, so that no outgoing connection takes one meanwhile.
+_RANGE = range(20000, 29500)
+
+
+class Ports:
+    def __init__(self) -> None:
+        self._claims: list[raw_socket] = []
+        self._master = 0
+
+    def reserve(self) -> int:
+        """Raises OSError."""
+        first = int.from_bytes(os.urandom(4), "big")  # tests seed `random`
+        for offset in range(len(_RANGE)):
+            port = _RANGE[(first + offset) % len(_RANGE)]
+            try:
+                self._claims.append(descriptors.private(lambda: _claim(port)))  # noqa: B023
+            except OSError as error:
+                if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                    raise
+            else:
+                return port
+        raise OSError(errno.EADDRINUSE, f"no port from {_RANGE[0]} to {_RANGE[-1]} is free")
+
+    def master(self) -> int:
+        """For torchrun's variables: the same until it is released."""
+        self._master = self._master or self.reserve()
+        return self._master
+
+    def release(self, *, keep: int = 0) -> None:
+        """All but the first ``keep``."""
+        descriptors.close(*self._claims[keep:])
+        del self._claims[keep:]
+        self._master = self._master if keep else 0
+
+
+def _claim(port: int) -> raw_socket:
+    """A socket that only one process can hold, and that leaves no file. The TCP port itself stays free."""
+    family, address = socket.AF_INET, ("127.0.0.1", port)
+    claim = raw_socket(socket.AF_UNIX if system.HAS_ABSTRACT_SOCKETS else family, socket.SOCK_DGRAM)
+    try:
+        claim.bind(f"\0pytest-mpharness port {port}" if system.HAS_ABSTRACT_SOCKETS else address)
+        with contextlib.closing(raw_socket()) as probe:
+            probe.bind(("", port))  # free on every address. It never listens
+    except BaseException:
+        claim.close()
+        raise
+    return claim
