@@ -1,0 +1,157 @@
+"""With real PyTorch and gloo: `tox -e torch`."""
+
+import os
+import socket
+
+import pytest
+from support import kinds
+
+import pytest_mpharness as mph
+
+torch = pytest.importorskip("torch", reason="needs PyTorch: tox -e torch")
+dist = torch.distributed
+
+
+def total(value):
+    tensor = torch.tensor([value])
+    dist.all_reduce(tensor)
+    return tensor.item()
+
+
+@pytest.mark.mp(nprocs=2)
+def test_all_reduce(mp_rank, mp_torch):
+    assert (mp_torch, dist.get_backend(), dist.get_rank()) == (torch.device("cpu"), "gloo", mp_rank)
+    assert total(mp_rank + 1) == 3
+
+
+def test_the_other_start_methods_and_the_context_manager(mp_context):
+    def work(rank):
+        totals = []
+        for value in (1, 2):
+            with mph.torch_process_group():
+                totals.append(total(value))
+            assert not dist.is_initialized()
+        return totals
+
+    for method in ("fork", "spawn"):
+        assert mp_context.start_processes(work, start_method=method).results == [[2, 4]] * 2
+
+
+@pytest.mark.mp(nprocs=2)
+def test_tensors_in_the_worlds_collectives(mp_rank, mp_world):
+    tensor = torch.tensor([mp_rank, -mp_rank], dtype=torch.float32, requires_grad=True)
+    results = [
+        mp_world.all_reduce(tensor * 1, op).tolist() for op in ("sum", "mean", "min", "max", torch.mul)
+    ]
+    assert results == [[1, -1], [0.5, -0.5], [0, -1], [1, 0], [0, 0]]
+    assert mp_world.all_reduce(torch.tensor([True, False])).tolist() == [2, 0]
+    assert mp_world.all_reduce(torch.tensor(2) if mp_rank else 1, "max") == 2
+    mp_world.assert_same({"weight": torch.eye(2), "sparse": torch.eye(2).to_sparse()})
+    with pytest.raises(
+        AssertionError, match=r"value\['w'\]: 2 of 2 elements differ, the first at \[0\]: 1.0 != 0.0"
+    ):
+        mp_world.assert_same({"w": tensor})
+
+
+@pytest.mark.mp(nprocs=2, leaks="fail")
+def test_a_data_loader_with_workers(mp_torch):
+    data = torch.utils.data.TensorDataset(torch.arange(8))
+    sampler = torch.utils.data.DistributedSampler(data)
+    loader = torch.utils.data.DataLoader(data, batch_size=2, sampler=sampler, num_workers=1)
+    assert total(sum(batch.sum().item() for (batch,) in loader)) == 28
+
+
+@pytest.mark.mp(nprocs=2, torchrun_env=True, env={"GLOO_SOCKET_IFNAME": "lo"})
+def test_the_users_own_init(mp_rank):
+    # PyTorch's own store would listen on every address, so rank 0 serves one, as torchrun's agent does.
+    if mp_rank == 0:
+        listener = socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
+        _store = dist.TCPStore(*listener.getsockname(), None, True, master_listen_fd=listener.detach())
+    os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
+    dist.init_process_group("gloo")
+    assert (dist.get_rank(), total(1)) == (mp_rank, 2)
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("attempt", range(5))
+def test_a_failure_beside_a_collective_leads_in_a_launched_function(mp_context, attempt):
+    def work(rank):
+        with mph.torch_process_group():
+            assert rank == 0
+            total(1)
+
+    group = mp_context.start_processes(work, join=False)
+    with pytest.raises(mph.ProcessRaisedException, match=r"^rank 1: AssertionError"):
+        group.join()
+    assert kinds(group)[1] == "raised"
+
+
+def test_reports_reuse_and_the_backend(project):
+    project.write("""
+        import torch
+        import torch.distributed as dist
+
+        @pytest.mark.mp
+        def test_failure(mp_rank, mp_torch):
+            assert mp_rank == 0
+            dist.barrier()
+
+        @pytest.mark.mp
+        def test_crash(mp_rank, mp_torch):
+            os.abort() if mp_rank else dist.barrier()
+
+        @pytest.mark.mp
+        def test_skip(mp_rank, mp_torch):
+            pytest.skip() if mp_rank else dist.barrier()
+
+        @pytest.mark.mp
+        def test_destroyed_as_it_unwinds(mp_rank, mp_torch, mp_world):
+            try:
+                {}["cause"] if mp_rank else dist.barrier()
+            finally:
+                dist.destroy_process_group()
+                if mp_rank:  # until the peer has failed
+                    pytest.raises(mph.PeerLost, mp_world.barrier)
+
+        @pytest.mark.mp(reuse=True, nprocs=1)
+        def test_reused_and_destroyed(mp_torch):
+            dist.destroy_process_group()
+            note(os.getpid())
+
+        @pytest.mark.mp(reuse=True, nprocs=1)
+        @pytest.mark.parametrize("step", range(2))
+        def test_reused(mp_torch, step):
+            assert vars(torch).setdefault("first", dist.group.WORLD) is dist.group.WORLD
+            note(os.getpid())
+
+        @pytest.mark.mp(nprocs=torch.cuda.device_count() + 1)
+        def test_nccl(mp_torch): pass
+    """)
+    result = project.run(None, "-k", "not nccl")
+    result.assert_outcomes(failed=3, passed=3, skipped=1)
+    result.stdout.fnmatch_lines(
+        ["FAILED *test_failure* - rank 1: assert 1 == 0", "FAILED *- rank 1: killed by SIGABRT"]
+    )
+    result.stdout.fnmatch_lines(["FAILED *unwinds* - rank 1: KeyError: 'cause'"])
+    assert len(set(project.read("notes").split())) == 1
+    result = project.run(None, "-k", "nccl", "-o", "mp_torch_backend=nccl", "--mp-start-methods=fork")
+    result.stdout.fnmatch_lines(["SKIPPED * nccl needs a GPU for each of *"])
+
+
+def test_two_hundred_tests_on_four_workers(project):
+    project.run(
+        """
+        import torch
+        import torch.distributed as dist
+
+        @pytest.mark.mp(start_method="fork")
+        @pytest.mark.filterwarnings("ignore:This process")
+        @pytest.mark.parametrize("number", range(200))
+        def test_a(mp_torch, number):
+            tensor = torch.tensor([number])
+            dist.all_reduce(tensor)
+            assert tensor.item() == 2 * number
+        """,
+        *("-pxdist", "-n4"),
+    ).assert_outcomes(passed=200)
