@@ -22,15 +22,18 @@ if TYPE_CHECKING:
     from ._core.options import ENV_VAR_PARALLEL_START
     from ._core.outcomes import Outcome
     from ._pytest_side.sides import per_rank, shared
-    from ._toolkit.dropin import get_context, spawn, start_processes
+    from ._toolkit.dropin import get_context, launch, spawn, start_processes
+    from ._toolkit.executor import Executor
     from ._toolkit.process_group import ProcessGroup
     from ._toolkit.rank_pool import RankPool
+    from ._toolkit.roles import Role
     from ._toolkit.torch_groups import torch_process_group
     from ._toolkit.tying import die_with_parent
     from ._toolkit.world import current_world
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
+    "Executor",
     "Exits",
     "ExpectationFailed",
     "Killed",
@@ -44,10 +47,12 @@ __all__ = [
     "ProcessTimeoutException",
     "Raises",
     "RankPool",
+    "Role",
     "Stopped",
     "current_world",
     "die_with_parent",
     "get_context",
+    "launch",
     "per_rank",
     "shared",
     "spawn",
@@ -63,9 +68,11 @@ _HOMES = {
     "._core.options": "ENV_VAR_PARALLEL_START",
     "._core.outcomes": "Outcome",
     "._pytest_side.sides": "per_rank shared",
-    "._toolkit.dropin": "get_context spawn start_processes",
+    "._toolkit.dropin": "get_context launch spawn start_processes",
+    "._toolkit.executor": "Executor",
     "._toolkit.process_group": "ProcessGroup",
     "._toolkit.rank_pool": "RankPool",
+    "._toolkit.roles": "Role",
     "._toolkit.torch_groups": "torch_process_group",
     "._toolkit.tying": "die_with_parent",
     "._toolkit.world": "current_world",

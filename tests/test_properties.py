@@ -36,7 +36,7 @@ def histories(draw):
     ]
     report = draw(st.sampled_from(reports))
     code = report.exit_code if report and draw(st.booleans()) else draw(CODES)
-    history = History(0, 0, 99, "exit" if report else stage, report=report, exit_code=code, ended_at=9)
+    history = History(0, 0, 99, stage="exit" if report else stage, report=report, exit_code=code, ended_at=9)
     if reason := draw(st.sampled_from([None, None, "failure", "finished", "close", "cancel", "timeout"])):
         history.note_stop(reason, stopped_at := draw(TIMES))
         history.signals = draw(st.sets(st.sampled_from([SIGTERM, SIGKILL])))

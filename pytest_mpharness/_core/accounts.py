@@ -15,7 +15,7 @@ from .errors import (
 )
 from .outcomes import History
 from .verdicts import Failure
-from .wording import name_ranks
+from .wording import first_line, name_ranks, name_with_role
 
 _MOST_LEAKS = 20
 
@@ -35,12 +35,19 @@ class Fold:
 
     @property
     def name(self) -> str:
-        return name_ranks(self.ranks)
+        return name_with_role(self.ranks, self.first.history.role)
 
 
 def _likeness(failure: Failure) -> Hashable:
     history = failure.history
-    return failure.summary, history.error and history.error.traceback, history.stacks, history.waits_in
+    return (
+        failure.summary,
+        history.role,
+        history.written_message,
+        history.error and history.error.traceback,
+        history.stacks,
+        history.waits_in,
+    )
 
 
 class Account:
@@ -91,25 +98,31 @@ class Account:
         parts = []
         if history.stacks:
             parts.append(f"Python stack of {fold.name} (most recent call last):\n{history.stacks}")
-        elif history.kind == "timed_out" and history.pid is not None:
+        elif history.kind == "timed_out" and history.pid is not None and not history.is_command:
             parts.append(f"There is no Python stack of {fold.name} outside the harness.")
         if history.error:
             parts.append(history.error.traceback)
+        if history.written_message not in (None, first_line(history.written_message or "")):
+            parts.append(history.written_message or "")
         return "\n\n".join(parts)
 
     def story(self, fold: Fold) -> str:
         return _paragraphs(self.summary(fold), self.evidence(fold))
 
-    def exception(self, last_words: str = "") -> ProcessException:
-        """``last_words`` is the end of the first rank's stderr, for a death that left no traceback."""
+    def exception(self, last_words: str = "", log_note: str = "", *, alone: bool = False) -> ProcessException:
+        """``last_words`` is the end of the first rank's stderr, for a death that left no traceback.
+
+        ``alone`` is for a rank whose failure does not concern the others.
+        """
         lead, *rest = self.folds
         history = lead.first.history
         outcomes = [each.outcome() for each in self._histories]
-        outcome = outcomes[history.rank]
+        outcome = history.outcome()
+        headline = _paragraphs("" if alone else self.headline(), log_note)
         who = history.rank, history.pid
         later = [self.story(fold) for fold in rest]
         stderr = last_words and not history.error and f"The stderr of rank {history.rank} ends:\n{last_words}"
-        whole = _paragraphs(self.summary(lead), self.headline(), self.evidence(lead), stderr or "", *later)
+        whole = _paragraphs(self.summary(lead), headline, self.evidence(lead), stderr or "", *later)
 
         error: ProcessException
         if outcome.kind == "timed_out":
@@ -118,12 +131,16 @@ class Account:
             error = ProcessStartException(whole, *who)
         elif lead.first.is_miss:
             error = ExpectationFailed(whole, *who)
-        elif history.fault or outcome.exit_code is None:
+        elif (
+            history.fault
+            or outcome.exit_code is None
+            or (history.is_command and (outcome.kind == "stopped" or not outcome.exit_code))
+        ):
             error = ProcessException(whole, *who)
         elif outcome.kind == "raised":
             # Callers match the end of this message, so the other ranks' failures go in the cause.
             intro = f"process {history.rank} terminated with this error:"
-            message = _paragraphs(self.summary(lead), self.headline(), f"{intro}\n{self.evidence(lead)}")
+            message = _paragraphs(self.summary(lead), headline, f"{intro}\n{self.evidence(lead)}")
             error = ProcessRaisedException(message, *who)
             error.exception = outcome.exception
             if later:
@@ -131,8 +148,10 @@ class Account:
         else:
             how = f"signal {outcome.signal_name}" if outcome.signal_name else f"exit code {outcome.exit_code}"
             message = f"process {history.rank} terminated with {how}"
+            if history.is_command:
+                message += f"\n\n{whole}"
             error = ProcessExitedException(message, *who, outcome.exit_code, outcome.signal_name)
-            error.__cause__ = Details(whole)
+            error.__cause__ = None if history.is_command else Details(whole)
         error.outcomes = outcomes
         return error
 

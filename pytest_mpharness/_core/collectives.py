@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from io import FileIO
 
@@ -51,10 +51,11 @@ class WantPort(Question):
 
 
 class Hub:
-    def __init__(self, supervisor: Supervisor, size: int, ports: Ports) -> None:
+    def __init__(self, supervisor: Supervisor, size: int, ports: Ports, commands: Sequence[int]) -> None:
         self._ranks = supervisor.ranks
         self._size = size
         self._ports = ports
+        self._commands = commands
         self._given: list[int] = []
         self._ports_asked: Counter[Rank] = Counter()
         self._mismatch_due = math.inf
@@ -102,7 +103,10 @@ class Hub:
             descriptors.close(*abandoned.files)
         self._calls[rank] = call
         _note_wait(rank, f"{call.text} at {call.line}")
-        if len(self._calls) == self._size:
+        if self._commands:
+            reason = f"no command takes part in a collective, and the group has {name_ranks(self._commands)}"
+            self._answer(rank, CollectiveError(f"{call.text} cannot complete: {reason}"))
+        elif len(self._calls) == self._size:
             texts = [each.text for each in self._sound_calls().values()]
             if texts.count(call.text) == self._size:
                 self._complete()

@@ -48,8 +48,7 @@ class Crew:
         """In the ranks that rest or, if none does, in fresh ones. Unless it ``lasts``, they then exit."""
         self._latest = None
         self._ports.release(keep=_LASTING_PORTS)
-        work = replace(work, lasts=lasts, resting=self._resting, ports=self._ports)
-        self._latest = launch(work, options, rules, echo)
+        self._latest = launch(replace(work, lasts=lasts), options, rules, echo, self._resting, self._ports)
         return self._latest
 
     def cut_short(self) -> None:

@@ -14,6 +14,7 @@ from . import host, interruptions, leftovers, searching, system
 from .accounts import Account, tell_of_leaks
 from .errors import ProcessException
 from .expectations import Stopped
+from .logbooks import Logbook
 from .options import Options
 from .outcomes import History, StopReason
 from .output import Echo
@@ -38,14 +39,18 @@ _RUN_IN = 0.25  # a server that fails on its first line must not be stopped just
 
 class Group:
     def __init__(self, options: Options, rules: Sequence[Rule], echo: Echo) -> None:
-        self.id = os.urandom(6).hex()
+        self.id = self.new_id()
         self.options = options
         self.launched_at = system.now()
         self.timeout = options.timeout
         self.launching = True
         self.observed = False  # the user has learnt how it ended, or has cancelled it
         self.logs_stops = True
-        self.keeps_alive: object = None  # what ranks may still need, such as the locks that they were sent
+        self.has_failed_to_start = False
+        self.is_ending = False  # it has begun to close, or to time out as a whole
+        self.is_excused: Callable[[Rank], bool] = lambda rank: False  # its failure is not the group's
+        self.logbook: Logbook | None = None
+        self.keeps_alive: dict[int, object] = {}  # what ranks may still need, such as their locks
         self.when_closed: list[Callable[[], object]] = []
         self.when_finished: Callable[[], object] | None = None  # called once, when all ranks have ended
         deadline = self.launched_at + (options.timeout or math.inf)
@@ -54,6 +59,10 @@ class Group:
         self._rules = rules
         self._verdicts: dict[Rank, Failure | None] = {}
         self._has_told_of_leaks = False
+
+    @staticmethod
+    def new_id() -> str:
+        return os.urandom(6).hex()
 
     @property
     def histories(self) -> list[History]:
@@ -67,14 +76,15 @@ class Group:
         self.supervisor.poll()
         if not self.supervisor.all_ended():
             return "running"
-        if self.failures() or (self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)):
+        has_leaked = self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)
+        if self.has_failed_to_start or has_leaked or self.failures():
             return "failed"
         return "cancelled" if self._cut_short() else "succeeded"
 
     def failures(self) -> list[Failure]:
         """So far, in order of time: the first is the root cause."""
         found = filter(None, map(self._verdict, self.ranks))
-        return sorted(found, key=lambda failure: (failure.is_an_echo, failure.history.failed_at))
+        return sorted(found, key=lambda failure: (failure.is_no_cause, failure.history.failed_at))
 
     def is_decided(self) -> bool:
         """Whether there is nothing more to wait for before the ranks that remain are stopped."""
@@ -103,6 +113,7 @@ class Group:
 
     def close(self, reason: Literal["close", "cancel"] = "close") -> None:
         """Stop what still runs, and kill what the ranks have left."""
+        self.is_ending = True
         try:
             if interruptions.in_a_hurry:
                 return
@@ -119,12 +130,14 @@ class Group:
         """It kills at once whatever still runs, as after a second Ctrl-C."""
         try:
             self.supervisor.close()
+            self._write_log()
         finally:
             while self.when_closed:
                 self.when_closed.pop()()
 
     def time_out(self, timeout: float) -> None:
         """A limit other than its own has passed. Begin to stop it, stacks first."""
+        self.is_ending = True
         self.supervisor.attend()
         if late := [rank for rank in self.ranks if rank.running and rank.history.stop_reason is None]:
             self.timeout = timeout
@@ -163,7 +176,10 @@ class Group:
         if not (failures := self.failures()):
             return None
         last_words = self.ranks[failures[0].history.rank].stderr.tail()
-        return Account(self.histories, failures, self.timeout).exception(last_words)
+        return Account(self.histories, failures, self.timeout).exception(last_words, self.log_note())
+
+    def log_note(self) -> str:
+        return f"The logs are in {self.logbook.folder}" if self.logbook else ""
 
     def unobserved_error(self) -> ProcessException | None:
         """Its failure, if nobody has joined, waited for or cancelled it. From now on, somebody has."""
@@ -199,12 +215,17 @@ class Group:
             return self.supervisor.all_ended()
 
         self.supervisor.run_until(stop_and_see)
-        self.keeps_alive = None
+        self.keeps_alive.clear()
+        self._write_log()
         finished, self.when_finished = self.when_finished, None
         if finished is not None:
             observed = self.observed
             finished()
             self.observed = observed  # a plugin that looks at a failure has not dealt with it
+
+    def _write_log(self) -> None:
+        if self.logbook is not None:
+            self.logbook.write(self.state(), self.options.start_method, self.ranks)
 
     def _run_in_servers(self) -> None:
         if started := [r.history.entered_at for r in self.ranks if r.running and self._is_server(r)]:
@@ -213,6 +234,8 @@ class Group:
     def _verdict(self, rank: Rank) -> Failure | None:
         if rank in self._verdicts:
             return self._verdicts[rank]
+        if self.is_excused(rank):
+            return None
         ended = not rank.running
         stderr_holds = functools.partial(searching.holds, rank.stderr)
         verdict = judge(rank.history, self._rules[rank.history.rank], stderr_holds)

@@ -31,6 +31,10 @@ class Host:
             print(header)
         return pdb.Pdb(**options)
 
+    def test_id(self) -> str | None:
+        """Of the test that runs."""
+        return None
+
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=1)
 

@@ -1,20 +1,19 @@
-"""Starts the ranks of a group, by any start method."""
+"""Starts the ranks of a group: by any start method, as commands, or in ranks that rest."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import errno
-import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
-from . import alarms, host, interruptions, processes, system, templates, warden
+from . import commands, host, interruptions, open_groups, pinning, processes, system, templates, warden
 from .collectives import Hub
-from .errors import ProcessStartException
+from .errors import ProcessException, ProcessStartException
 from .groups import Group
 from .link import Job
+from .logbooks import Logbook
 from .measuring import Measured, Meter, current_meter
 from .messages import Begin
 from .options import AVAILABLE_START_METHODS, Options
@@ -27,6 +26,7 @@ from .surroundings import Surroundings
 from .terminal import Lender
 from .travel import Parcel
 from .verdicts import Rule
+from .wording import name_with_role
 
 __tracebackhide__ = True
 
@@ -39,14 +39,10 @@ _ADVICE: dict[int | None, str] = {
     ),
 }
 
-# Groups that may still have processes. Holding them keeps their lifelines open.
-_open_groups: list[Group] = []
-_exit_handler_pid: int | None = None
-
 
 @dataclass(frozen=True)
 class Work:
-    """What to launch."""
+    """What ranks run."""
 
     job: Job
     parcel: Parcel  # the values inside the job
@@ -56,171 +52,228 @@ class Work:
     meter: Meter | None = field(default_factory=current_meter)
     import_environ: Mapping[str, str] | None = None  # see Surroundings
     is_unattended: bool = False  # the launcher may do other things while the ranks run
-    # For a crew's turn.
-    lasts: bool = False
-    resting: dict[int, Rank] = field(default_factory=dict)
-    ports: Ports | None = None
-
-
-def launch(work: Work, options: Options, rules: Sequence[Rule], echo: Echo, daemon: bool = False) -> Group:
-    """Returns once every rank has a process. Under a parallel start their targets may still be loading."""
-    if options.start_method not in AVAILABLE_START_METHODS:
-        raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
-    parallel = options.starts_in_parallel()
-    surroundings = Surroundings.at_launch(options, work.import_environ)
-    group = Group(options, rules, "cut" if echo == "plain" and host.current.captures_output() else echo)
-    group.keeps_alive = work
-    listeners = group.supervisor.listeners
-    listeners.update(Lender(group.supervisor, pausing_timeouts).listeners)
-    if meter := work.meter:
-        listeners[Measured] = lambda rank, measured: meter.add(measured)
-    ports = work.ports or Ports()
-    hub = Hub(group.supervisor, options.nprocs, ports)
-    listeners.update({**hub.listeners, **work.listeners})
-    group.supervisor.before_waiting, group.supervisor.resting = hub.release_the_stranded, work.resting
-    group.when_closed += [hub.close] if work.ports else [hub.close, ports.release]
-    interruptions.in_a_hurry = False
-    try:
-        warden.current.engage()
-        _track(group)
-        briefing = _Briefing(
-            work, options, surroundings, ports.master() if options.torchrun_env else None, daemon
-        )
-        if work.resting:
-            _resume_ranks(group, briefing)
-        else:
-            _start_ranks(group, briefing, parallel)
-    except templates.TemplateTimeout as timeout:
-        _time_out_the_rest(group, timeout.stacks)
-    except BaseException as error:
-        group.close("cancel")
-        if not isinstance(error, OSError):
-            raise
-        rank = max(0, len(group.ranks) - 1)
-        message = f"rank {rank}: could not start: {error}{_ADVICE.get(error.errno, '')}"
-        raise ProcessStartException(message, rank, None) from None
-    finally:
-        group.launching = False
-    return group
-
-
-def poll_groups() -> None:
-    """Let every group reap its ranks and act on its timeout."""
-    for group in list(_open_groups):
-        group.supervisor.poll()
-
-
-def open_groups() -> list[Group]:
-    return list(_open_groups)
-
-
-def pausing_timeouts() -> contextlib.AbstractContextManager[None]:
-    """Of every group: those that wait for a process at a prompt are not late either."""
-    return alarms.paused(group.supervisor for group in _open_groups)
-
-
-def rest() -> None:
-    """End the helpers that nothing needs any more."""
-    templates.retire_all()
-    if all(group.is_spent() for group in _open_groups) and warden.current.is_idle():
-        warden.dismiss()
+    daemon: bool = False
+    lasts: bool = False  # it is a crew's turn, and not the last
+    has_world: bool = True
 
 
 @dataclass(frozen=True)
-class _Briefing:
-    work: Work
-    options: Options
-    surroundings: Surroundings
-    master_port: int | None
-    daemon: bool
+class Seat:
+    """What is settled about a rank before it starts."""
 
-    def of(self, rank: int, resting: Rank | None = None) -> tuple[Surroundings, Begin, list[int]]:
-        work, options = self.work, self.options
-        own = self.surroundings.for_rank(
-            rank, options.nprocs, self.master_port, resting.mark if resting else 0
+    rule: Rule
+    cpus: frozenset[int] | None = None
+    role: str | None = None
+    replica: int = 0
+    is_command: bool = False
+
+
+def launch(
+    work: Work,
+    options: Options,
+    rules: Sequence[Rule],
+    echo: Echo,
+    resting: dict[int, Rank] | None = None,
+    ports: Ports | None = None,
+) -> Group:
+    """Returns once every rank has a process. Under a parallel start their targets may still be loading.
+
+    ``resting`` and ``ports`` are a crew's.
+    """
+    surroundings = Surroundings.at_launch(options, work.import_environ)
+    seats = [Seat(*pair) for pair in zip(rules, pinning.share_out(options.cpus, options.nprocs), strict=True)]
+    opening = Launch(options, seats, echo, ports)
+    if resting is not None:
+        opening.group.supervisor.resting = resting
+    with opening.under_way():
+        if resting:
+            opening.resume(work, surroundings)
+        else:
+            opening.start(work, surroundings, options.nprocs)
+    return opening.group
+
+
+class Launch:
+    """A group in the making. Its ranks start in the order of their seats."""
+
+    def __init__(
+        self, options: Options, seats: Sequence[Seat], echo: Echo, ports: Ports | None = None
+    ) -> None:
+        if options.start_method not in AVAILABLE_START_METHODS:
+            raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
+        self._is_parallel = options.starts_in_parallel()
+        self._seats = list(seats)
+        self._rules = [seat.rule for seat in seats]
+        echo = "cut" if echo == "plain" and host.current.captures_output() else echo
+        group = self.group = Group(options, self._rules, echo)
+        self._ports = ports or Ports()
+        supervisor = self._supervisor = group.supervisor
+        hub = Hub(
+            supervisor, options.nprocs, self._ports, [i for i, seat in enumerate(seats) if seat.is_command]
         )
-        return own, *own.begin(
-            f"Rank-{rank}",
-            None if options.start_method == "fork" and not resting else work.job,
+        supervisor.listeners |= {
+            **Lender(supervisor, open_groups.pausing_timeouts).listeners,
+            **hub.listeners,
+        }
+        supervisor.before_waiting = hub.release_the_stranded
+        group.when_closed += [hub.close] if ports else [hub.close, self._ports.release]
+
+    @contextlib.contextmanager
+    def under_way(self) -> Iterator[None]:
+        """If the block raises, the ranks that it has started are gone."""
+        group = self.group
+        interruptions.in_a_hurry = False
+        if group.options.log_dir is not None:
+            group.logbook = Logbook(group.options.log_dir, group.id, host.current.test_id())
+        try:
+            with self._explaining():
+                warden.current.engage()
+            open_groups.add(group)
+            yield
+        except BaseException as error:
+            group.observed, group.has_failed_to_start = True, isinstance(error, Exception)
+            group.close("cancel")
+            if isinstance(error, ProcessException) and not error.outcomes:
+                error.outcomes = [history.outcome() for history in group.histories]
+            raise
+        finally:
+            group.launching = False
+
+    def add_seat(self, seat: Seat) -> None:
+        self._seats.append(seat)
+        self._rules.append(seat.rule)
+
+    def master_port(self) -> int | None:
+        with self._explaining():
+            return self._ports.master() if self.group.options.torchrun_env else None
+
+    def start(self, work: Work, surroundings: Surroundings, count: int) -> bool:
+        """The next ``count`` ranks. False if the timeout has passed, and all others are on record as late."""
+        supervisor, method = self._supervisor, self.group.options.start_method
+        self._take_on(work)
+        try:
+            with self._explaining(), contextlib.ExitStack() as stack:
+                starter: processes.Starter
+                if method == "fork":
+                    starter = partial(processes.fork, main=partial(run_forked, job=work.job))
+                elif method == "forkserver":
+                    starter = partial(
+                        self._template(work, surroundings, stack).fork, deadline=supervisor.deadline
+                    )
+                for _ in range(count):
+                    if not self._wait_for_a_turn():
+                        return False
+                    own = self._own(surroundings)
+                    if method == "spawn":
+                        starter = partial(processes.spawn, environ=own.environ, cwd=own.cwd)
+                    begin = self._begin(work, own, is_new=True)
+                    supervisor.start(starter, own.mark, partial(self._seat, logs=not work.lasts)).send(*begin)
+        except templates.TemplateTimeout as timeout:
+            self._time_out_the_rest(timeout.stacks)
+            return False
+        return True
+
+    def start_command(self, command: commands.Command, surroundings: Surroundings) -> bool:
+        """As ``start``, for the next rank."""
+        with self._explaining():
+            if not self._wait_for_a_turn():
+                return False
+            index, own = len(self.group.ranks), self._own(surroundings)
+            files = commands.Files(f"{self.group.id}-{index}")
+            self.group.when_closed.append(files.remove)
+
+            def prepare(rank: Rank) -> None:
+                self._seat(rank)
+                rank.when_ended = files.read
+                if command.prelude is None:
+                    rank.history.enter("body", system.now())
+
+            starter = partial(commands.start, command, own, files.variables, self._seats[index].cpus)
+            self._supervisor.start(starter, own.mark, prepare)
+        return True
+
+    def resume(self, work: Work, surroundings: Surroundings) -> None:
+        supervisor = self._supervisor
+        self._take_on(work)
+        for index in range(len(self._seats)):
+            if resting := supervisor.resting.get(index):
+                with self._explaining():
+                    begin = self._begin(work, self._own(surroundings, resting.mark), is_new=False)
+                    supervisor.resume(index).send(*begin)
+            else:  # it has ended in an earlier turn, which has told of that
+                supervisor.add_unstarted().history.note_stop("cancel", system.now())
+
+    def _take_on(self, work: Work) -> None:
+        self.group.keeps_alive[id(work)] = work
+        if meter := work.meter:
+            self._supervisor.listeners[Measured] = lambda rank, measured: meter.add(measured)
+        self._supervisor.listeners.update(work.listeners)
+
+    def _template(
+        self, work: Work, surroundings: Surroundings, stack: contextlib.ExitStack
+    ) -> templates.Template:
+        # A template is not measured, and under `env` its imports may take branches of their own.
+        preloads = self.group.options.preload and not (work.meter and surroundings.env_option)
+        warm = [*work.warm, "coverage"] if work.meter else work.warm
+        preload = work.preload if preloads else None
+        return templates.acquire(surroundings, preload, warm, self._supervisor.deadline, stack)
+
+    def _wait_for_a_turn(self) -> bool:
+        if not self._is_parallel:
+            self._supervisor.run_until(self.group.all_loaded)
+        if system.now() < self._supervisor.deadline:
+            return True
+        self._time_out_the_rest()
+        return False
+
+    def _own(self, surroundings: Surroundings, mark: int = 0) -> Surroundings:
+        """Of the next rank."""
+        own = surroundings.for_rank(len(self.group.ranks), self.group.options.nprocs, self.master_port())
+        return own.marked(mark)
+
+    def _begin(self, work: Work, own: Surroundings, *, is_new: bool) -> tuple[Begin, list[int]]:
+        options, index = self.group.options, len(self.group.ranks)
+        return own.begin(
+            f"Rank-{index}",
+            None if options.start_method == "fork" and is_new else work.job,
             work.parcel.fds,
-            rank=rank,
+            rank=index,
+            size=options.nprocs if work.has_world else 0,
             options=options,
-            daemon=self.daemon,
+            cpus=self._seats[index].cpus,
+            daemon=work.daemon,
             coverage=work.meter.plan if work.meter else None,
             lasts=work.lasts,
-            is_new=not resting,
+            is_new=is_new,
             may_ring=work.is_unattended,
         )
 
+    def _seat(self, rank: Rank, *, logs: bool = True) -> None:
+        """A lasting rank's files outlive the group, so the logbook copies its part at the end."""
+        history, seat = rank.history, self._seats[rank.history.rank]
+        history.role, history.replica, history.is_command = seat.role, seat.replica, seat.is_command
+        if logs and self.group.logbook is not None:
+            rank.stdout.path, rank.stderr.path = self.group.logbook.make_room(history)
 
-def _resume_ranks(group: Group, briefing: _Briefing) -> None:
-    supervisor = group.supervisor
-    for index in range(group.options.nprocs):
-        if resting := supervisor.resting.get(index):
-            _, begin, fds = briefing.of(index, resting)
-            supervisor.resume(index).send(begin, fds)
-        else:  # it has ended in an earlier turn, which has told of that
-            supervisor.add_unstarted().history.note_stop("cancel", system.now())
+    def _time_out_the_rest(self, stacks: str = "") -> None:
+        while len(self.group.ranks) < len(self._seats):
+            self._seat(self._supervisor.add_unstarted(), logs=False)
+        for history in self.group.histories:
+            if history.pid is None:
+                history.note_stop("timeout", system.now())
+                history.stacks = stacks
 
-
-def _start_ranks(group: Group, briefing: _Briefing, parallel: bool) -> None:
-    options, supervisor, work, surroundings = (
-        group.options,
-        group.supervisor,
-        briefing.work,
-        briefing.surroundings,
-    )
-    method = options.start_method
-    with contextlib.ExitStack() as stack:
-        starter: processes.Starter
-        if method == "fork":
-            starter = partial(processes.fork, main=partial(run_forked, job=work.job))
-        elif method == "forkserver":
-            # A template is not measured, and under `env` its imports may take branches of their own.
-            preload = work.preload if options.preload and not (work.meter and options.env) else None
-            warm = [*work.warm, "coverage"] if work.meter else work.warm
-            template = templates.acquire(surroundings, preload, warm, supervisor.deadline, stack)
-            starter = partial(template.fork, deadline=supervisor.deadline)
-        for rank in range(options.nprocs):
-            if not parallel:
-                supervisor.run_until(group.all_loaded)
-            if system.now() >= supervisor.deadline:
-                _time_out_the_rest(group)
-                return
-            own, begin, fds = briefing.of(rank)
-            if method == "spawn":
-                starter = partial(processes.spawn, environ=own.environ, cwd=own.cwd)
-            supervisor.start(starter, begin, fds)
-
-
-def _time_out_the_rest(group: Group, stacks: str = "") -> None:
-    while len(group.ranks) < group.options.nprocs:
-        group.supervisor.add_unstarted()
-    for history in group.histories:
-        if history.pid is None:
-            history.note_stop("timeout", system.now())
-            history.stacks = stacks
-
-
-def _track(group: Group) -> None:
-    global _exit_handler_pid
-    if _exit_handler_pid != system.getpid():  # a forked rank starts with no exit handlers
-        _exit_handler_pid = system.getpid()
-        atexit.register(_close_all)  # after the warden's, and so it runs first
-    for other in list(_open_groups):
-        if other.is_spent():
-            other.give_up_files()
-            with contextlib.suppress(ValueError):  # another thread came first
-                _open_groups.remove(other)
-    _open_groups.append(group)
-
-
-def _close_all() -> None:
-    with contextlib.ExitStack() as stack:
-        stack.callback(templates.retire_all)
-        for group in _open_groups:
-            stack.callback(group.tell_of_leaks, may_raise=False)
-            stack.callback(group.close, "cancel")
-
-
-os.register_at_fork(after_in_child=_open_groups.clear)
+    @contextlib.contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except ProcessException:
+            raise
+        except OSError as error:
+            started = sum(rank.history.pid is not None for rank in self.group.ranks)
+            index = min(started, len(self._seats) - 1)
+            name = name_with_role([index], self._seats[index].role)
+            for history in self.group.histories[started:]:
+                history.fault = str(error)
+            message = f"{name}: could not start: {error}{_ADVICE.get(error.errno, '')}"
+            raise ProcessStartException(message, index, None) from None

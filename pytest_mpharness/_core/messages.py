@@ -20,8 +20,9 @@ class Begin:
 
     name: str
     rank: int
-    size: int  # 0 for a template
+    size: int  # of its world. 0 where it has none, as in a template
     mark: int
+    cpus: frozenset[int] | None
     environ: dict[str, str]
     late_environ: dict[str, str | None]  # set again once the target has loaded
     cwd: str

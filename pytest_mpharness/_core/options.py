@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
+from . import pinning
 from .expectations import Expectation
 from .signals import parse_signal
 from .wording import suggest
@@ -40,6 +41,9 @@ class Options:
     cwd: str | None = None
     parallel_start: bool | None = None  # None: the environment decides at the launch
     preload: bool = True
+    retries: int = 0
+    log_dir: str | None = None
+    cpus: pinning.Cpus = None
     torchrun_env: bool = False
     torch_backend: str = "gloo"  # the ini file alone sets it
 
@@ -48,8 +52,8 @@ class Options:
         return replace(self, **check_options(given, source))
 
     def nested(self) -> Options:
-        """The defaults of launches inside a rank, where env and cwd are in force already."""
-        return replace(self, expect=None, env={}, cwd=None)
+        """The defaults of launches inside a rank, where env, cwd and cpus are in force already."""
+        return replace(self, expect=None, env={}, cwd=None, cpus=None, retries=0)
 
     def expectations(self, source: str) -> list[Expectation | None]:
         """By rank. None means that the rank must succeed."""
@@ -73,6 +77,10 @@ class Options:
                 "use 1 to start ranks in parallel, or 0 to start them in turn."
             )
         return value != "0"
+
+
+# Of the package's own functions and classes, to which markers, flags and the ini file do not apply.
+PACKAGE_DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
 
 
 def check_options(given: Mapping[str, object], source: str, also: Collection[str] = ()) -> dict[str, Any]:
@@ -180,7 +188,13 @@ def _env(value: object) -> dict[str, str | None]:
     return env
 
 
-def _cwd(value: object) -> str | None:
+def _retries(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or value < 0:
+        raise (ValueError if type(value) is int else TypeError)("give a whole number from 0 up.")
+    return value
+
+
+def _folder(value: object) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise TypeError("give the path of a folder.")
     return None if value is None else os.fsdecode(value)
@@ -196,7 +210,10 @@ _CHECKS: dict[str, Callable[[object], object]] = {
     "expect": _expect,
     "leaks": _leaks,
     "env": _env,
-    "cwd": _cwd,
+    "cwd": _folder,
+    "retries": _retries,
+    "log_dir": _folder,
+    "cpus": pinning.parse,
     "parallel_start": _flag,
     "preload": _flag,
     "torchrun_env": _flag,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -25,7 +26,7 @@ class Outcome:
     """None if the process was never created."""
     kind: Kind
     value: Any = None
-    """What the function returned."""
+    """What the function returned, or the command wrote to ``MP_RESULT_FILE``."""
     exception: BaseException | None = None
     """What it raised, where that can be rebuilt."""
     traceback: str | None = field(default=None, repr=False)
@@ -35,6 +36,8 @@ class Outcome:
     signal_name: str | None = None
     duration: float = 0
     """Seconds from the rank's start until its target ended, or else until its death was seen."""
+    error: dict[str, Any] | None = None
+    """What a command wrote to ``MP_ERROR_FILE``."""
 
 
 @dataclass
@@ -44,11 +47,17 @@ class History:
     rank: int
     started_at: float
     pid: int | None = None
-    stage: Stage = "load"
+    role: str | None = None
+    replica: int = 0
+    is_command: bool = False
+    stage: Stage = "load"  # for a command, its prelude
     entered_at: float = 0  # that stage
     loaded_at: float | None = None
     report: Report | None = None
     value: Any = None
+    written_error: dict[str, Any] | None = None  # by a command
+    written_at: float = math.inf
+    bad_file: str | None = None  # what is wrong with one that a command has written
     stop_reason: StopReason | None = None
     stopped_at: float | None = None  # when the stop began
     stopped_in: Stage = "load"
@@ -102,13 +111,20 @@ class History:
             return self.report.at
         if self.stop_reason == "timeout" and self.stopped_at is not None:
             return self.stopped_at
-        return self.trouble_at or self.ended_at or self.started_at
+        return min(self.written_at, self.trouble_at or self.ended_at or self.started_at)
 
     @property
     def failed_in(self) -> Stage:
         if self.kind in ("stopped", "timed_out"):
             return self.stopped_in
         return self.report.stage if self.report and self._reported_failure() else self.stage
+
+    @property
+    def written_message(self) -> str | None:
+        return None if self.written_error is None else str(self.written_error["message"])
+
+    def enter(self, stage: Stage, at: float) -> None:
+        self.stage, self.entered_at, self.loaded_at = stage, at, self.loaded_at or at
 
     def note_stop(self, reason: StopReason, at: float, stage: Stage | None = None) -> None:
         """The first reason stands."""
@@ -129,6 +145,7 @@ class History:
             exit_code=code,
             signal_name=signal_name(-code) if code is not None and code < 0 else None,
             duration=max(0, end - self.started_at),
+            error=self.written_error,
         )
 
     def _reported_failure(self) -> bool:

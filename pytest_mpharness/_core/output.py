@@ -8,6 +8,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from io import FileIO
+from pathlib import Path
 from typing import Literal, TypeVar
 
 from . import descriptors, system
@@ -29,6 +30,7 @@ class Stream:
         self._name = name
         self._echo = echo
         self._label = f"[rank {rank}] " if echo == "labelled" else ""
+        self.path: Path | None = None  # for a file that is to be kept
         self._file: FileIO | None = None
         self._start, self._end = 0, sys.maxsize  # its part of the file
         self._content = b""
@@ -38,8 +40,10 @@ class Stream:
 
     def open(self) -> FileIO:
         """A copy of the file, for the rank to write to."""
-        self._hold(descriptors.private(system.disk_file))
-        return self._copy()
+        self._hold(descriptors.private(lambda: FileIO(self.path, "x+") if self.path else system.disk_file()))
+        copy = self._copy()
+        system.append_only(copy)  # `> /dev/stderr` empties the file, and later writes would leave a hole
+        return copy
 
     def follow(self, earlier: Stream) -> None:
         """From here on, what is written to the file of ``earlier`` is this one's."""
@@ -55,6 +59,12 @@ class Stream:
         if size <= limit:
             return self._decode(0, size)
         return self._decode(0, half) + _notice(size - 2 * half) + self._decode(size - half, half)
+
+    def copy_to(self, path: Path) -> None:
+        with open(path, "xb") as file:
+            size = self.size()
+            for start in range(0, size, EXCERPT_LIMIT):
+                file.write(self.read(start, min(EXCERPT_LIMIT, size - start)))
 
     def tail(self, lines: int = 20) -> str:
         size = self.size()

@@ -9,14 +9,11 @@ import sys
 from collections.abc import Callable
 from typing import NoReturn
 
-from . import debugger, descriptors, interpreter, marks, system, travel
+from . import debugger, descriptors, interpreter, marks, pinning, system, travel
 from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
 from .messages import Begin, Report
-
-# What a launcher does with these must not decide how its ranks end. A background job ignores some.
-_RESET = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 
 def run_spawned() -> NoReturn:
@@ -52,12 +49,13 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     marks.wear(begin.mark)
 
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
-        interpreter.reset_signals(*_RESET, begin.stop_signal)
+        interpreter.reset_signals(*system.RESET_SIGNALS, begin.stop_signal)
     link.listen(begin)
     link.when_loaded.append(debugger.install)
 
     def move_in() -> None:
         signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        pinning.pin(begin.cpus)
         interpreter.take_surroundings(begin)
         interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
 

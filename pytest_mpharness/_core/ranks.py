@@ -33,6 +33,7 @@ class Rank:
         self.leaks: list[str] = []  # the descendants that the harness has had to kill
         self.was_signalled = False  # by the user
         self.has_rested = False
+        self.when_ended: Callable[[History], object] = id
         self.process: Process | None = None
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf
@@ -72,6 +73,9 @@ class Rank:
             self.process = process = starter(Ends(channel, lifeline, stacks, stdout, stderr))
             self.history.pid = process.pid
             system.arm_lifeline(self._lifeline, process.pid)
+            if self.history.is_command:  # which does not talk
+                descriptors.close(self.channel)
+                self.channel = None
         finally:
             descriptors.close(*theirs)
 
@@ -110,8 +114,7 @@ class Rank:
     def _take(self, message: object, fds: list[int], take_note: Callable[[Rank, object], None]) -> None:
         history = self.history
         if isinstance(message, Entered):
-            history.stage, history.entered_at = message.stage, message.at
-            history.loaded_at = history.loaded_at or message.at
+            history.enter(message.stage, message.at)
         elif isinstance(message, Report):
             history.report = replace(message, value=None)
             try:
@@ -133,7 +136,12 @@ class Rank:
         """False once no more can come."""
         assert self.stacks is not None
         while data := self.stacks.read(1 << 16):
-            self._dump += data
+            if not self.history.is_command:
+                self._dump += data
+            elif data.startswith(b"?"):
+                self.history.fault = f"after its prelude there is no program {os.fsdecode(data[1:])!r} to run"
+            else:  # its prelude is through
+                self.history.enter("body", system.now())
         return data is None
 
     def hand_on(self) -> Rank:
@@ -165,7 +173,10 @@ class Rank:
         if self._dump:
             self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))
         if exit_code != 0 and self.stderr.is_on_a_full_disk():
-            self.history.full_disk = tempfile.gettempdir()
+            self.history.full_disk = (
+                str(self.stderr.path.parent) if self.stderr.path else tempfile.gettempdir()
+            )
+        self.when_ended(self.history)
         self.step, self.due = None, math.inf
         descriptors.close(self.channel, self.stacks, self.process)
         self.channel = self.stacks = None

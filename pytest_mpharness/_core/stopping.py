@@ -59,7 +59,8 @@ class StopRoutine:
 
     def _request(self, rank: Rank) -> None:
         now = system.now()
-        patience = 0 if self.stop_signal == signal.SIGKILL else min(_ANSWER_PATIENCE, self.kill_after / 2)
+        is_blunt = self.stop_signal == signal.SIGKILL or rank.history.is_command
+        patience = 0 if is_blunt else min(_ANSWER_PATIENCE, self.kill_after / 2)
         self._await_answer(rank, give_up_at=now + patience, kill_at=now + self.kill_after)
 
     def _await_answer(self, rank: Rank, give_up_at: float, kill_at: float, is_repeat: bool = False) -> None:
@@ -73,6 +74,8 @@ class StopRoutine:
             return
         if answer is None or answer.wants_signal:
             _send(rank, self.stop_signal)
+            if rank.history.is_command:
+                rank.signal(signal.SIGCONT)
         _schedule(rank, partial(self._nudge, kill_at=kill_at), min(now + _REPEAT, kill_at))
 
     def _nudge(self, rank: Rank, kill_at: float) -> None:

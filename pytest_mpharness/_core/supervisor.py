@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from . import alarms, descriptors, interruptions, leftovers, system
-from .messages import Begin
+from .messages import Question
 from .outcomes import StopReason
 from .output import Echo
 from .processes import Lost, Starter
@@ -52,20 +52,20 @@ class Supervisor:
         self._wake_read: Any = None
         self._wake_write: Any = None
 
-    def start(self, starter: Starter, begin: Begin, fds: Sequence[int] = ()) -> Rank:
+    def start(self, starter: Starter, mark: int, prepare: Callable[[Rank], object] = id) -> Rank:
         """Add a rank. If this raises, it is on record as one that was never created."""
         with interruptions.held(), self._condition:
             rank = self.add_unstarted()
             try:
                 self._open()
-                rank.start(starter, begin.mark)
+                prepare(rank)
+                rank.start(starter, mark)
             except BaseException:
                 rank.end(None, system.now())
                 rank.release()
                 raise
             rank.history.ended_at = None
             self._watch(rank)
-        rank.send(begin, fds)
         return rank
 
     def resume(self, index: int) -> Rank:
@@ -132,6 +132,16 @@ class Supervisor:
             rank.was_signalled = True
             rank.signal(number)
 
+    def answer(self, rank: Rank, question: Question, value: object, fds: Sequence[int] = ()) -> None:
+        """From outside a listener, where another thread may be closing the rank's channel."""
+        with self._condition:
+            rank.answer(question, value, fds)
+
+    def wake(self) -> None:
+        """Have the threads that wait look at their conditions again."""
+        with self._condition:
+            self._wake()
+
     def stop(self, ranks: Iterable[Rank], reason: StopReason) -> None:
         """Begin the stop routine. It goes on while the supervisor runs."""
         with interruptions.held(), self._condition:
@@ -159,11 +169,7 @@ class Supervisor:
         if self._running:
             assert self._selector is not None
             events = self._selector.select(0)
-            troubled = [
-                key.data
-                for key, _ in events
-                if key.data and key.fileobj is key.data.stacks and _is_undated(key.data)
-            ]
+            troubled = [key.data for key, _ in events if key.data and _is_first_sign(key.data, key.fileobj)]
             dying = []
             for key, _ in events:
                 if key.data is None:
@@ -312,10 +318,12 @@ class Supervisor:
         descriptors.close(file)
 
 
-def _is_undated(rank: Rank) -> bool:
+def _is_first_sign(rank: Rank, file: object) -> bool:
     """A failure that is known may have caused the crashes that seem to come before its sign."""
     history = rank.history
-    return history.trouble_at is None and (history.report is None or history.report.success)
+    assert rank.process is not None
+    is_sign = file is (rank.process.sentinel if history.is_command else rank.stacks)
+    return is_sign and history.trouble_at is None and (history.report is None or history.report.success)
 
 
 def _date_trouble(troubled: list[Rank]) -> None:

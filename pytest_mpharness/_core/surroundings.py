@@ -33,32 +33,38 @@ class Surroundings:
 
     @classmethod
     def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
+        surroundings = cls.as_asked(options, import_environ)
+        if not os.path.isdir(surroundings.cwd):
+            raise ValueError(f"cwd={options.cwd!r}: there is no folder {surroundings.cwd}.")
+        return surroundings
+
+    @classmethod
+    def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
         cwd = os.path.abspath(options.cwd or ".")
-        if not os.path.isdir(cwd):
-            raise ValueError(f"cwd={options.cwd!r}: there is no folder {cwd}.")
         # The launcher's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
         added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
         sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
         return cls(_updated(os.environ, options.env), options.env, cwd, sys_path, import_environ)
 
-    def for_rank(self, rank: int, nprocs: int, master_port: int | None, mark: int = 0) -> Surroundings:
-        """``master_port`` asks for torchrun's variables. ``mark`` is that of a rank that exists."""
+    def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> Surroundings:
+        """``master_port`` asks for torchrun's variables."""
         own: dict[str, object] = dict(zip(_IDENTITY, (rank, nprocs), strict=True))
         torchrun: dict[str, object] = {}
         if master_port is not None:
             torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nprocs, "LOCAL_WORLD_SIZE": nprocs}
             torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master_port}
         own |= {name: value for name, value in torchrun.items() if name not in self.env_option}
-        return replace(self, environ={**self.environ, **{k: str(v) for k, v in own.items()}})._marked(mark)
+        return replace(self, environ={**self.environ, **{k: str(v) for k, v in own.items()}})
 
     def for_template(self, given: Mapping[str, str | None]) -> Surroundings:
         """Its imports serve many tests, so they do not see what one of them has set."""
         base = self.import_environ
         changes = {**given, **dict.fromkeys(_IDENTITY)}
         environ = _updated(self.environ if base is None else base, changes)
-        return replace(self, environ=environ, import_environ=None)._marked()
+        return replace(self, environ=environ, import_environ=None).marked()
 
-    def _marked(self, mark: int = 0) -> Surroundings:
+    def marked(self, mark: int = 0) -> Surroundings:
+        """With a new mark, or with that of a rank that exists."""
         mark = mark or warden.current.new_mark()
         return replace(self, environ={**self.environ, **marks.variables(mark)}, mark=mark)
 
@@ -74,7 +80,9 @@ class Surroundings:
         fds: Sequence[int] = (),
         *,
         rank: int = 0,
+        size: int = 0,
         options: Options | None = None,
+        cpus: frozenset[int] | None = None,
         daemon: bool = False,
         coverage: Plan | None = None,
         lasts: bool = False,
@@ -88,7 +96,8 @@ class Surroundings:
         message = Begin(
             name=name,
             rank=rank,
-            size=options.nprocs if options else 0,
+            size=size,
+            cpus=cpus,
             mark=self.mark,
             environ=self.environ,
             late_environ={} if job is None else self._late_environ(),

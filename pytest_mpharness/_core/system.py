@@ -30,6 +30,9 @@ else:
     STOP_REQUEST, STACK_REQUEST, ALARM = signal.SIGURG, signal.SIGVTALRM, signal.SIGIO
 REQUESTS = (STOP_REQUEST, STACK_REQUEST)
 
+# What a launcher does with these must not decide how its ranks end. A background job ignores some.
+RESET_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
+
 HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
@@ -166,6 +169,10 @@ def is_disk_full(file: FileIO) -> bool:
     except OSError:
         return False
     return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < 1 << 16
+
+
+def append_only(file: FileIO) -> None:
+    fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
 
 
 def widen_pipe(end: FileIO) -> None:

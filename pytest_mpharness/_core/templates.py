@@ -52,7 +52,8 @@ class Template:
         self._supervisor = Supervisor(StopRoutine(signal.SIGKILL, 0))
         starter = functools.partial(processes.spawn, environ=surroundings.environ, cwd=surroundings.cwd)
         try:
-            self._rank = self._supervisor.start(starter, *surroundings.begin("template", TemplateJob()))
+            self._rank = self._supervisor.start(starter, surroundings.mark)
+            self._rank.send(*surroundings.begin("template", TemplateJob()))
         except BaseException:
             self._supervisor.close()
             raise

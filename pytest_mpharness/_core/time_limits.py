@@ -32,11 +32,13 @@ class TimeLimit:
         self._is_running = threading.current_thread() is threading.main_thread()
         try:
             try:
+                _running.add(self)
                 alarms.watch(self)
                 code()
             finally:
                 self._is_running = False
         finally:
+            _running.discard(self)
             alarms.forget(self)
 
     def attend(self) -> None:
@@ -49,6 +51,20 @@ class TimeLimit:
         self.interruption = self.interruption or error
         raise error
 
+    def restart(self) -> None:
+        if self.interruption is None:
+            self.deadline = system.now() + self._seconds
+
     def expire(self) -> bool:
         """Just before the first interruption. It may move the deadline instead, and return false."""
         return True
+
+
+_running: set[TimeLimit] = set()
+
+
+def restart() -> None:
+    """A retry gets its own time, also from the limit of the test that has asked for it."""
+    for limit in list(_running):
+        limit.restart()
+    alarms.rewind()

@@ -70,8 +70,8 @@ class Parcel:
     def unpack(self) -> Mapping[str, Any]:
         if self.values is not None:
             return self.values
-        assert self.modules is not None
-        self.modules.install()
+        if self.modules is not None:
+            self.modules.install()
         unpickler = pickle.Unpickler(BytesIO(self.data))
         values: Mapping[str, Any] = unpickler.load()
         classes, of_main = unpickler.load()

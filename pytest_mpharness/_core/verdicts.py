@@ -58,11 +58,17 @@ class Failure:
         return self.history.error is not None and self.history.error.is_an_echo
 
     @property
+    def is_no_cause(self) -> bool:
+        """A server is meant to run on, so a timeout is the doing of another rank."""
+        return self.is_an_echo or (isinstance(self.expectation, Stopped) and self.history.kind == "timed_out")
+
+    @property
     def is_miss(self) -> bool:
         """Whether the news is a missed expectation, and not that the rank never got to meet it."""
         history = self.history
-        trouble = history.fault or history.kind in ("timed_out", "start_failed")
-        return self.expectation is not None and not trouble
+        trouble = history.fault or _has_a_bad_file(history) or history.kind in ("timed_out", "start_failed")
+        is_written = history.kind == "stopped" and history.written_error is not None
+        return self.expectation is not None and not (trouble or is_written)
 
 
 def judge(history: History, rule: Rule, stderr_holds: Finder) -> Failure | None:
@@ -82,13 +88,19 @@ def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
     kind, report, expectation = history.kind, history.report, rule.expectation
     if history.fault or history.stop_reason == "timeout" or kind == "start_failed":
         return False
+    if _has_a_bad_file(history):
+        return False
     if kind == "stopped":
         if history.stop_reason is None:
             return False  # someone else sent the harness's request
+        if history.written_at < (history.stopped_at or 0):
+            return False  # the command had failed, but was slow to exit
         if isinstance(expectation, Stopped):
             return not (history.error or (expectation.graceful and history.exit_code == -signal.SIGKILL))
         # Stopped for another's sake, it had no chance. Left running to the end, it missed its cue.
         return expectation is None or history.stop_reason != "close"
+    if expectation is None and history.is_command:
+        return history.exit_code == 0
     if expectation is None or (report and report.kind == "withdrew"):
         return bool(report and report.success and history.kept_its_word)
     if rule.body_only and history.failed_in != "body":
@@ -116,8 +128,27 @@ def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
     return stderr_holds(expectation.stderr)
 
 
+def _has_a_bad_file(history: History) -> bool:
+    """A signal may cut a command short as it writes."""
+    return history.bad_file is not None and (history.exit_code or 0) >= 0
+
+
 def describe(history: History) -> str:
     """What happened to a rank that has ended: the rest of a sentence that begins "it"."""
+    if not history.is_command or history.fault:
+        return _describe(history)
+    if history.kind == "start_failed":
+        return f"could not start: its prelude {describe_exit(history.exit_code or 0)}"
+    if history.kind in ("exited", "killed"):
+        ending = describe_exit(history.exit_code or 0)
+    else:
+        ending = _describe(history).replace(_STAGES["load"], " in its prelude")
+    if history.written_message is not None:
+        ending += f", with the error: {first_line(history.written_message)}"
+    return f"{ending}, and {history.bad_file}" if _has_a_bad_file(history) else ending
+
+
+def _describe(history: History) -> str:
     kind, where = history.kind, _STAGES[history.failed_in]
     if history.fault:
         return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {history.fault}"

@@ -12,6 +12,7 @@ import os
 import posix
 import socket
 import sys
+import tempfile
 import threading
 from multiprocessing.spawn import get_executable
 
@@ -30,6 +31,7 @@ class _Warden:
         self._marks = marks.new_range()
         self._serials = itertools.count()
         self._socket: socket.socket | None = None
+        self._folders = ""  # how their paths begin
         self._wakes_at = math.inf
         self._has_exit_handler = False
         self._lock = threading.RLock()
@@ -38,6 +40,12 @@ class _Warden:
         """Whoever wears it dies with this process."""
         self.engage()
         return self._marks[next(self._serials) % len(self._marks)]
+
+    def make_folder(self, name: str) -> str:
+        """A temporary one, which the warden removes if this process does not."""
+        self.engage()
+        os.makedirs(folder := f"{self._folders}{name}", 0o700)
+        return folder
 
     def engage(self) -> None:
         """Start it, unless it runs. Raises OSError."""
@@ -53,7 +61,8 @@ class _Warden:
             if not self._has_exit_handler:
                 self._has_exit_handler = True
                 atexit.register(dismiss)
-            self._socket = _start(self._marks)
+            self._folders = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._marks.start:x}-")
+            self._socket = _start(self._marks, self._folders)
             self._send()
 
     def wake_at(self, moment: float) -> None:
@@ -85,7 +94,14 @@ class _Warden:
                 self._socket.send(MOMENT.pack(self._wakes_at), system.NO_SIGPIPE)
 
 
-def _start(own_marks: range) -> socket.socket:
+def _temporary_folder() -> str:
+    try:
+        return tempfile.gettempdir()
+    except OSError:  # none can be written to, which the launch will explain
+        return os.environ.get("TMPDIR", "/tmp")
+
+
+def _start(own_marks: range, folders: str) -> socket.socket:
     """Through a shell that exits, so that code which waits for or kills all its children misses it."""
     psutil = importlib.util.find_spec("psutil")
     libraries = os.path.dirname(os.path.dirname((psutil and psutil.origin) or system.PACKAGE_PARENT))
@@ -104,7 +120,7 @@ def _start(own_marks: range) -> socket.socket:
             (os.POSIX_SPAWN_DUP2, spare, SOCKET_FD),
             *((os.POSIX_SPAWN_OPEN, fd, os.devnull, os.O_RDWR, 0) for fd in range(3)),
         ]
-        argv = ["sh", "-c", '"$@" &', "sh", *python, *map(str, numbers)]
+        argv = ["sh", "-c", '"$@" &', "sh", *python, folders, *map(str, numbers)]
         shell = posix.posix_spawn("/bin/sh", argv, environ, file_actions=files, setpgroup=0)
         with contextlib.suppress(ChildProcessError):
             if posix.waitpid(shell, 0)[1]:

@@ -24,7 +24,7 @@ _LOOK_UP = 0.25  # for the overseer
 
 
 def main() -> None:
-    launcher, overseer, alarm, by_limit, *span = map(int, sys.argv[3:])
+    launcher, overseer, alarm, by_limit, *span = map(int, sys.argv[4:])
     marks.by_limit, own_marks = bool(by_limit), range(*span)
     # What ends the launcher's job, session or service must leave this process to clean up.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
@@ -35,6 +35,7 @@ def main() -> None:
         _serve(launcher, overseer, alarm, own_marks)
     finally:
         _sweep(own_marks)
+        _remove_folders(*os.path.split(sys.argv[3]))
     os._exit(0)
 
 
@@ -64,6 +65,15 @@ def _parent_of(pid: int) -> int | None:
         return psutil.Process(pid).ppid()
     except psutil.Error:
         return None
+
+
+def _remove_folders(parent: str, prefix: str) -> None:
+    with contextlib.suppress(OSError):
+        for name in os.listdir(parent):
+            if name.startswith(prefix):
+                import shutil
+
+                shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
 
 
 def _sweep(own_marks: range) -> None:

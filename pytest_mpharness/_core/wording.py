@@ -16,6 +16,11 @@ def name_ranks(ranks: Iterable[int], noun: str = "rank") -> str:
     return f"{noun}{'s' if len(ordered) > 1 else ''} {', '.join(spans)}"
 
 
+def name_with_role(ranks: Iterable[int], role: str | None) -> str:
+    """``ranks 1-3 (client)``."""
+    return name_ranks(ranks) + ("" if role is None else f" ({role})")
+
+
 def suggest(word: str, valid: Iterable[str]) -> str:
     """The nearest valid spelling or, where none is near, all of them."""
     choices = list(valid)

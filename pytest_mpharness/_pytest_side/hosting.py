@@ -46,6 +46,9 @@ class PytestHost(Host):
     def debugger(self, header: str | None = None, **options: Any) -> Pdb:
         return internals.pytest_debugger(header=header, **options)
 
+    def test_id(self) -> str | None:
+        return self.item.nodeid if self.item else None
+
     def warn(self, message: str) -> None:
         if self.item is None:
             warnings.warn(pytest.PytestWarning(message), stacklevel=1)

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _OUR_FIXTURES = frozenset((*CONTROLLER_FIXTURES, *RANK_FIXTURES))
-_LAUNCHING = "pytest_mpharness._core.launching"  # loaded by the first test that needs it
+_OPEN_GROUPS = "pytest_mpharness._core.open_groups"  # loaded by the first test that needs it
 
 
 class Lifecycle:
@@ -91,8 +91,10 @@ class Lifecycle:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
-        if launching := sys.modules.get(_LAUNCHING):
-            self._interruption.enter_context(launching.interruptions.expecting_ctrl_c())
+        if _OPEN_GROUPS in sys.modules:
+            from .._core.interruptions import expecting_ctrl_c
+
+            self._interruption.enter_context(expecting_ctrl_c())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
@@ -100,8 +102,8 @@ class Lifecycle:
             keeper.retire()  # left by Ctrl-C
 
     def pytest_enter_pdb(self) -> None:
-        if launching := sys.modules.get(_LAUNCHING):
-            self._prompts.enter_context(launching.pausing_timeouts())
+        if open_groups := sys.modules.get(_OPEN_GROUPS):
+            self._prompts.enter_context(open_groups.pausing_timeouts())
 
     def pytest_leave_pdb(self) -> None:
         self._prompts.close()
@@ -143,8 +145,8 @@ class Lifecycle:
         with self._interruption:
             while len(scopes.stack) > self._outer_scopes:  # left by Ctrl-C
                 scopes.stack.pop().close()
-        if launching := sys.modules.get(_LAUNCHING):
-            launching.rest()
+        if open_groups := sys.modules.get(_OPEN_GROUPS):
+            open_groups.rest()
 
 
 def run_of(item: pytest.Function) -> Run:

@@ -21,7 +21,7 @@ HELP = (
     "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
     "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
     "grace_period, stop_signal, kill_after, expect, leaks, env, cwd, parallel_start, preload, "
-    "torchrun_env, reuse, and the lists of fixture names shared and per_rank."
+    "retries, log_dir, cpus, torchrun_env, reuse, and the lists of fixture names shared and per_rank."
 )
 
 

@@ -12,7 +12,7 @@ from types import TracebackType
 
 import pytest
 
-from .._core import launching, system
+from .._core import open_groups, system
 from .._core.accounts import Account
 from .._core.errors import ProcessTimeoutException
 from .._core.groups import Group
@@ -49,7 +49,7 @@ class BodyLimit(TimeLimit):
 
     def expire(self) -> bool:
         # The body may well expect the exception of a launch that has inherited its timeout.
-        groups = launching.open_groups() if self._awaited is None else self._awaited
+        groups = open_groups.every() if self._awaited is None else self._awaited
         self._awaited = list(filter(self._times_out_with_us, groups))
         if self._awaited:
             self.deadline = system.now() + _LOOK_UP
@@ -61,13 +61,17 @@ class BodyLimit(TimeLimit):
             self._groups += [group for group in scope.groups if not group.observed]
         for group in self._groups:
             group.time_out(self._seconds)
-        for group in launching.open_groups():  # those of wider fixtures run on
+        for group in open_groups.every():  # those of wider fixtures run on
             if group not in self._groups and not group.observed:
                 group.supervisor.attend()
                 self._note_failures(
                     group, [f for f in group.failures() if f.history.ended_at], " of a fixture"
                 )
         return True
+
+    def restart(self) -> None:
+        self._awaited = None
+        super().restart()
 
     def verdict(self) -> ProcessTimeoutException:
         """Of a body that was interrupted. It ends the groups."""
@@ -84,7 +88,7 @@ class BodyLimit(TimeLimit):
         self._failures.sort()
         texts = [self._summary(), *(story for *_, story in self._failures), *(x for _, x in self._sections)]
         self.error = ProcessTimeoutException("\n\n".join(texts), *(who or (0, None)))
-        self.error.outcomes = outcomes
+        self.error.outcomes, self.error.__context__ = outcomes, self.interruption.__context__
         return self.error.with_traceback(_for_report(self.interruption.__traceback__))
 
     def amend_report(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib.util
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import pytest
@@ -20,6 +21,7 @@ from .._core.templates import Preload
 from .._core.travel import Parcel
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
+from .._toolkit.retrying import Attempts
 from . import setup_show
 from .addresses import Additions, Address
 from .gathering import Gathering
@@ -49,6 +51,9 @@ class RankRun(Run):
         self._keeper, self._nextitem = keeper, nextitem
         self._choices = choices
         self._collected_marks = len(item.own_markers)
+        self._attempts = Attempts(0)
+        self._launch: Callable[[], Gathering | None]
+        self._groups: list[Group] = []  # one for each attempt
         self._gathering: Gathering | None = None
         self._verdict: Result | None = None
         self._delivered: list[tuple[BaseException | None, Result]] = []  # what was raised for each
@@ -63,7 +68,16 @@ class RankRun(Run):
                 return
             supplier = Supplier(placement, self.options.start_method)
             supplier.set_up()
-        gathering = Gathering(placement, f" ({self.case_name()})" if len(self._cases) > 1 else "")
+        self._attempts, self._groups = Attempts(self.options.retries), []
+        self._launch = functools.partial(self._start_ranks, placement, supplier)
+        if gathering := self._launch():
+            item.addfinalizer(self._tear_down)
+            self._await_set_up(gathering)
+
+    def _start_ranks(self, placement: Placement, supplier: Supplier) -> Gathering | None:
+        item, attempt = self.item, len(self._attempts.earlier) + 1
+        labels = [self.case_name()] * (len(self._cases) > 1) + [f"attempt {attempt}"] * (attempt > 1)
+        gathering = Gathering(placement, f" ({', '.join(labels)})" if labels else "")
         rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
         job = self._job(placement, supplier, rules, gathering)
         listeners = {**supplier.listeners, **gathering.listeners}
@@ -76,18 +90,18 @@ class RankRun(Run):
                 group = self._keeper.crew.launch(work, self.options, rules, self.echo, lasts=bool(job.stay))
         except ProcessStartException as error:
             self._verdict = Result("call", "failed", f"{type(error).__name__}: {error}", error=error)
-            return
+            return None
         except ValueError as error:
             refuse(str(error))
         group.logs_stops = False  # the report's first line says it
         group.when_finished = lambda: host.current.group_finished(ProcessGroup(group))
         gathering.group, self._gathering = group, gathering
-        item.addfinalizer(self._tear_down)
-        self._await_set_up(gathering)
+        self._groups.append(group)
+        return gathering
 
     def run_case(self) -> None:
         if self._gathering is not None:
-            self._settle(self._gathering)
+            self._settle()
             self._gathering.report_body(may_fail=self._verdict is None)
             try:
                 self._gathering.group.tell_of_leaks(may_raise=self._verdict is None)
@@ -96,8 +110,11 @@ class RankRun(Run):
         self._deliver(self._verdict)
 
     def launch_defaults(self) -> Options:
-        """For shared fixtures. The marker's expectations are for the test's ranks."""
-        return replace(self.options, expect=None)
+        """For shared fixtures. The marker's expectations and CPUs are for the test's ranks."""
+        return replace(self.options, expect=None, cpus=None)
+
+    def groups(self) -> list[Group]:
+        return [*super().groups(), *self._groups]
 
     def has_failed_quietly(self) -> bool:
         return self._verdict is not None and self._verdict.outcome == "failed"
@@ -116,6 +133,8 @@ class RankRun(Run):
         super().amend_report(call, report)
         if self._gathering is not None:
             self._gathering.amend_report(report)
+        if report.failed and call.when != "teardown":
+            report.sections[:0] = self._attempts.earlier
         raised = call.excinfo and call.excinfo.value
         result = next((result for error, result in reversed(self._delivered) if error is raised), None)
         if result is None or (raised is None and call.when != "call"):
@@ -170,14 +189,25 @@ class RankRun(Run):
             group.supervisor.run_until(lambda: gathering.all_set_up() or group.is_decided())
         has_no_body = self.item.config.getoption("setuponly", False)
         if has_no_body or not gathering.all_set_up():
-            self._settle(gathering)
+            gathering = self._settle()
         gathering.report_set_up()
         if self._verdict is not None and (has_no_body or self._verdict.when == "setup"):
             self._deliver(self._verdict)
 
-    def _settle(self, gathering: Gathering) -> None:
-        if gathering.is_closed:
-            return
+    def _settle(self) -> Gathering:
+        """Returns that of the last attempt."""
+        gathering = self._gathering
+        assert gathering is not None
+        while not gathering.is_closed:
+            self._settle_attempt(gathering)
+            verdict, failures = self._verdict, gathering.group.failures()
+            if verdict and failures and failures[0].history.kind == "timed_out" and self._attempts.has_more():
+                gathering.group.tell_of_leaks(may_raise=False)
+                self._attempts.try_again(str(verdict.error or verdict.longrepr))
+                gathering = self._launch() or gathering
+        return gathering
+
+    def _settle_attempt(self, gathering: Gathering) -> None:
         with _cancelling(gathering.group):
             gathering.group.settle(grace_period=self._grace_period())
         gathering.group.close()

@@ -81,9 +81,8 @@ class Keeper:
         self._terms = self._terms_of(item)
         self._held |= {d: internals.instance_of(d) for d in map(placement.definition, placement.sent)}
         stay = self._stay(item, nextitem)
-        if (
-            self.crew.is_resting()
-        ):  # what earlier tests have left must not fall under this one's marks and timeout
+        if self.crew.is_resting():
+            # What earlier tests have left must not fall under this one's marks and timeout.
             stay = stay or Stay(0, ())
         self._depth = stay.depth if stay else 0
         return stay
@@ -167,6 +166,6 @@ def _read_terms(item: pytest.Item) -> _Terms | None:
         if markers.reuse and is_rank_test(item, markers):
             [case] = cases_of(item, markers, item.config.stash[SETTINGS])
             # These are the controller's business, and each test's own.
-            own = replace(case, timeout=None, grace_period=0, kill_after=0, expect=None)
+            own = replace(case, timeout=None, grace_period=0, kill_after=0, expect=None, retries=0)
             return _Terms(module, own, markers.fixtures)
     return None

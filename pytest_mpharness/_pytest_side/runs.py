@@ -91,6 +91,9 @@ class Run:
     def launch_defaults(self) -> Options:
         return self.options
 
+    def groups(self) -> list[Group]:
+        return self._scope.groups
+
     def has_failed_quietly(self) -> bool:
         """Whether the case has failed, though it raised nothing."""
         return bool(internals.unittest_errors(self.item))
@@ -110,6 +113,8 @@ class Run:
         if report.failed and len(self._cases) > 1:
             report.sections.insert(0, ("Failing case", self.case_name()))
         if report.failed:
+            if notes := [note for group in self.groups() if (note := group.log_note())]:
+                report.sections.append(("Logs", "\n".join(notes)))
             # The test's own failure, such as an empty queue, may only follow from a rank's.
             for failure in _unseen_failures(self._scope.groups):
                 text = f"{failure}\n\n{failure.__cause__ or ''}".rstrip()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -23,6 +24,7 @@ _SETTINGS = {
     "grace_period": (True, "seconds that peers may go on after a failure (default: 0)"),
     "kill_after": (False, "seconds from the soft stop to SIGKILL (default: 2)"),
     "leaks": (True, "what comes of a process that outlives its rank: warn, fail or ignore (default: warn)"),
+    "log_dir": (True, "a folder in which to keep each group's output and manifest (default: none)"),
     "preload": (False, "whether the forkserver template imports test modules (default: true)"),
     "torch_backend": (False, "the backend of mp_torch and torch_process_group (default: gloo)"),
     "shared_fixtures": (False, "fixtures that run once, in the controller, for all ranks of a rank test"),
@@ -52,7 +54,9 @@ def add_options(parser: pytest.Parser) -> None:
     for name, (has_flag, text) in _SETTINGS.items():
         parser.addini(f"mp_{name}", text, default=None)
         if has_flag:
-            metavar = {"start_methods": "LIST", "nprocs": "N", "leaks": "POLICY"}.get(name, "SECONDS")
+            metavar = {"start_methods": "LIST", "nprocs": "N", "leaks": "POLICY", "log_dir": "DIR"}.get(
+                name, "SECONDS"
+            )
             group.addoption(_flag(name), dest=f"mp_{name}", metavar=metavar, help=text)
 
 
@@ -66,6 +70,10 @@ def read_settings(config: pytest.Config) -> Settings:
                 values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
                 values[name] = _parse(name, raw, f"{_flag(name)}={raw}")
+        if "log_dir" in values:  # tests change the working directory
+            is_flag = config.getoption("mp_log_dir") is not None or config.inipath is None
+            base = config.inipath.parent if config.inipath and not is_flag else config.invocation_params.dir
+            values["log_dir"] = values["log_dir"] and str(base / os.path.expanduser(values["log_dir"]))
         fixtures = {side: values.pop(f"{side}_fixtures", ()) for side in SIDES}
         check_lists(fixtures, ini_name)
     except (TypeError, ValueError) as error:
@@ -96,6 +104,8 @@ def _parse(name: str, raw: object, origin: str) -> object:
         return parse_names(raw, origin)
     if name == "torch_backend":
         return _parse_backend(raw, origin)
+    if name == "log_dir":
+        return check_option(name, raw.strip().strip("\"'") or None if isinstance(raw, str) else raw, origin)
     value = raw
     if isinstance(raw, str):
         text = raw.strip().strip("\"'").lower()

@@ -8,6 +8,8 @@ from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
+import cloudpickle
+
 from .._core.ports import Ports
 from .launcher import Launcher
 from .process_group import ProcessGroup
@@ -17,6 +19,10 @@ from .tracking import track_pool, track_queue, tracked_process_class
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
     from multiprocessing.queues import JoinableQueue, Queue
+
+    from .executor import Executor
+    from .roles import PlannedRank, Role
+    from .workers import Pickler
 
 __tracebackhide__ = True
 
@@ -77,6 +83,36 @@ class Context(BaseContext):
         """Call ``fn(rank, *args, **kwargs)`` in each rank. With ``join``, wait, and raise on a failure."""
         options.update(nprocs=nprocs, start_method=start_method)
         return self._launcher.here().start(fn, args, kwargs, options, join=join, daemon=daemon)
+
+    def launch(self, *roles: Role, **options: Any) -> ProcessGroup:
+        """Start the roles in one group, each once those before it are ready. Returns once all are."""
+        from .casting import launch
+
+        return launch(self._launcher.here(), roles, options)
+
+    def plan(self, *roles: Role, **options: Any) -> list[PlannedRank]:
+        """The ``argv``, ``env`` and ``cwd`` that ``launch`` would give each rank. It starts nothing."""
+        from .casting import plan
+
+        return plan(self._launcher.here(), roles, options)
+
+    def executor(
+        self,
+        max_workers: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        pickler: Pickler = cloudpickle,
+        job_timeout: float | None = None,
+        **options: Any,
+    ) -> Executor:
+        """An ``Executor`` with this context's defaults, ``nprocs`` for ``max_workers`` among them."""
+        from .executor import Executor
+
+        executor = Executor.__new__(Executor)
+        executor._open(
+            self._launcher.here(), max_workers, initializer, initargs, pickler, job_timeout, options
+        )
+        return executor
 
     def free_port(self) -> int:
         """A TCP port that is free, and that no other test or group is given before this test's teardown."""

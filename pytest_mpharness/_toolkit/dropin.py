@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from .._core.options import Options
+from .._core.options import PACKAGE_DEFAULTS
 from .context import Context
 from .launcher import Launcher
 from .process_group import ProcessGroup
 
-__tracebackhide__ = True
+if TYPE_CHECKING:
+    from .roles import Role
 
-DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
+__tracebackhide__ = True
 
 
 def start_processes(
@@ -35,6 +36,11 @@ def start_processes(
 spawn = start_processes
 
 
+def launch(*roles: Role, **options: Any) -> ProcessGroup:
+    """Start the roles in one group, each once those before it are ready. Returns once all are."""
+    return get_context().launch(*roles, **options)
+
+
 def get_context(method: str | None = None) -> Context:
     """A multiprocessing context with the methods of ``mp_context``, and the defaults of this module."""
-    return Context(Launcher(DEFAULTS.overridden({"start_method": method}, "get_context")))
+    return Context(Launcher(PACKAGE_DEFAULTS.overridden({"start_method": method}, "get_context")))

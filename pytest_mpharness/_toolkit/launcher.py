@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import inspect
 import sys
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core import alarms, host, scopes
 from .._core.errors import CannotTravel
+from .._core.groups import Group
 from .._core.launching import Work, launch
 from .._core.modules import Modules
 from .._core.options import Options
@@ -19,6 +20,7 @@ from .._core.travel import Unsendable
 from .._core.verdicts import Rule
 from .function_job import FunctionJob
 from .process_group import ProcessGroup
+from .retrying import retried
 
 __tracebackhide__ = True
 
@@ -59,20 +61,32 @@ class Launcher:
         options = self.defaults.overridden(given, _SOURCE)
         rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
         check_target(fn, args, _SOURCE)
-        work = replace(self.work(fn, args, kwargs or {}, options), is_unattended=not join)
-        group = launch(work, options, rules, self.echo, daemon)
+        work = replace(self.work(fn, args, kwargs or {}, options), is_unattended=not join, daemon=daemon)
+        if not join:
+            refuse_retries(given, f"{_SOURCE}(join=False)")
+        return retried(options.retries if join else 0, lambda: self._attempt(work, options, rules, join))
+
+    def hand_over(self, group: Group) -> ProcessGroup:
+        handle = ProcessGroup(group)
+        group.when_finished = lambda: host.current.group_finished(handle)
+        return handle
+
+    def _attempt(self, work: Work, options: Options, rules: Sequence[Rule], join: bool) -> ProcessGroup:
+        scope = self.scope
+        group = launch(work, options, rules, self.echo)
         try:
             if scope is not None:
                 scope.groups.append(group)
-            handle = ProcessGroup(group)
-            group.when_finished = lambda: host.current.group_finished(handle)
+            handle = self.hand_over(group)
             if not join:
                 if not group.supervisor.all_ended():
                     alarms.watch(group.supervisor)
                 return handle
             handle.join()
         except BaseException:
-            if scope is None or not group.supervisor.all_ended():  # else the scope closes it
+            if (
+                scope is None or options.retries or not group.supervisor.all_ended()
+            ):  # else the scope closes it
                 group.observed = True
                 group.close("cancel")
                 group.tell_of_leaks(may_raise=False)
@@ -101,6 +115,13 @@ class Launcher:
         # Test modules import pytest, which is no user code and takes long.
         warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
         return Work(job, job.parcel, preload, warm, import_environ=self.import_environ)
+
+
+def refuse_retries(given: Mapping[str, object], source: str) -> None:
+    if given.get("retries"):
+        raise ValueError(
+            f"{source}: retries={given['retries']!r}: only a launch that blocks can start afresh."
+        )
 
 
 def check_target(fn: object, args: object, source: str) -> None:

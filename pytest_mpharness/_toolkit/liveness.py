@@ -7,9 +7,8 @@ from collections.abc import Iterable
 
 import psutil
 
-from .._core import families, host, leftovers, system
+from .._core import families, host, leftovers, open_groups, system
 from .._core.groups import Group
-from .._core.launching import poll_groups
 from .._core.options import check_seconds
 
 __tracebackhide__ = True
@@ -25,9 +24,9 @@ def assert_dead(pids: int | Iterable[int], within: float) -> None:
             raise TypeError(f"assert_dead: {pid!r} is not a process id.")
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.append(psutil.Process(pid))
-    if alive := families.wait(processes, until, poll_groups):
+    if alive := families.wait(processes, until, open_groups.poll):
         raise AssertionError(f"still alive after {within:g} s: {'; '.join(map(families.describe, alive))}")
-    poll_groups()
+    open_groups.poll()
 
 
 def assert_no_orphans(group: Group, within: float) -> None:
@@ -38,7 +37,7 @@ def assert_no_orphans(group: Group, within: float) -> None:
     until = system.now() + within
     ended = [rank for rank in group.ranks if not rank.running]
     while (found := leftovers.descendants(ended)) and system.now() < until:
-        families.wait(found, until, poll_groups)
+        families.wait(found, until, open_groups.poll)
 
     lines = []
     for rank in ended:

@@ -6,6 +6,7 @@ import math
 import re
 import signal
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from typing import Any, Literal, overload
 
 from .._core import leftovers, system
@@ -14,7 +15,7 @@ from .._core.options import check_seconds
 from .._core.outcomes import Outcome
 from .._core.ranks import Rank
 from .._core.signals import parse_signal
-from .._core.wording import name_ranks
+from .._core.wording import name_ranks, suggest
 from .watching import Regex, Watcher
 
 __tracebackhide__ = True
@@ -99,7 +100,7 @@ class RankProcess(_Output):
 
 
 class ProcessGroup(_Output):
-    """The ranks of one launch. ``start_processes`` returns it."""
+    """The ranks of one launch. ``start_processes`` and ``launch`` return it."""
 
     def __init__(self, group: Group) -> None:
         super().__init__(group, group.ranks)
@@ -110,8 +111,22 @@ class ProcessGroup(_Output):
     def __repr__(self) -> str:
         return f"<ProcessGroup {self.id} of {name_ranks(range(len(self.processes)))}>"
 
-    def __getitem__(self, rank: int) -> RankProcess:
-        return self.processes[rank]
+    def __getitem__(self, key: int | str | tuple[str, int]) -> RankProcess:
+        """By rank, by role and replica, or by a role that has one rank."""
+        if not isinstance(key, str | tuple):
+            return self.processes[key]
+        role, replica = (key, None) if isinstance(key, str) else key
+        histories = self._group.histories
+        if not (ranks := [history.rank for history in histories if history.role == role]):
+            roles = dict.fromkeys(history.role for history in histories if history.role)
+            raise KeyError(f"there is no role {role!r}. {suggest(role, roles) if roles else 'Give a rank.'}")
+        if replica is None and len(ranks) == 1:
+            replica = 0
+        if replica is None or not -len(ranks) <= replica < len(ranks):
+            raise IndexError(
+                f"the replicas of {role!r} are group[{role!r}, 0] to group[{role!r}, {len(ranks) - 1}]"
+            )
+        return self.processes[ranks[replica]]
 
     def __enter__(self) -> ProcessGroup:
         return self
@@ -127,6 +142,11 @@ class ProcessGroup(_Output):
     @property
     def id(self) -> str:
         return self._group.id
+
+    @property
+    def log_dir(self) -> Path | None:
+        """This group's own folder, under the option ``log_dir``."""
+        return self._group.logbook.folder if self._group.logbook else None
 
     @property
     def state(self) -> State:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import inspect
 import threading
 from collections.abc import Callable
 from dataclasses import replace
@@ -15,11 +14,12 @@ from .._core import link, scopes, system
 from .._core.crews import Crew
 from .._core.errors import ProcessException
 from .._core.groups import Group
-from .._core.options import Options
+from .._core.options import PACKAGE_DEFAULTS, Options
 from .._core.verdicts import Rule
-from .dropin import DEFAULTS
+from .calling import call_with_or_without
 from .launcher import Launcher, check_target
 from .process_group import ProcessGroup
+from .retrying import retried
 
 __tracebackhide__ = True
 
@@ -31,7 +31,7 @@ class RankPool:
     """
 
     def __init__(self, nprocs: int, initializer: Callable[..., object] | None = None, **options: Any) -> None:
-        self._options = DEFAULTS.overridden({**options, "nprocs": nprocs}, "RankPool")
+        self._options = PACKAGE_DEFAULTS.overridden({**options, "nprocs": nprocs}, "RankPool")
         self._rules = [Rule(expectation) for expectation in self._options.expectations("RankPool")]
         if initializer is not None:
             check_target(initializer, (), "RankPool")
@@ -66,10 +66,7 @@ class RankPool:
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("this RankPool is closed, as it is after its with block, test or fixture")
-            if not self._crew.is_fit():
-                self._retire(may_raise=False)
-                self._start()
-            return self._take_turn(fn, args, kwargs, self._options, self._rules)
+            return retried(self._options.retries, lambda: self._attempt(fn, args, kwargs))
 
     def close(self) -> None:
         """Let the ranks exit. Raises if one fails on its way out."""
@@ -78,6 +75,12 @@ class RankPool:
                 self._is_closed = True
                 atexit.unregister(self.close)
                 self._retire(may_raise=True)
+
+    def _attempt(self, fn: Callable[..., object], args: Any, kwargs: Any) -> list[Any]:
+        if not self._crew.is_fit():
+            self._retire(may_raise=False)
+            self._start()
+        return self._take_turn(fn, args, kwargs, self._options, self._rules)
 
     def _start(self) -> None:
         options = replace(self._options, expect=None)
@@ -134,12 +137,4 @@ def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:
     assert link.current is not None
     if initializer is not None:
         with link.current.baseline.keeping():
-            initializer(*([rank] if _takes_an_argument(initializer) else []))
-
-
-def _takes_an_argument(function: Callable[..., object]) -> bool:
-    try:
-        inspect.signature(function).bind(0)
-    except (TypeError, ValueError):
-        return False
-    return True
+            call_with_or_without(initializer, rank)

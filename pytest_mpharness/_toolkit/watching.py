@@ -22,7 +22,6 @@ __tracebackhide__ = True
 
 Regex = str | re.Pattern[str]
 
-# A file cannot be waited on, so it is looked at: soon at first, and then less often.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
 _LINE_PATIENCE = 0.25  # print writes a line in pieces, and half a port number would match too
 
@@ -35,7 +34,7 @@ class Watcher:
         self._resume = {stream: 0 for rank in ranks for stream in (rank.stdout, rank.stderr)}
 
     def wait_for(self, regex: Regex, timeout: float | None, until: float) -> re.Match[str]:
-        pattern = _compile(regex, "wait_for_output")
+        pattern = compile_pattern(regex, "wait_for_output")
         searches = {stream: Search(stream, pattern, start) for stream, start in self._resume.items()}
         settled_at = math.inf
         for may_grow in self._looks():
@@ -53,7 +52,7 @@ class Watcher:
         raise ProcessException(self._miss(pattern, f": {endings}"), first.rank, first.pid)
 
     def lines(self, regex: Regex | None, *, follow: bool) -> Iterator[str]:
-        pattern = _compile("" if regex is None else regex, "lines")
+        pattern = compile_pattern("" if regex is None else regex, "lines")
         readers = [LineReader(stream) for stream in self._resume]
         looks = self._looks() if follow else [False]
         lines = (line for may_grow in looks for reader in readers for line in reader.read(final=not may_grow))
@@ -61,12 +60,11 @@ class Watcher:
 
     def _looks(self) -> Iterator[bool]:
         """Whether more may be written, at each moment to look. The last one is false."""
-        supervisor, pause = self._group.supervisor, _FIRST_PAUSE
+        supervisor, lengths = self._group.supervisor, pauses()
         supervisor.poll()
         while not self._have_ended():
             yield True
-            supervisor.run_until(self._have_ended, system.now() + pause)
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            supervisor.run_until(self._have_ended, system.now() + next(lengths))
         while system.now() < supervisor.deadline and (writers := self._other_writers()):
             from .._core import families
 
@@ -90,16 +88,28 @@ class Watcher:
 
     def _miss(self, pattern: re.Pattern[str], reason: str) -> str:
         more = " more" if any(self._resume.values()) else ""
-        tails = [
-            f"The {name} of rank {rank.history.rank} ends:\n{tail}"
-            for rank in self._ranks[:4]
-            for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr))
-            if (tail := stream.tail(5))
-        ]
+        tails = last_lines(self._ranks[:4], 5)
         return "\n\n".join([f"no{more} output of {self._name} matched {pattern.pattern!r}{reason}", *tails])
 
 
-def _compile(regex: Regex, source: str) -> re.Pattern[str]:
+def pauses() -> Iterator[float]:
+    """A file cannot be waited on, so it is looked at: soon at first, and then less often."""
+    pause = _FIRST_PAUSE
+    while True:
+        yield pause
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def last_lines(ranks: Sequence[Rank], count: int) -> list[str]:
+    return [
+        f"The {name} of rank {rank.history.rank} ends:\n{tail}"
+        for rank in ranks
+        for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr))
+        if (tail := stream.tail(count))
+    ]
+
+
+def compile_pattern(regex: Regex, source: str) -> re.Pattern[str]:
     if not isinstance(getattr(regex, "pattern", regex), str):
         raise TypeError(f"{source}: {regex!r} is no pattern for text. Give a str, or a compiled one.")
     try:

@@ -1,0 +1,95 @@
+"""A worker of an executor: a rank that asks for one job after another."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from .._core import link, travel
+from .._core.messages import Question
+from .._core.modules import Modules
+from .._core.remote_errors import RemoteError
+
+__tracebackhide__ = True
+
+
+class Pickler(Protocol):
+    def dumps(self, value: Any, /) -> bytes: ...
+
+    def loads(self, data: bytes, /) -> Any: ...
+
+
+class Hello(Question):
+    """Answered with a file, whose offset the worker sets to the number of jobs that it has taken."""
+
+
+@dataclass(frozen=True)
+class Idle(Question):
+    """With the end of its last job, if any. Answered with an Order, or with None to make it exit."""
+
+    result: bytes | None = None
+    error: RemoteError | None = None
+    parts: bytes | None = None  # of the exception, for a class whose __init__ pickle cannot call
+    is_spoilt: bool = False  # it has a result that cannot travel
+
+    def exception(self) -> BaseException | None:
+        """The job's own, where it can be rebuilt."""
+        error = self.error.rebuild() if self.error else None
+        if error is None and self.parts is not None:
+            with contextlib.suppress(Exception):
+                kind, args, attributes = pickle.loads(self.parts)
+                error = kind.__new__(kind)
+                error.args = args
+                vars(error).update(attributes)
+        return error
+
+
+@dataclass(frozen=True)
+class Order:
+    data: bytes
+    modules: Modules | None  # None if the worker knows them
+
+
+def serve(
+    rank: int, pickler: Pickler | None, initializer: Callable[..., object] | None, *initargs: Any
+) -> None:
+    """With no ``pickler``, jobs and results travel as those of a launch do."""
+    own_link = link.current
+    assert own_link is not None
+    if initializer is not None:
+        initializer(*initargs)
+    [tally], idle = own_link.ask(Hello())[1], Idle()
+    while True:
+        order, fds = own_link.ask(idle)
+        if order is None:
+            return
+        os.lseek(tally, 1, os.SEEK_CUR)
+        travel.received_fds[:] = fds
+        idle = _run(order, pickler, own_link)
+
+
+def _run(order: Order, pickler: Pickler | None, own_link: link.Link) -> Idle:
+    try:
+        if order.modules is not None:
+            order.modules.install()
+        if pickler is None:
+            fn, args, kwargs = travel.Parcel(None, order.data).unpack()["the job"]
+        else:
+            fn, args, kwargs = pickler.loads(order.data)
+        result = fn(*args, **kwargs)
+    except BaseException as error:
+        if own_link.interrupted:
+            raise
+        parts = None
+        with contextlib.suppress(Exception):
+            parts = travel.pack_result((type(error), error.args, vars(error)))
+        return Idle(error=RemoteError.capture(error), parts=parts)
+    try:
+        return Idle(travel.pack_result(result) if pickler is None else pickler.dumps(result))
+    except Exception as error:
+        message = f"the job's result, a {type(result).__name__}, cannot be sent back: {error}"
+        return Idle(error=RemoteError.capture(pickle.PicklingError(message)), is_spoilt=True)
