@@ -1,0 +1,31 @@
+"""A real HTTP server and three clients in one group."""
+
+import http.client
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+
+from pytest_mpharness import Role
+
+
+def fetch(rank, port):
+    with closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+        connection.request("GET", f"/{rank}")
+        return connection.getresponse().read().decode()
+
+
+def test_the_server_stops_gracefully(mp_context):
+    port = mp_context.free_port()
+    group = mp_context.launch(
+        Role(
+            "server", [sys.executable, "http_server.py", port], cwd=Path(__file__).parent, ready="listening"
+        ),
+        Role("client", fetch, nprocs=3, args=(port,)),
+    )
+    for replica in range(3):
+        group["client", replica].join()
+
+    group["server"].send_signal(signal.SIGTERM)
+    assert group.join()  # so it has exited with 0
+    assert group.results == [["/1", "/2", "/3"], "hello /1", "hello /2", "hello /3"]
