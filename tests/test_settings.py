@@ -65,6 +65,7 @@ def test_every_file_format(pytester, name, content):
         (["--mp-nprocs=two"], "--mp-nprocs=two: .* whole number"),
         (["--mp-timeout=-1"], "--mp-timeout=-1: .* not negative"),
         (["-o", "mp_preload=maybe"], "mp_preload = 'maybe': give true or false"),
+        (["-o", "mp_log_dir=logs  # kept"], "put the comment on a line of its own"),
         (["-o", "mp_timeout=5s", "--mp-timeout=5"], "mp_timeout = '5s': give a number of seconds"),
     ],
 )

@@ -71,7 +71,9 @@ def read_settings(config: pytest.Config) -> Settings:
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
                 values[name] = _parse(name, raw, f"{_flag(name)}={raw}")
         if "log_dir" in values:  # tests change the working directory
-            is_flag = config.getoption("mp_log_dir") is not None or config.inipath is None
+            is_flag = config.getoption("mp_log_dir") is not None
+            if not is_flag:
+                _refuse_a_comment(values["log_dir"] or "", ini_name)
             base = config.inipath.parent if config.inipath and not is_flag else config.invocation_params.dir
             values["log_dir"] = values["log_dir"] and str(base / os.path.expanduser(values["log_dir"]))
         fixtures = {side: values.pop(f"{side}_fixtures", ()) for side in SIDES}
@@ -114,6 +116,12 @@ def _parse(name: str, raw: object, origin: str) -> object:
     if name == "timeout" and value == 0 and value is not False:
         return None
     return check_option(name, value, origin)
+
+
+def _refuse_a_comment(log_dir: str, ini_name: str) -> None:
+    """pytest leaves it in the value. Other keys fail to parse then, but any text is a path."""
+    if not ini_name.endswith(".toml") and re.search(r"\s[#;]", log_dir):
+        raise ValueError(f"{ini_name}: mp_log_dir = {log_dir!r}: put the comment on a line of its own.")
 
 
 def _parse_backend(raw: object, origin: str) -> str:
