@@ -31,9 +31,11 @@ def test_a_module_is_imported_once_for_rank_tests_and_once_for_functions(project
     [
         "threading.Thread(target=block, daemon=True).start()",
         "sys.modules['torch.cuda'] = type('cuda', (), {'is_initialized': lambda: True})",
+        "import ctypes; real, started = ctypes.CDLL, type('cuda', (), {'cuDeviceGetCount': lambda count: 0})"
+        "; ctypes.CDLL = lambda name, *a, **k: started if name == 'libcuda.so.1' else real(name, *a, **k)",
         "'MP_RANK' in os.environ or in_controller() or os.abort()",
     ],
-    ids=["thread", "cuda", "crash"],
+    ids=["thread", "cuda", "cuda-driver", "crash"],
 )
 def test_an_import_that_spoils_the_template_happens_in_each_rank(project, hazard):
     project.run(SUITE % f"IN_EACH_RANK = True; {hazard}").assert_outcomes(passed=4)

@@ -81,6 +81,17 @@ def _pidfd_open(pid: int) -> int:
     return fd
 
 
+def has_started_cuda() -> bool:
+    """Whether the driver is initialised, by any library. A fork of this process cannot use a GPU then."""
+    try:
+        import ctypes
+
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except (ImportError, OSError):
+        return False
+    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))  # an error until then
+
+
 def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
     """Have the kernel kill the process group of ``pid`` when the launcher lets go of the pipe.
 

@@ -53,8 +53,10 @@ def _import(request: Import) -> bool:
     except BaseException:
         return False  # the ranks will meet the error themselves, and report it
     gc.freeze()  # so that collections in ranks do not copy these pages
+    # PyTorch's own flag misses torch.cuda.is_available(), but covers GPUs of other makers.
     cuda = sys.modules.get("torch.cuda")
-    return threading.active_count() == 1 and not (cuda and cuda.is_initialized())
+    has_a_gpu = (cuda and cuda.is_initialized()) or system.has_started_cuda()
+    return threading.active_count() == 1 and not has_a_gpu
 
 
 def _fork(
