@@ -82,8 +82,7 @@ def start(
         place = own.cwd if os.sep in program else f"PATH and {own.cwd}"
         looked = f" (looked in {place})" if error.errno == errno.ENOENT and not os.path.isabs(program) else ""
         raise OSError(f"{command.argv[0]!r}: {_HINTS[error.errno]}{looked}") from None
-    popen.returncode = 0  # Child does the waiting
-    return Child(popen.pid)
+    return Child.of(popen)
 
 
 def _find(program: str, own: Surroundings) -> str:

@@ -54,6 +54,11 @@ class Child:
         sentinel = system.exit_sentinel(pid)
         self.sentinel = sentinel and descriptors.adopt(sentinel)
 
+    @classmethod
+    def of(cls, popen: subprocess.Popen[bytes]) -> Child:
+        popen.returncode = 0  # this does the waiting: Popen would take a lost status for success
+        return cls(popen.pid)
+
     def poll(self) -> int | None:
         try:
             pid, status = os.waitpid(self.pid, os.WNOHANG)
@@ -106,5 +111,4 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
             cwd=cwd,
             **own_group,
         )
-    popen.returncode = 0  # Child does the waiting: Popen would take a lost status for success
-    return Child(popen.pid)
+    return Child.of(popen)

@@ -107,13 +107,12 @@ def _await_readiness(group: Group, role: Role) -> None:
 
 
 def _check(group: Group, role: Role, rank: Rank) -> Callable[[], object]:
-    ready = role.ready
-    if ready is None:
-        return lambda: not rank.history.is_command or rank.history.stage != "load"
-
     def has_loaded() -> bool:
         return rank.history.stage != "load"
 
+    ready = role.ready
+    if ready is None:
+        return lambda: not rank.history.is_command or has_loaded()
     if callable(ready):
         process = RankProcess(group, rank)
         return lambda: has_loaded() and call_with_or_without(ready, process)

@@ -84,9 +84,8 @@ class Launcher:
                 return handle
             handle.join()
         except BaseException:
-            if (
-                scope is None or options.retries or not group.supervisor.all_ended()
-            ):  # else the scope closes it
+            is_left_to_the_scope = scope is not None and not options.retries and group.supervisor.all_ended()
+            if not is_left_to_the_scope:
                 group.observed = True
                 group.close("cancel")
                 group.tell_of_leaks(may_raise=False)
