@@ -5,6 +5,7 @@ PYTEST_DONT_REWRITE: a rank imports this package before pytest does, and pytest 
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -30,6 +31,10 @@ if TYPE_CHECKING:
     from ._toolkit.torch_groups import torch_process_group
     from ._toolkit.tying import die_with_parent
     from ._toolkit.world import current_world
+
+# pytest would rewrite the asserts of our modules: a second's work in each run, where it cannot cache them.
+for _finder in sys.meta_path:
+    getattr(_finder, "_must_rewrite", set()).discard(__name__)
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",

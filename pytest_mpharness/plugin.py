@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from . import hookspecs
-from ._pytest_side import cases, hosting, internals, lifecycle, markers, settings
-from ._pytest_side.keys import RANK, SETTINGS
+from ._pytest_side import flags, hosting, internals, lifecycle
+from ._pytest_side.keys import DURATIONS, RANK
 from ._pytest_side.refusals import refuse
 
 if TYPE_CHECKING:
@@ -18,39 +18,46 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
+_MARKER_HELP = (
+    "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
+    "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
+    "grace_period, stop_signal, kill_after, expect, leaks, env, cwd, parallel_start, preload, "
+    "retries, log_dir, cpus, torchrun_env, reuse, and the lists of fixture names shared and per_rank."
+)
+
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
     pluginmanager.add_hookspecs(hookspecs)
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
-    settings.add_options(parser)
+    flags.declare(parser)
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.addinivalue_line("markers", markers.HELP)
-    config.stash[SETTINGS] = settings.read_settings(config)
+    config.addinivalue_line("markers", _MARKER_HELP)
+    flags.check(config)
     config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
     if config.getoption("usepdb", False):
         config.pluginmanager.register(hosting.PostMortemFilter(config), "mpharness-post-mortem")
+    if (count := config.getoption("mp_durations")) is not None:
+        from ._pytest_side.durations import Durations
+
+        if count < 0:
+            raise pytest.UsageError(
+                f"--mp-durations={count}: give the number of groups to list, or 0 for all."
+            )
+        config.pluginmanager.register(Durations(count), DURATIONS)
 
 
 def pytest_report_header(config: pytest.Config) -> str:
-    return config.stash[SETTINGS].header()
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_generate_tests(metafunc: pytest.Metafunc) -> Generator[None]:
-    result = yield  # the others first: their parameters may carry markers
-    cases.parametrize(metafunc, metafunc.config.stash[SETTINGS])
-    return result
+    return flags.header(config)
 
 
 @pytest.fixture(scope="session")
 def mp_rank(pytestconfig: pytest.Config) -> int:
     """The number of this rank, from 0, in a test marked with @pytest.mark.mp."""
-    if RANK not in pytestconfig.stash:
-        refuse(markers.needs_a_rank("mp_rank"))
+    _insist_on_a_rank(pytestconfig, "mp_rank")
     return pytestconfig.stash[RANK]
 
 
@@ -59,19 +66,19 @@ def mp_world(pytestconfig: pytest.Config) -> World:
     """The ranks of a test marked with @pytest.mark.mp: barrier(), broadcast(), all_reduce() and their kin."""
     from ._toolkit.world import current_world
 
-    if RANK not in pytestconfig.stash:
-        refuse(markers.needs_a_rank("mp_world"))
+    _insist_on_a_rank(pytestconfig, "mp_world")
     return current_world()
 
 
 @pytest.fixture(scope="session")
 def mp_torch(mp_world: World) -> Iterator[Any]:
     """An initialised default torch.distributed process group in each rank. The value is its torch.device."""
-    from ._toolkit.torch_groups import TooFewGpus, torch_process_group
+    from ._toolkit.torch_groups import TooFewGpus, leave_to_the_exit, torch_process_group
 
     try:
         with torch_process_group() as device:
             yield device
+            leave_to_the_exit()
     except TooFewGpus as error:
         raise internals.skipped_here(str(error)) from None
 
@@ -79,7 +86,9 @@ def mp_torch(mp_world: World) -> Iterator[Any]:
 @pytest.fixture
 def mp_start_method(request: pytest.FixtureRequest) -> str:
     """The test's start method. A test that uses it runs once for each selected method."""
-    return lifecycle.run_of(request.node).options.start_method
+    from ._pytest_side.planning import run_of
+
+    return run_of(request.node).options.start_method
 
 
 @pytest.fixture
@@ -88,4 +97,15 @@ def mp_context(request: pytest.FixtureRequest) -> Iterator[Context]:
 
     Whatever it has started is gone after the test.
     """
-    yield from lifecycle.run_of(request.node).context()
+    from ._pytest_side.planning import run_of
+
+    yield from run_of(request.node).context()
+
+
+def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:
+    if RANK not in config.stash:
+        from ._pytest_side.amending import amend_reports
+        from ._pytest_side.markers import needs_a_rank
+
+        amend_reports(config)
+        refuse(needs_a_rank(fixture))

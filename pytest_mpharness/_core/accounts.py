@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
 
 from .errors import (
     ExpectationFailed,
@@ -14,6 +13,7 @@ from .errors import (
     ProcessTimeoutException,
 )
 from .outcomes import History
+from .records import record
 from .verdicts import Failure
 from .wording import first_line, name_ranks, name_with_role
 
@@ -26,7 +26,7 @@ class Details(Exception):
     __module__ = "pytest_mpharness"
 
 
-@dataclass(frozen=True)
+@record
 class Fold:
     """Ranks that failed alike, and the first of their failures."""
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import signal
 import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -30,10 +29,10 @@ _watched: list[Timed] = []
 
 def listen() -> bool:
     """Whether this process can take ``system.ALARM``. Only its main thread can make it so."""
-    if signal.getsignal(system.ALARM) is signal.SIG_DFL:
+    if system.handler_of(system.ALARM) == system.DEFAULT:
         if threading.current_thread() is not threading.main_thread():
             return False
-        signal.signal(system.ALARM, _on_alarm)  # for good, since a signal may always be on its way
+        system.set_handler(system.ALARM, _on_alarm)  # for good, since a signal may always be on its way
     return True
 
 

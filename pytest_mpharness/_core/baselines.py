@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from io import FileIO
 
-from . import descriptors
-from .interpreter import change_environ, changes_in
+from . import descriptors, environment
+from .environment import changes_in
 from .messages import Begin
 
 
@@ -35,9 +35,8 @@ class Baseline:
 
     def restore(self, begin: Begin) -> None:
         self._begin = begin
-        wanted = {**begin.environ, **self._imported.environ, **self._late_environ()}
-        self._before_load = {name: value for name, value in wanted.items() if value is not None}
-        change_environ(changes_in(self._before_load, dict(os.environ)))
+        self._before_load = environment.updated(begin.environ, self._imported.environ | self._late_environ())
+        environment.become(self._before_load)
         os.chdir(next((c.cwd for c in reversed(self._kept) if c.cwd and os.path.isdir(c.cwd)), begin.cwd))
         added = [entry for changes in (*reversed(self._kept), self._imported) for entry in changes.sys_path]
         sys.path[:] = self._path_before_load = [*added, *begin.sys_path]
@@ -48,21 +47,21 @@ class Baseline:
     def loaded(self) -> None:
         """What the launcher has set since its own imports outranks the rank's."""
         if self._begin.lasts:
-            self._imported.environ |= changes_in(dict(os.environ), self._before_load)
+            self._imported.environ |= changes_in(environment.current(), self._before_load)
             self._imported.sys_path += [entry for entry in sys.path if entry not in self._path_before_load]
             self._streams = sys.stdout, sys.stderr
-        change_environ(self._late_environ())
+        environment.change(self._late_environ())
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[Callable[[], object]]:
         """What the block changes stays for later turns, until the function that it gets is called."""
         changes = _Changes()
         self._kept.append(changes)
-        environ, cwd, path = dict(os.environ), _cwd(), list(sys.path)
+        environ, cwd, path = environment.current(), _cwd(), list(sys.path)
         try:
             yield lambda: self._kept.remove(changes)
         finally:
-            changes.environ = changes_in(dict(os.environ), environ)
+            changes.environ = changes_in(environment.current(), environ)
             changes.cwd = None if _cwd() == cwd else _cwd()
             changes.sys_path = [entry for entry in sys.path if entry not in path]
 

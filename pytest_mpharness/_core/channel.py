@@ -24,6 +24,8 @@ _MAGIC = b"MPH1"
 _HEADER = struct.Struct("!4s?II")  # magic, whether the body is in a file, descriptors, length
 INLINE_LIMIT = 32 * 1024
 _FDS_AT_ONCE = 200  # Linux takes 253 in one call
+_FD_ROOM = socket.CMSG_SPACE(4 * _FDS_AT_ONCE)
+_DONT_WAIT, _FDS_CUT = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)  # enums are slow to combine
 
 
 class BrokenChannel(Exception):
@@ -70,6 +72,7 @@ class Channel:
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * INLINE_LIMIT)
         self._socket = sock
         self._decoder = Decoder()
+        self._unsent = b""
         self._fds: deque[int] = deque()
 
     def fileno(self) -> int:
@@ -80,19 +83,22 @@ class Channel:
         while self._fds:
             os.close(self._fds.pop())
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+    def send(self, message: object, fds: Sequence[int] = (), more: bool = False) -> None:
+        """With ``more`` it may wait for the next message, so that the reader wakes once for both."""
         body = dumps(message, HIGHEST_PROTOCOL)
-        if len(body) <= INLINE_LIMIT:
+        if len(body) > INLINE_LIMIT:
+            with system.file_holding(body) as file:
+                self._send_frame(Frame(True, len(fds) + 1, b""), [*fds, file.fileno()])
+        elif more and not fds:
+            self._unsent += Frame(False, 0, body).encode()
+        else:
             self._send_frame(Frame(False, len(fds), body), fds)
-            return
-        with system.file_holding(body) as file:
-            self._send_frame(Frame(True, len(fds) + 1, b""), [*fds, file.fileno()])
 
     def _send_frame(self, frame: Frame, fds: Sequence[int]) -> None:
         while len(fds) > _FDS_AT_ONCE:
             self._send_frame(Frame(False, 0, b""), fds[:_FDS_AT_ONCE])
             fds = fds[_FDS_AT_ONCE:]
-        data = frame.encode()
+        data, self._unsent = self._unsent + frame.encode(), b""
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
         sent = self._socket.sendmsg([data], rights, system.NO_SIGPIPE)
         if sent < len(data):
@@ -119,9 +125,8 @@ class Channel:
         return bool(poller.poll(0))
 
     def _read(self, wait: bool) -> bool:
-        room = socket.CMSG_SPACE(4 * _FDS_AT_ONCE)
         try:
-            data, rights, flags, _ = self._socket.recvmsg(1 << 16, room, 0 if wait else socket.MSG_DONTWAIT)
+            data, rights, flags, _ = self._socket.recvmsg(1 << 16, _FD_ROOM, 0 if wait else _DONT_WAIT)
         except BlockingIOError:
             return False
         except ConnectionResetError:
@@ -130,7 +135,7 @@ class Channel:
             for fd in array.array("i", packed):
                 os.set_inheritable(fd, False)
                 self._fds.append(fd)
-        if flags & socket.MSG_CTRUNC:
+        if flags & _FDS_CUT:
             raise BrokenChannel("too many files are open to receive a message; raise `ulimit -n`")
         if not data:
             raise EOFError

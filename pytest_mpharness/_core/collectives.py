@@ -9,7 +9,6 @@ import functools
 import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from io import FileIO
 
 from . import descriptors, system
@@ -17,6 +16,7 @@ from .errors import CollectiveError, PeerLost, PeerRefused
 from .messages import Question, Stage
 from .ports import Ports
 from .ranks import Rank
+from .records import record
 from .supervisor import Listener, Supervisor
 from .verdicts import describe
 from .wording import first_line, name_ranks
@@ -24,7 +24,7 @@ from .wording import first_line, name_ranks
 _LATECOMERS = 0.25  # how long a mismatch waits for them, so that it can tell of every rank
 
 
-@dataclass(frozen=True)
+@record
 class Call(Question):
     """Answered with an exception, or with each rank's payload: bytes, the index of a descriptor, or None."""
 
@@ -37,7 +37,7 @@ class Call(Question):
     payload: bytes | None  # None if there is none, or if it comes as a file
 
 
-@dataclass(frozen=True)
+@record
 class Refusal:
     """A rank's call had a bad argument, and has raised there."""
 

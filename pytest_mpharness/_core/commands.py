@@ -11,12 +11,12 @@ import signal
 import subprocess
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
 
 from . import descriptors, marks, pinning, system, warden
 from .ends import Ends
 from .outcomes import History
 from .processes import Child
+from .records import record
 from .surroundings import Surroundings
 
 # The arguments follow as "$@", so the shell never reads them, and in a function the prelude cannot change
@@ -42,7 +42,7 @@ _HINTS = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Command:
     argv: tuple[str, ...]
     prelude: str | None = None

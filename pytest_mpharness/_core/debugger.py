@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from . import host, link
 from .interpreter import flush_streams
 from .messages import Question
+from .records import record
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
+@record
 class WantTerminal(Question):
     """Answered with the three standard descriptors, or with the reason why not."""
 

@@ -46,6 +46,7 @@ class Group:
         self.launching = True
         self.observed = False  # the user has learnt how it ended, or has cancelled it
         self.logs_stops = True
+        self.is_reused = False  # its ranks have had an earlier turn
         self.has_failed_to_start = False
         self.is_ending = False  # it has begun to close, or to time out as a whole
         self.is_excused: Callable[[Rank], bool] = lambda rank: False  # its failure is not the group's

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from pdb import Pdb
 
+    from .modules import Rewriter
+
 
 class Host:
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
@@ -46,3 +48,4 @@ class Host:
 
 
 current = Host()
+rewriter: Rewriter | None = None  # a rank takes over its launcher's

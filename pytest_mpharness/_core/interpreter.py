@@ -9,7 +9,6 @@ import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import gc
-import importlib
 import io
 import itertools
 import multiprocessing.process
@@ -20,9 +19,10 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
+from . import environment, system
 from .ends import Ends
 from .messages import Begin
 
@@ -31,7 +31,6 @@ _util: Any = multiprocessing.util
 
 # Streams that were replaced. Collecting one would close or flush a descriptor that is no longer its own.
 _replaced: list[object] = []
-_set_handler, _set_mask = _signal.signal, _signal.pthread_sigmask
 
 
 def forget_parent() -> None:
@@ -52,9 +51,15 @@ def forget_parent() -> None:
     signal.set_wakeup_fd(-1)
 
 
+def start_collecting() -> None:
+    """After a spawn, and before any code of the user's. The exit is quicker without what is frozen."""
+    gc.freeze()
+    gc.enable()
+
+
 def reset_signals(*signals: int) -> None:
     for number in set(signals) - {signal.SIGKILL, signal.SIGSTOP}:
-        signal.signal(number, signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL)
+        system.set_handler(number, signal.default_int_handler if number == signal.SIGINT else system.DEFAULT)
 
 
 def reserve_signal(reserved: int | None) -> None:
@@ -62,52 +67,43 @@ def reserve_signal(reserved: int | None) -> None:
 
     def set_handler(number: int, handler: object) -> object:
         __tracebackhide__ = True
-        return _signal.getsignal(number) if number == reserved else _set_handler(number, handler)
+        return system.handler_of(number) if number == reserved else system.set_handler(number, handler)
 
     def set_mask(how: int, numbers: Iterable[int]) -> object:
         __tracebackhide__ = True
-        return _set_mask(how, {*numbers} - {reserved})
+        return system.set_mask(how, {*numbers} - {reserved})
 
-    _signal.signal = _set_handler if reserved is None else set_handler
-    _signal.pthread_sigmask = _set_mask if reserved is None else set_mask
+    _signal.signal = system.set_handler if reserved is None else set_handler
+    _signal.pthread_sigmask = system.set_mask if reserved is None else set_mask
 
 
-def redirect_streams(ends: Ends) -> None:
+def redirect_output(ends: Ends) -> None:
+    for fd, end in ((1, ends.stdout), (2, ends.stderr)):
+        os.dup2(end.fileno(), fd)
+        end.close()
+
+
+def renew_streams() -> None:
     """Unbuffered, so that a crash loses nothing. No stdin: reading the terminal would suspend the rank."""
     with open(os.devnull, "rb", buffering=0) as nothing:
         os.dup2(nothing.fileno(), 0)
     _replaced.extend((sys.stdin, sys.stdout, sys.stderr))
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
-    for name, fd, end in (("stdout", 1, ends.stdout), ("stderr", 2, ends.stderr)):
-        os.dup2(end.fileno(), fd)
-        end.close()
+    for name, fd in (("stdout", 1), ("stderr", 2)):
         raw = io.FileIO(fd, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
 
 
 def take_surroundings(begin: Begin) -> None:
-    change_environ({**dict.fromkeys(os.environ), **begin.environ})
+    environment.become(begin.environ)
     os.chdir(begin.cwd)
     sys.path[:] = begin.sys_path
     sys.argv[:] = begin.argv
 
 
-def change_environ(changes: Mapping[str, str | None]) -> None:
-    for name, value in changes.items():
-        if value is None:
-            os.environ.pop(name, None)
-        elif os.environ.get(name) != value:
-            os.environ[name] = value
-
-
-def changes_in(now: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str | None]:
-    return {name: now.get(name) for name, _ in now.items() ^ before.items()}
-
-
 def forget_cached_surroundings() -> None:
-    """What a template learnt from its own environment and folders may be out of date."""
+    """What a template or an earlier turn has learnt from its environment may be out of date."""
     time.tzset()
-    importlib.invalidate_caches()
     if tempfile := sys.modules.get("tempfile"):
         tempfile.tempdir = None  # type: ignore[attr-defined]
 

@@ -6,7 +6,6 @@ A signal mask would not do: another thread can take the signal, and Python still
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]  # without the enums, which cost more than the calls
 import contextlib
 import os
 import signal
@@ -37,9 +36,9 @@ def held() -> Iterator[None]:
         return
     try:
         for number in _SIGNALS:
-            if callable(handler := _signal.getsignal(number)):
+            if callable(handler := system.handler_of(number)):
                 _handlers[number] = handler
-                _signal.signal(number, _postpone)
+                system.set_handler(number, _postpone)
         yield
     finally:
         handlers = _restore()
@@ -89,7 +88,7 @@ def _restore() -> dict[int, Callable[[int, FrameType | None], object]]:
     with contextlib.ExitStack() as stack:  # a handler that is back may raise at once
         stack.callback(_handlers.clear)
         for number, handler in handlers.items():
-            stack.callback(_signal.signal, number, handler)
+            stack.callback(system.set_handler, number, handler)
     return handlers
 
 

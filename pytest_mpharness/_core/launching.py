@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import pickle
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import field
+from functools import cached_property, partial
 
 from . import commands, host, interruptions, open_groups, pinning, processes, system, templates, warden
 from .collectives import Hub
@@ -21,6 +22,7 @@ from .output import Echo
 from .ports import Ports
 from .rank_main import run_forked
 from .ranks import Rank
+from .records import record
 from .supervisor import Listener
 from .surroundings import Surroundings
 from .terminal import Lender
@@ -29,6 +31,8 @@ from .verdicts import Rule
 from .wording import name_with_role
 
 __tracebackhide__ = True
+
+_BATCH = 4  # ranks that are forked in one go. Each holds twice its descriptors meanwhile
 
 _ADVICE: dict[int | None, str] = {
     errno.EMFILE: ". A rank takes seven descriptors: raise `ulimit -n`, or launch fewer ranks",
@@ -40,7 +44,7 @@ _ADVICE: dict[int | None, str] = {
 }
 
 
-@dataclass(frozen=True)
+@record
 class Work:
     """What ranks run."""
 
@@ -56,8 +60,12 @@ class Work:
     lasts: bool = False  # it is a crew's turn, and not the last
     has_world: bool = True
 
+    @cached_property
+    def pickled_job(self) -> bytes:
+        return pickle.dumps(self.job, pickle.HIGHEST_PROTOCOL)
 
-@dataclass(frozen=True)
+
+@record
 class Seat:
     """What is settled about a rank before it starts."""
 
@@ -149,36 +157,47 @@ class Launch:
 
     def start(self, work: Work, surroundings: Surroundings, count: int) -> bool:
         """The next ``count`` ranks. False if the timeout has passed, and all others are on record as late."""
-        supervisor, method = self._supervisor, self.group.options.start_method
+        method, end = self.group.options.start_method, len(self.group.ranks) + count
+        size = _BATCH if self._is_parallel and method != "spawn" else 1
         self._take_on(work)
         try:
             with self._explaining(), contextlib.ExitStack() as stack:
-                starter: processes.Starter
-                if method == "fork":
-                    starter = partial(processes.fork, main=partial(run_forked, job=work.job))
-                elif method == "forkserver":
-                    starter = partial(
-                        self._template(work, surroundings, stack).fork, deadline=supervisor.deadline
-                    )
-                for _ in range(count):
+                template = self._template(work, surroundings, stack) if method == "forkserver" else None
+                for first in range(end - count, end, size):
                     if not self._wait_for_a_turn():
                         return False
-                    own = self._own(surroundings)
-                    if method == "spawn":
-                        starter = partial(processes.spawn, environ=own.environ, cwd=own.cwd)
-                    begin = self._begin(work, own, is_new=True)
-                    supervisor.start(starter, own.mark, partial(self._seat, logs=not work.lasts)).send(*begin)
+                    self._start_batch(range(first, min(first + size, end)), work, surroundings, template)
         except templates.TemplateTimeout as timeout:
             self._time_out_the_rest(timeout.stacks)
             return False
         return True
+
+    def _start_batch(
+        self, indices: range, work: Work, surroundings: Surroundings, template: templates.Template | None
+    ) -> None:
+        owns = {index: self._own(index, surroundings) for index in indices}
+        begins = [self._begin(index, work, own, is_new=True) for index, own in owns.items()]
+        starter: processes.Starter
+        if template is not None:
+            starter = partial(template.fork, deadline=self._supervisor.deadline)
+        elif self.group.options.start_method == "fork":
+            starter = partial(map, partial(processes.fork, main=partial(run_forked, job=work.job)))
+        else:
+            [own] = owns.values()
+            starter = partial(map, partial(processes.spawn, environ=own.environ, cwd=own.cwd))
+        try:
+            marks = [own.mark for own in owns.values()]
+            self._supervisor.start(starter, marks, partial(self._seat, logs=not work.lasts))
+        finally:  # those that have started can be stopped only once they listen
+            for rank, begin in zip(self.group.ranks[indices.start :], begins, strict=False):
+                rank.send(*begin)
 
     def start_command(self, command: commands.Command, surroundings: Surroundings) -> bool:
         """As ``start``, for the next rank."""
         with self._explaining():
             if not self._wait_for_a_turn():
                 return False
-            index, own = len(self.group.ranks), self._own(surroundings)
+            own = self._own(index := len(self.group.ranks), surroundings)
             files = commands.Files(f"{self.group.id}-{index}")
             self.group.when_closed.append(files.remove)
 
@@ -189,16 +208,19 @@ class Launch:
                     rank.history.enter("body", system.now())
 
             starter = partial(commands.start, command, own, files.variables, self._seats[index].cpus)
-            self._supervisor.start(starter, own.mark, prepare)
+            self._supervisor.start(partial(map, starter), [own.mark], prepare)
         return True
 
     def resume(self, work: Work, surroundings: Surroundings) -> None:
         supervisor = self._supervisor
         self._take_on(work)
+        self.group.is_reused = True
         for index in range(len(self._seats)):
             if resting := supervisor.resting.get(index):
                 with self._explaining():
-                    begin = self._begin(work, self._own(surroundings, resting.mark), is_new=False)
+                    begin = self._begin(
+                        index, work, self._own(index, surroundings, resting.mark), is_new=False
+                    )
                     supervisor.resume(index).send(*begin)
             else:  # it has ended in an earlier turn, which has told of that
                 supervisor.add_unstarted().history.note_stop("cancel", system.now())
@@ -226,16 +248,15 @@ class Launch:
         self._time_out_the_rest()
         return False
 
-    def _own(self, surroundings: Surroundings, mark: int = 0) -> Surroundings:
-        """Of the next rank."""
-        own = surroundings.for_rank(len(self.group.ranks), self.group.options.nprocs, self.master_port())
+    def _own(self, index: int, surroundings: Surroundings, mark: int = 0) -> Surroundings:
+        own = surroundings.for_rank(index, self.group.options.nprocs, self.master_port())
         return own.marked(mark)
 
-    def _begin(self, work: Work, own: Surroundings, *, is_new: bool) -> tuple[Begin, list[int]]:
-        options, index = self.group.options, len(self.group.ranks)
+    def _begin(self, index: int, work: Work, own: Surroundings, *, is_new: bool) -> tuple[Begin, list[int]]:
+        options = self.group.options
         return own.begin(
             f"Rank-{index}",
-            None if options.start_method == "fork" and is_new else work.job,
+            None if options.start_method == "fork" and is_new else work.pickled_job,
             work.parcel.fds,
             rank=index,
             size=options.nprocs if work.has_world else 0,

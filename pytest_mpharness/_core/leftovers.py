@@ -21,8 +21,9 @@ def suspects(ranks: Sequence[Rank]) -> list[Rank]:
     """Of ranks that have ended: those that may have left a process. It is quick, and needs no psutil."""
     if not (holding := [rank for rank in ranks if rank.holds_files]):
         return []
+    oldest = min(holding, key=lambda rank: rank.born_at)
     try:
-        worn = marks.in_use({rank.mark for rank in holding})
+        worn = marks.in_use_since({rank.mark for rank in holding}, oldest.history.pid or 0, oldest.born_at)
     except OSError:  # out of descriptors
         return holding
     return [rank for rank in holding if rank.mark in worn or _has_group(rank)]

@@ -36,7 +36,8 @@ class Interrupted(SystemExit):
 
 
 class Link:
-    def __init__(self, ends: Ends) -> None:
+    def __init__(self, ends: Ends, *, is_forked: bool) -> None:
+        self.is_forked = is_forked  # and so will exit without finalising the interpreter
         self.begin: Begin  # from ``listen`` on
         self.baseline: Baseline
         self.stage: Stage = "load"
@@ -47,7 +48,7 @@ class Link:
         self._stacks = ends.stacks
         self._send_lock = threading.Lock()
         self._ask_lock = threading.Lock()
-        self._outbox: deque[tuple[object, Sequence[int]]] = deque()
+        self._outbox: deque[tuple[object, Sequence[int], bool]] = deque()
         self._senders: set[int] = set()  # threads
         self._stop_seen = False
         self._stop_due = False
@@ -66,8 +67,8 @@ class Link:
         global current
         current = self
         self.begin, self.baseline = begin, Baseline(begin)
-        signal.signal(system.STOP_REQUEST, self._on_stop_request)
-        signal.signal(system.STACK_REQUEST, signal.SIG_IGN)  # what faulthandler goes back to
+        system.set_handler(system.STOP_REQUEST, self._on_stop_request)
+        system.set_handler(system.STACK_REQUEST, system.IGNORE)  # what faulthandler goes back to
         faulthandler.register(system.STACK_REQUEST, self._stacks)
         if system.HAS_OWN_SIGNALS:
             interpreter.reserve_signal(system.STACK_REQUEST)
@@ -94,7 +95,7 @@ class Link:
 
     def leave(self) -> None:
         # Python drops its handlers as it finalises, and the request's default is to kill.
-        signal.signal(system.STOP_REQUEST, signal.SIG_IGN)
+        system.set_handler(system.STOP_REQUEST, system.IGNORE)
         if self.stage not in ("load", "exit"):
             self.enter("exit")
 
@@ -110,10 +111,11 @@ class Link:
         self.stage, self.report, self.interrupted, self._stop_seen = "load", None, False, False
         return fds
 
-    def send(self, message: object, fds: Sequence[int] = ()) -> None:
+    def send(self, message: object, fds: Sequence[int] = (), *, more: bool = False) -> None:
+        """With ``more`` another message follows at once, and this one waits for it."""
         if self._stacks.closed:
             return  # a child of the user's os.fork() has returned into the harness
-        self._outbox.append((message, fds))
+        self._outbox.append((message, fds, more))
         # A signal handler or a finalizer may send in the middle of a message. The outer call sends for it.
         while self._outbox and (thread := threading.get_ident()) not in self._senders:
             self._senders.add(thread)

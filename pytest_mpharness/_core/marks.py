@@ -15,6 +15,8 @@ import threading
 from collections.abc import Container, Iterator
 from io import FileIO
 
+from . import newcomers
+
 _VARIABLE = "MP_HARNESS_MARK"
 _LIMIT = 10  # RLIMIT_LOCKS, which the module does not name
 _RESCANS = 10
@@ -48,8 +50,10 @@ def variables(mark: int) -> dict[str, str]:
 
 
 def wear(mark: int) -> None:
-    os.environ.update(variables(mark))
-    put_on(0, mark)
+    if by_limit:
+        put_on(0, mark)
+    else:
+        os.environ.update(variables(mark))
 
 
 def put_on(pid: int, mark: int) -> None:
@@ -96,6 +100,22 @@ def _listed_limit(pid: int) -> int | None:
 def in_use(wanted: Container[int]) -> set[int]:
     """Those of the marks that a process wears, be it a zombie."""
     return {mark for _, mark in survey() if mark is not None and mark in wanted}
+
+
+def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[int]:
+    """As ``in_use``, where only ``first_pid``, given out after ``moment``, and later ones can wear them."""
+    found = set()
+    if by_limit:
+        with contextlib.suppress(newcomers.Unknown):
+            for pid in newcomers.since(first_pid, moment):
+                try:
+                    mark = worn_by(pid)
+                except ProcessLookupError:
+                    continue
+                if mark is not None and mark in wanted:
+                    found.add(mark)
+            return found
+    return in_use(wanted)
 
 
 def survey() -> Iterator[tuple[int, int | None]]:

@@ -12,20 +12,21 @@ import signal
 import sys
 import warnings
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
+
+from .records import record
 
 _CORES = {"CTracer": "ctrace", "PyTracer": "pytrace", "SysMonitor": "sysmon"}
 
 
-@dataclass(frozen=True)
+@record
 class Plan:
     settings: dict[str, Any]
     folder: str  # that the paths in the settings are relative to
     unimported: bool  # the launcher has not imported all packages that it measures
 
 
-@dataclass(frozen=True)
+@record
 class Measured:
     by_file: dict[str, set[Any]]  # lines or arcs, in the form that the tracer keeps them in
     tracers: dict[str, str]

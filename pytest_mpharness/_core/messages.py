@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from dataclasses import dataclass, field
+from dataclasses import field
 from io import FileIO
 from typing import Literal
 
 from .measuring import Plan
+from .records import record
 from .remote_errors import RemoteError
 
 # Only ranks with fixtures pass through "setup" and "teardown".
 Stage = Literal["load", "setup", "body", "teardown", "exit"]
 
 
-@dataclass(frozen=True)
+@record
 class Begin:
     """The controller's first message for a job: who the rank is, and the state that it starts from."""
 
@@ -40,13 +41,13 @@ class Begin:
     lasts: bool  # after its report it rests, and another Begin follows
 
 
-@dataclass(frozen=True)
+@record
 class Entered:
     stage: Stage
     at: float
 
 
-@dataclass(frozen=True)
+@record
 class Report:
     """How the rank's target ended, and the exit code that should follow. A rank sends at most one.
 
@@ -68,14 +69,14 @@ class Rested:
     """The end of a lasting rank's turn. It stands in for the exit that its report has announced."""
 
 
-@dataclass(frozen=True)
+@record
 class StopAnswer:
     """The rank has seen the stop request. If its own code handles the stop signal, it wants that."""
 
     wants_signal: bool
 
 
-@dataclass(frozen=True)
+@record
 class Question:
     """A note whose sender waits for the answer."""
 
@@ -83,7 +84,7 @@ class Question:
     files: list[FileIO] = field(default_factory=list, kw_only=True)  # that came with it, for its listener
 
 
-@dataclass(frozen=True)
+@record
 class Answer:
     serial: int
     value: object

@@ -7,10 +7,12 @@ import importlib.util
 import os
 import sys
 from collections.abc import Hashable, Iterable, Mapping
-from dataclasses import dataclass
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NamedTuple, Protocol
+
+from . import host
+from .records import record
 
 
 class Rewriter(Protocol):
@@ -27,15 +29,12 @@ class Rewriter(Protocol):
         """Called in a rank, before it imports ``needed``."""
 
 
-rewriter: Rewriter | None = None
-
-
 class _Location(NamedTuple):
     path: str | None  # None for a package that has no file
     search_path: list[str] | None  # None unless it is a package
 
 
-@dataclass(frozen=True)
+@record
 class Modules:
     """The modules that a pickle needs. In a rank it is also the finder that supplies them."""
 
@@ -48,14 +47,14 @@ class Modules:
         needed = tuple(
             sorted(name for name in set(names) if name in sys.modules and not _is_everywhere(name))
         )
-        rewritten = rewriter.paths() if rewriter else {}
+        rewritten = host.rewriter.paths() if host.rewriter else {}
         locations = {}
         for name in needed:
             while name:
                 if location := _locate(name, rewritten):
                     locations[name] = location
                 name = name.rpartition(".")[0]
-        return cls(needed, locations, rewriter)
+        return cls(needed, locations, host.rewriter)
 
     def versions(self) -> dict[str, Hashable]:
         """Tells apart two modules of one name, such as those that tests write to temporary folders."""
@@ -66,11 +65,10 @@ class Modules:
         return versions
 
     def install(self) -> None:
-        global rewriter
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Modules))]
         if self.rewriter is not None:
-            rewriter = self.rewriter
-            rewriter.arrive(self.needed)
+            host.rewriter = self.rewriter
+            self.rewriter.arrive(self.needed)
 
     def import_all(self) -> None:
         self.install()
@@ -97,7 +95,7 @@ def _is_everywhere(name: str) -> bool:
     if top in ("__main__", "pytest_mpharness", "cloudpickle"):
         return True
     # The importlib mode names modules after folders, and those may be called "code" or "platform".
-    return top in sys.stdlib_module_names and not (rewriter and name in rewriter.paths())
+    return top in sys.stdlib_module_names and not (host.rewriter and name in host.rewriter.paths())
 
 
 def _locate(name: str, rewritten: Mapping[str, str]) -> _Location | None:

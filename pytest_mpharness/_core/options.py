@@ -5,12 +5,11 @@ from __future__ import annotations
 import math
 import os
 import signal
-import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from . import pinning
+from . import defaults, pinning
 from .expectations import Expectation
 from .signals import parse_signal
 from .wording import suggest
@@ -29,11 +28,11 @@ _AGES = 1e12  # seconds: as good as any more, and safe to add to a clock
 
 @dataclass(frozen=True)
 class Options:
-    nprocs: int = 2
-    start_method: str = "forkserver" if sys.platform == "linux" else "spawn"
-    timeout: float | None = 300
+    nprocs: int = defaults.NPROCS
+    start_method: str = defaults.START_METHOD
+    timeout: float | None = defaults.TIMEOUT
     grace_period: float = 0
-    stop_signal: int = signal.SIGTERM
+    stop_signal: int = int(signal.SIGTERM)
     kill_after: float = 2
     expect: Expectation | Mapping[int, Expectation] | None = None
     leaks: str = "warn"

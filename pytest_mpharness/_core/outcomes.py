@@ -120,6 +120,12 @@ class History:
         return self.report.stage if self.report and self._reported_failure() else self.stage
 
     @property
+    def done_at(self) -> float:
+        """When its target ended or its stop began."""
+        report = self.report
+        return min(report.at if report else math.inf, self.stopped_at or math.inf, self.ended_at or math.inf)
+
+    @property
     def written_message(self) -> str | None:
         return None if self.written_error is None else str(self.written_error["message"])
 

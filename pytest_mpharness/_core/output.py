@@ -73,7 +73,7 @@ class Stream:
 
     def echo(self, *, final: bool = False) -> None:
         """Copy out what is new: in whole lines, so that ranks do not cut into each other."""
-        if self._echo != "off":
+        if self._echo != "off" and (final or self.size() > self._echoed):
             self._copy_out(final)
 
     def catch_up(self) -> None:
@@ -125,8 +125,8 @@ class Stream:
         return self._file is not None and system.is_disk_full(self._file)
 
     def size(self) -> int:
-        size = self._ask_file(lambda fd: max(0, min(os.fstat(fd).st_size, self._end) - self._start))
-        return len(self._content) if size is None else size
+        status = self._ask_file(os.fstat)
+        return len(self._content) if status is None else max(0, min(status.st_size, self._end) - self._start)
 
     def read(self, start: int, length: int) -> bytes:
         # pread leaves alone the offset that the rank writes at.

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import subprocess
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import FileIO
 from multiprocessing.spawn import get_executable
 from typing import Any, Protocol
@@ -17,9 +16,10 @@ from . import descriptors, system
 from .ends import Ends
 from .interpreter import flush_streams
 
+# The collector stays off until the job has loaded the harness's part, in which it would find nothing.
 # The working directory leaves the path, since a user's queue.py there would hide the standard one.
 _BOOT = (
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
+    "import gc, sys; gc.disable(); sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
     "from pytest_mpharness._core.rank_main import run_spawned; run_spawned()"
 )
 
@@ -43,7 +43,7 @@ class Process(Protocol):
     def close(self) -> None: ...
 
 
-Starter = Callable[[Ends], Process]
+Starter = Callable[[Sequence[Ends]], Iterable[Process]]  # lazy, so that none is lost if a later one fails
 
 
 class Child:
@@ -78,7 +78,7 @@ class Child:
 def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
     """``main`` starts with all signals blocked, so that none meets a handler of the parent's."""
     flush_streams()
-    with system.signals_blocked(signal.valid_signals()), descriptors.handing_over(*ends):
+    with system.signals_blocked(system.ALL_SIGNALS), descriptors.handing_over(*ends):
         if (pid := os.fork()) == 0:
             try:
                 os.setpgid(0, 0)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import importlib
 import os
 import pickle
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import NoReturn
 
 from . import debugger, descriptors, interpreter, marks, pinning, system, travel
@@ -21,7 +23,7 @@ def run_spawned() -> NoReturn:
     for fd in fds:
         os.set_inheritable(fd, False)
     ends = Ends.from_fds(fds)
-    report = _live(ends, None, from_template=False)
+    report = _live(ends, None, is_forked=False)
     ends.channel.detach()  # it should close when the process does, and not when Python collects it
     if report.exit_code >= 0:
         sys.exit(report.exit_code)  # a whole finalisation, in which native code can still crash
@@ -31,12 +33,15 @@ def run_spawned() -> NoReturn:
 def run_forked(ends: Ends, job: Job | None = None) -> NoReturn:
     """``job`` is given under fork. A template's rank reads it from the channel."""
     interpreter.forget_parent()
-    _leave(_live(ends, job, from_template=job is None))
+    _leave(_live(ends, job, is_forked=True))
 
 
-def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
-    interpreter.redirect_streams(ends)
-    link = descriptors.private(lambda: Link(ends))
+def _live(ends: Ends, job: Job | None, *, is_forked: bool) -> Report:
+    from_template = is_forked and job is None
+    interpreter.redirect_output(ends)
+    if not from_template:  # which has done it
+        interpreter.renew_streams()
+    link = descriptors.private(lambda: Link(ends, is_forked=is_forked))
     lifeline = os.dup(ends.lifeline.fileno())  # open for good: no object closes it at finalisation
     ends.lifeline.close()
 
@@ -54,20 +59,31 @@ def _live(ends: Ends, job: Job | None, *, from_template: bool) -> Report:
     link.when_loaded.append(debugger.install)
 
     def move_in() -> None:
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        system.set_mask(signal.SIG_SETMASK, ())
         pinning.pin(begin.cpus)
         interpreter.take_surroundings(begin)
         interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
 
-    _take_turn(link, job, fds, move_in)
+    _take_turn(link, job, fds, move_in, int if is_forked else interpreter.start_collecting)
     while link.begin.lasts:
-        _take_turn(link, None, link.rest(), lambda: link.baseline.restore(link.begin))
+        _take_turn(link, None, link.rest(), partial(_move_back_in, link))
     link.leave()
     assert link.report is not None
     return link.report
 
 
-def _take_turn(link: Link, job: Job | None, fds: list[int], prepare: Callable[[], object]) -> None:
+def _move_back_in(link: Link) -> None:
+    link.baseline.restore(link.begin)
+    importlib.invalidate_caches()
+
+
+def _take_turn(
+    link: Link,
+    job: Job | None,
+    fds: list[int],
+    prepare: Callable[[], object],
+    when_read: Callable[[], object] = int,
+) -> None:
     begin, measurement = link.begin, None
     try:
         prepare()
@@ -78,6 +94,7 @@ def _take_turn(link: Link, job: Job | None, fds: list[int], prepare: Callable[[]
             travel.received_fds[:] = fds
             with link.interruptible():
                 job = pickle.loads(begin.job)
+        when_read()
         job.run(link)
     except BaseException as error:
         link.failed(error)

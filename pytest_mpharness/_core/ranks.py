@@ -18,7 +18,7 @@ from .ends import Ends
 from .messages import Answer, Entered, Question, Report, Rested, StopAnswer
 from .outcomes import History
 from .output import Echo, Stream
-from .processes import Process, Starter
+from .processes import Process
 from .remote_errors import RemoteError
 from .stacks import format_stacks
 
@@ -30,6 +30,7 @@ class Rank:
         self.stderr = Stream("stderr", index, echo)
         self.notes: list[object] = []  # messages for the supervisor's client that no listener takes
         self.mark = 0  # which its descendants wear too
+        self.born_at = -math.inf  # just before its process, which may have served earlier turns
         self.leaks: list[str] = []  # the descendants that the harness has had to kill
         self.was_signalled = False  # by the user
         self.has_rested = False
@@ -43,6 +44,7 @@ class Rank:
         self.step: Callable[[Rank], None] | None = None
         self.due = math.inf
         self._lifeline: tuple[FileIO, ...] = ()
+        self._theirs: list[descriptors.Closable] = []  # until its process has them
         self._dump = b""
         self._echo = echo
 
@@ -55,29 +57,37 @@ class Rank:
         """From its start for as long as it, or a descendant, may live."""
         return bool(self._lifeline)
 
-    def start(self, starter: Starter, mark: int) -> None:
-        """If it raises, call ``end`` and ``release``."""
-        self.history.started_at, self.mark = system.now(), mark
-        theirs: list[descriptors.Closable] = []
-        try:
-            ours, channel = descriptors.socket_pair()
-            theirs.append(channel)
-            self.channel = Channel(ours)
-            self._lifeline = lifeline, _ = descriptors.pipe()
-            self.stacks, stacks = descriptors.pipe()
-            theirs.append(stacks)
-            for end in (self.stacks, stacks):
-                os.set_blocking(end.fileno(), False)  # a crash must not wait for a reader
-            theirs.append(stdout := self.stdout.open())
-            theirs.append(stderr := self.stderr.open())
-            self.process = process = starter(Ends(channel, lifeline, stacks, stdout, stderr))
-            self.history.pid = process.pid
-            system.arm_lifeline(self._lifeline, process.pid)
-            if self.history.is_command:  # which does not talk
-                descriptors.close(self.channel)
-                self.channel = None
-        finally:
-            descriptors.close(*theirs)
+    def open(self, mark: int) -> Ends:
+        """The first step of its start. If it gets no process, call ``abandon``."""
+        self.history.started_at = self.born_at = system.now()
+        self.mark = mark
+        theirs = self._theirs
+        ours, channel = descriptors.socket_pair()
+        theirs.append(channel)
+        self.channel = Channel(ours)
+        self._lifeline = lifeline, _ = descriptors.pipe()
+        self.stacks, stacks = descriptors.pipe()
+        theirs.append(stacks)
+        for end in (self.stacks, stacks):
+            os.set_blocking(end.fileno(), False)  # a crash must not wait for a reader
+        theirs.append(stdout := self.stdout.open())
+        theirs.append(stderr := self.stderr.open())
+        return Ends(channel, lifeline, stacks, stdout, stderr)
+
+    def tie(self) -> None:
+        """The last step, once it has its ``process``."""
+        assert self.process is not None
+        self.history.pid, self.history.ended_at = self.process.pid, None
+        system.arm_lifeline(self._lifeline, self.process.pid)
+        descriptors.close(*self._theirs)
+        if self.history.is_command:  # which does not talk
+            descriptors.close(self.channel)
+            self.channel = None
+
+    def abandon(self) -> None:
+        descriptors.close(*self._theirs)
+        self.end(None, system.now())
+        self.release()
 
     def watched(self) -> list[Channel | FileIO]:
         """The files through which news of it arrives."""
@@ -150,7 +160,7 @@ class Rank:
         heir = Rank(self.history.rank, self._echo)
         heir.stdout.follow(self.stdout)
         heir.stderr.follow(self.stderr)
-        heir.history.pid, heir.mark = self.history.pid, self.mark
+        heir.history.pid, heir.mark, heir.born_at = self.history.pid, self.mark, self.born_at
         heir.process, heir.channel, heir.stacks = self.process, self.channel, self.stacks
         heir._lifeline, self._lifeline = self._lifeline, ()
         self.process = self.channel = self.stacks = None

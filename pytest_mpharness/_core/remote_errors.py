@@ -6,9 +6,9 @@ import contextlib
 import pickle
 import re
 import traceback
-from dataclasses import dataclass
 
 from .errors import PeerRefused
+from .records import record
 from .stacks import is_plumbing
 
 # What torch.distributed raises once a peer has died, or has destroyed its process group as it unwinds.
@@ -17,7 +17,7 @@ _BROKEN_BY_PEER = re.compile(
 )
 
 
-@dataclass(frozen=True)
+@record
 class RemoteError:
     summary: str  # "ValueError: boom"
     message: str  # what `match` searches: the text and the notes
@@ -36,7 +36,7 @@ class RemoteError:
         pickled = None
         with contextlib.suppress(Exception):
             pickled = pack_result((error, error.args))
-        described = traceback.TracebackException.from_exception(error)
+        described = traceback.TracebackException.from_exception(error, lookup_lines=False)
         described.stack[:] = [frame for frame in described.stack if not is_plumbing(frame.filename)]
         name = type(error).__name__
         return cls(

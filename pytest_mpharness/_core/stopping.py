@@ -10,12 +10,12 @@ from __future__ import annotations
 
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 
 from . import system
 from .outcomes import StopReason
 from .ranks import Rank
+from .records import record
 
 STACK_PATIENCE = 1.0  # for a dump to begin
 _STACK_QUIET = 0.05  # a dump has no end mark, but faulthandler writes it without a pause
@@ -24,7 +24,7 @@ _ANSWER_PATIENCE = 1.0
 _REPEAT = 0.05
 
 
-@dataclass(frozen=True)
+@record
 class StopRoutine:
     stop_signal: int
     kill_after: float

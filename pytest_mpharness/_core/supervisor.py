@@ -12,10 +12,11 @@ import os
 import selectors
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from . import alarms, descriptors, interruptions, leftovers, system
+from .ends import Ends
 from .messages import Question
 from .outcomes import StopReason
 from .output import Echo
@@ -46,27 +47,42 @@ class Supervisor:
         self._running: list[Rank] = []
         # Any thread may wait. One of them blocks in select, and the others on the condition.
         self._condition = threading.Condition()
-        self._selecting = False
+        self._selecting = self._was_woken = False
         self._guests: list[None] = []  # one for each call that waits on it
         self._selector: selectors.BaseSelector | None = None
         self._wake_read: Any = None
         self._wake_write: Any = None
 
-    def start(self, starter: Starter, mark: int, prepare: Callable[[Rank], object] = id) -> Rank:
-        """Add a rank. If this raises, it is on record as one that was never created."""
+    def start(self, starter: Starter, marks: Sequence[int], prepare: Callable[[Rank], object] = id) -> None:
+        """Add a rank for each mark. If this raises, the last ones are on record as never created.
+
+        No work comes between two forks, since after each this process must copy every page that it writes.
+        """
         with interruptions.held(), self._condition:
-            rank = self.add_unstarted()
+            opened: dict[Rank, Ends] = {}
             try:
-                self._open()
-                prepare(rank)
-                rank.start(starter, mark)
+                for mark in marks:
+                    rank = self.add_unstarted()
+                    self._open()
+                    prepare(rank)
+                    opened[rank] = rank.open(mark)
             except BaseException:
-                rank.end(None, system.now())
-                rank.release()
+                rank.abandon()
                 raise
-            rank.history.ended_at = None
-            self._watch(rank)
-        return rank
+            finally:
+                self._give_processes(opened, starter)
+
+    def _give_processes(self, opened: Mapping[Rank, Ends], starter: Starter) -> None:
+        try:
+            for rank, process in zip(opened, starter(list(opened.values())), strict=False):
+                rank.process = process
+        finally:
+            for rank in opened:
+                if rank.process is None:
+                    rank.abandon()
+                else:
+                    rank.tie()
+                    self._watch(rank)
 
     def resume(self, index: int) -> Rank:
         """Add a rank that rests. It waits for a ``Begin``."""
@@ -95,8 +111,9 @@ class Supervisor:
         try:
             with self._condition:
                 while True:
-                    with interruptions.held():
-                        self._step()
+                    if self._selector is not None:
+                        with interruptions.held():
+                            self._step()
                     while self._mail:
                         rank, note = self._mail.popleft()
                         self.listeners[type(note)](rank, note)
@@ -179,11 +196,11 @@ class Supervisor:
                 else:
                     self._read(key.data, key.fileobj)
             dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
-            buried = list(filter(self._bury_if_dead, dying))
-            suspects = leftovers.suspects(buried)
-            for rank in buried:
-                if rank not in suspects:
-                    rank.release()
+            if buried := list(filter(self._bury_if_dead, dying)):
+                suspects = leftovers.suspects(buried)
+                for rank in buried:
+                    if rank not in suspects:
+                        rank.release()
             for rank in [rank for rank in self._running if rank.has_rested]:
                 self._send_to_rest(rank)
             _date_trouble(troubled)
@@ -284,7 +301,9 @@ class Supervisor:
                     self._condition.acquire()
                 self._selecting = False
                 self._condition.notify_all()
-            self._wake_read.read(1 << 16)
+            if self._was_woken:
+                self._wake_read.read(1 << 16)
+                self._was_woken = False
 
     def _watch(self, rank: Rank) -> None:
         assert self._selector is not None
@@ -295,6 +314,7 @@ class Supervisor:
 
     def _wake(self) -> None:
         if self._selecting:
+            self._was_woken = True
             self._wake_write.write(b"!")
 
     def _open(self) -> None:

@@ -4,25 +4,24 @@ from __future__ import annotations
 
 import multiprocessing
 import os
-import pickle
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from multiprocessing import resource_tracker
 
-from . import alarms, marks, system, warden
-from .interpreter import changes_in
-from .link import Job
+from . import alarms, environment, marks, system, warden
+from .environment import changes_in, updated
 from .measuring import Plan
 from .messages import Begin
 from .options import Options
+from .records import record
 
 __tracebackhide__ = True
 
 _IDENTITY = ("MP_RANK", "MP_WORLD_SIZE")
 
 
-@dataclass(frozen=True)
+@record
 class Surroundings:
     environ: dict[str, str]
     env_option: Mapping[str, str | None]
@@ -44,7 +43,7 @@ class Surroundings:
         # The launcher's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
         added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
         sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
-        return cls(_updated(os.environ, options.env), options.env, cwd, sys_path, import_environ)
+        return cls(updated(environment.current(), options.env), options.env, cwd, sys_path, import_environ)
 
     def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> Surroundings:
         """``master_port`` asks for torchrun's variables."""
@@ -60,7 +59,7 @@ class Surroundings:
         """Its imports serve many tests, so they do not see what one of them has set."""
         base = self.import_environ
         changes = {**given, **dict.fromkeys(_IDENTITY)}
-        environ = _updated(self.environ if base is None else base, changes)
+        environ = updated(self.environ if base is None else base, changes)
         return replace(self, environ=environ, import_environ=None).marked()
 
     def marked(self, mark: int = 0) -> Surroundings:
@@ -76,7 +75,7 @@ class Surroundings:
     def begin(
         self,
         name: str,
-        job: Job | None,
+        job: bytes | None,
         fds: Sequence[int] = (),
         *,
         rank: int = 0,
@@ -109,7 +108,7 @@ class Surroundings:
             stop_signal=int((options or Options).stop_signal),
             parent=(launcher.name, system.getpid()),
             launcher_listens=alarms.listen() and may_ring,
-            job=None if job is None else pickle.dumps(job, pickle.HIGHEST_PROTOCOL),
+            job=job,
             with_tracker=tracker is not None,
             coverage=coverage,
             torch_backend=(options or Options).torch_backend,
@@ -121,7 +120,3 @@ class Surroundings:
 def _anchored(entry: str) -> str:
     """An entry of sys.path that means the same folder from another working directory."""
     return os.path.abspath(entry) if not os.path.isabs(entry) and os.path.exists(entry or ".") else entry
-
-
-def _updated(environ: Mapping[str, str], changes: Mapping[str, str | None]) -> dict[str, str]:
-    return {name: value for name, value in {**environ, **changes}.items() if value is not None}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import _thread
 import contextlib
 import fcntl
@@ -13,7 +14,6 @@ import socket
 import sys
 import tempfile
 import time
-from _signal import pthread_sigmask  # type: ignore[import-not-found]  # a rank wraps the module's
 from collections.abc import Iterable, Iterator
 from io import FileIO
 
@@ -22,6 +22,10 @@ now = functools.partial(time.clock_gettime, time.CLOCK_MONOTONIC)
 
 # Tests of locks and pid files like to mock these in `os`.
 getpid, kill = posix.getpid, posix.kill
+
+# Without the enums of `signal`, which cost more than the calls, and before a rank wraps these.
+set_handler, handler_of, set_mask = _signal.signal, _signal.getsignal, _signal.pthread_sigmask
+DEFAULT, IGNORE, ALL_SIGNALS = _signal.SIG_DFL, _signal.SIG_IGN, _signal.valid_signals()
 
 # The controller's two requests to a rank, and its own wake-up call. Every signal in common use is the user's.
 if HAS_OWN_SIGNALS := hasattr(signal, "SIGRTMIN"):
@@ -34,7 +38,7 @@ REQUESTS = (STOP_REQUEST, STACK_REQUEST)
 RESET_SIGNALS = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 
 HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
-NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)
+NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 PACKAGE_PARENT = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
 
 # How often to look where the system has no event to wait on.
@@ -44,11 +48,11 @@ LONGEST_WAIT = 86400.0  # selectors overflow on very long ones
 
 @contextlib.contextmanager
 def signals_blocked(signals: Iterable[int]) -> Iterator[None]:
-    before = pthread_sigmask(signal.SIG_BLOCK, signals)
+    before = set_mask(signal.SIG_BLOCK, signals)
     try:
         yield
     finally:
-        pthread_sigmask(signal.SIG_SETMASK, before)
+        set_mask(signal.SIG_SETMASK, before)
 
 
 def exists(path: str) -> bool:
@@ -113,7 +117,7 @@ def watch_lifeline(read_end: int) -> None:
         return
 
     def watch() -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        set_mask(signal.SIG_BLOCK, ALL_SIGNALS)
         os.read(read_end, 1)
         os.killpg(getpid(), signal.SIGKILL)  # a rank leads its own group
 

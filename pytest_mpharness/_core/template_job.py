@@ -4,20 +4,23 @@ from __future__ import annotations
 
 import contextlib
 import gc
+import importlib
 import selectors
 import sys
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
 from io import FileIO
 
-from . import descriptors, processes, system
+from . import descriptors, interpreter, processes, system
 from .ends import Ends
 from .link import Link
 from .rank_main import run_forked
+from .records import record
+
+_FDS_A_RANK = len(Ends._fields) + 1
 
 
-@dataclass(frozen=True)
+@record
 class Import:
     """Answered with whether it worked and the template is still safe to fork."""
 
@@ -25,12 +28,13 @@ class Import:
 
 
 class Fork:
-    """Comes with a rank's ends and its status pipe. Answered with the pid, or with the OSError."""
+    """Comes with each rank's ends and status pipe. Answered with their pids, up to the first OSError."""
 
 
 class TemplateJob:
     def run(self, link: Link) -> None:
         link.enter("body")
+        _tidy()
         selector = descriptors.private(selectors.DefaultSelector)
         selector.register(link.channel, selectors.EVENT_READ)
         ranks: dict[processes.Child, FileIO] = {}
@@ -52,29 +56,46 @@ def _import(request: Import) -> bool:
         request.load()
     except BaseException:
         return False  # the ranks will meet the error themselves, and report it
-    gc.freeze()  # so that collections in ranks do not copy these pages
     # PyTorch's own flag misses torch.cuda.is_available(), but covers GPUs of other makers.
     cuda = sys.modules.get("torch.cuda")
     has_a_gpu = (cuda and cuda.is_initialized()) or system.has_started_cuda()
+    _tidy()  # last, since any import fills the caches again
     return threading.active_count() == 1 and not has_a_gpu
+
+
+def _tidy() -> None:
+    """Once for all the ranks that follow."""
+    interpreter.renew_streams()
+    importlib.invalidate_caches()  # they must find the modules that later tests write
+    gc.freeze()  # so that their collections do not copy these pages
 
 
 def _fork(
     fds: list[int], ranks: dict[processes.Child, FileIO], selector: selectors.BaseSelector
-) -> int | OSError:
-    status = descriptors.adopt(FileIO(fds.pop(), "w"))
-    ends = Ends.from_fds(fds)
+) -> list[int | OSError]:
+    batch = [_adopt(fds[start : start + _FDS_A_RANK]) for start in range(0, len(fds), _FDS_A_RANK)]
+    children, errors = [], []
     try:
-        child = processes.fork(ends, run_forked)
+        for ends, _ in batch:
+            children.append(processes.fork(ends, run_forked))
     except OSError as error:
-        descriptors.close(status)
-        return error
-    finally:
+        errors.append(error)
+    for child, (ends, status) in zip(children, batch, strict=False):
         descriptors.close(*ends)
-    ranks[child] = status
-    if child.sentinel is not None:
-        selector.register(child.sentinel, selectors.EVENT_READ, child)
-    return child.pid
+        ranks[child] = status
+        if child.sentinel is not None:
+            selector.register(child.sentinel, selectors.EVENT_READ, child)
+    for ends, status in batch[len(children) :]:
+        descriptors.close(*ends, status)
+    return [*(child.pid for child in children), *errors]
+
+
+def _adopt(fds: list[int]) -> tuple[Ends, FileIO]:
+    """So that no rank keeps those of another in its batch."""
+    ends = Ends.from_fds(fds[:-1])
+    for end in ends:
+        descriptors.adopt(end)
+    return ends, descriptors.adopt(FileIO(fds[-1], "w"))
 
 
 def _pass_on_exit(

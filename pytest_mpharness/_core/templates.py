@@ -6,15 +6,18 @@ import functools
 import importlib
 import math
 import os
+import pickle
 import signal
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from io import FileIO
+from typing import Any
 
 from . import descriptors, interruptions, processes, system
 from .ends import Ends
+from .records import record
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 from .surroundings import Surroundings
@@ -25,7 +28,7 @@ _FORK_PATIENCE = 10.0  # one launch's short timeout must not cost other groups t
 _READ_AT_START = ("PYTHON", "LD_", "DYLD_", "LC_", "LANG")  # by the interpreter or the loader
 
 
-@dataclass(frozen=True)
+@record
 class Preload:
     """What a template can do once for all the ranks that it forks."""
 
@@ -50,10 +53,11 @@ class Template:
         self._retired = False
         self._lock = threading.RLock()
         self._supervisor = Supervisor(StopRoutine(signal.SIGKILL, 0))
-        starter = functools.partial(processes.spawn, environ=surroundings.environ, cwd=surroundings.cwd)
+        spawn = functools.partial(processes.spawn, environ=surroundings.environ, cwd=surroundings.cwd)
         try:
-            self._rank = self._supervisor.start(starter, surroundings.mark)
-            self._rank.send(*surroundings.begin("template", TemplateJob()))
+            self._supervisor.start(functools.partial(map, spawn), [surroundings.mark])
+            [self._rank] = self._supervisor.ranks
+            self._rank.send(*surroundings.begin("template", pickle.dumps(TemplateJob())))
         except BaseException:
             self._supervisor.close()
             raise
@@ -68,21 +72,24 @@ class Template:
         except TemplateDied:
             return False
 
-    def fork(self, ends: Ends, deadline: float) -> processes.Process:
-        status, theirs = descriptors.pipe()
+    def fork(self, batch: Sequence[Ends], deadline: float) -> Iterator[processes.Process]:
+        statuses: list[FileIO] = []
         try:
-            os.set_blocking(status.fileno(), False)
-            deadline = max(deadline, system.now() + _FORK_PATIENCE)
-            answer = self._ask(Fork(), [*ends.fds(), theirs.fileno()], deadline)
-            if isinstance(answer, OSError):
-                raise answer
-        except BaseException:
-            descriptors.close(status)
-            raise
+            with ExitStack() as stack:
+                fds = []
+                for ends in batch:
+                    status, theirs = descriptors.pipe()
+                    statuses.append(status)
+                    stack.callback(descriptors.close, theirs)
+                    os.set_blocking(status.fileno(), False)
+                    fds += [*ends.fds(), theirs.fileno()]
+                answers = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_PATIENCE))
+            for answer in answers:
+                if isinstance(answer, OSError):
+                    raise answer
+                yield _Grandchild(answer, statuses.pop(0), self)
         finally:
-            descriptors.close(theirs)
-        assert isinstance(answer, int)
-        return _Grandchild(answer, status, self)
+            descriptors.close(*statuses)
 
     def wake(self) -> None:
         self._rank.signal(signal.SIGCONT)
@@ -100,7 +107,7 @@ class Template:
         if unused:
             self._supervisor.close()
 
-    def _ask(self, request: object, fds: Sequence[int], deadline: float) -> object:
+    def _ask(self, request: object, fds: Sequence[int], deadline: float) -> Any:
         rank, supervisor = self._rank, self._supervisor
         with self._lock:
             supervisor.deadline = deadline

@@ -8,10 +8,10 @@ import operator
 import pickle
 import sys
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from io import BytesIO  # before any test can mock it
 from multiprocessing import context, reduction
+from pickle import dumps
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
@@ -19,6 +19,9 @@ import cloudpickle
 
 from .culprits import find_culprit
 from .modules import Modules
+from .records import record
+
+_ATOMS = (type(None), bool, int, float, str)
 
 # In a rank: the descriptors that came with its job.
 received_fds: list[int] = []
@@ -36,7 +39,7 @@ class Unsendable(Exception):
         self.label, self.explanation = label, explanation
 
 
-@dataclass(frozen=True)
+@record
 class Parcel:
     """Values by label. Under fork it holds the values themselves, and nothing is pickled."""
 
@@ -51,7 +54,7 @@ class Parcel:
 
         ``by_path`` are modules that the rank will have loaded, but whose name may stand for another.
         """
-        if start_method == "fork":
+        if start_method == "fork" or not values:
             return cls(values)
         try:
             pickler = _OutboundPickler(by_path)
@@ -65,19 +68,20 @@ class Parcel:
         return cls(values, data, modules, tuple(pickler.fds))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (None, self.data, self.modules)
+        return Parcel, (None, self.data, self.modules) if self.data else ({},)
 
     def unpack(self) -> Mapping[str, Any]:
         if self.values is not None:
             return self.values
         if self.modules is not None:
             self.modules.install()
-        unpickler = pickle.Unpickler(BytesIO(self.data))
+        unpickler = pickle.Unpickler(file := BytesIO(self.data))
         values: Mapping[str, Any] = unpickler.load()
-        classes, of_main = unpickler.load()
-        _originals.update(classes)
-        # The script does not run again, but what came from it must pickle by name, as for a queue.
-        vars(sys.modules["__main__"]).update(of_main)
+        if file.tell() < len(self.data):
+            classes, of_main = unpickler.load()
+            _originals.update(classes)
+            # The script does not run again, but what came from it must pickle by name, as for a queue.
+            vars(sys.modules["__main__"]).update(of_main)
         return values
 
 
@@ -125,9 +129,15 @@ class _OutboundPickler(_Pickler):
         self._of_main: dict[str, object] = {}
 
     def pack(self, value: object) -> bytes:
-        with self._spawning():
-            self.dump(value)
-            return super().pack((list(self._classes), dict(self._of_main)))
+        before = context.get_spawning_popen()
+        context.set_spawning_popen(self)
+        try:
+            data = super().pack(value)
+            if self._classes or self._of_main:
+                return super().pack((list(self._classes), dict(self._of_main)))
+            return data
+        finally:
+            context.set_spawning_popen(before)
 
     def duplicate_for_child(self, fd: int) -> int:
         self.fds.append(fd)
@@ -153,15 +163,6 @@ class _OutboundPickler(_Pickler):
             if vars(sys.modules["__main__"]).get(name := obj.__name__) is obj:
                 self._of_main[name] = obj
         return reduced
-
-    @contextlib.contextmanager
-    def _spawning(self) -> Iterator[None]:
-        before = context.get_spawning_popen()
-        context.set_spawning_popen(self)
-        try:
-            yield
-        finally:
-            context.set_spawning_popen(before)
 
 
 def _home_among(modules: Sequence[ModuleType], obj: Any) -> str | None:
@@ -203,4 +204,4 @@ def _same_class(base: type, name: str, original_id: int, copy: bytes | None) -> 
 
 def pack_result(value: object) -> bytes:
     """Without multiprocessing's reducers, which need the sender alive. ``pickle.loads`` reads it."""
-    return _ResultPickler().pack(value)
+    return dumps(value) if type(value) in _ATOMS else _ResultPickler().pack(value)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import re
 import signal
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 from .expectations import Exits, Expectation, Killed, Raises, Stopped
 from .messages import Stage
 from .outcomes import History
+from .records import record
 from .signals import signal_name
 from .wording import first_line
 
@@ -24,7 +25,7 @@ _STAGES: dict[Stage, str] = {
 Finder = Callable[[str | re.Pattern[str]], bool]
 
 
-@dataclass(frozen=True)
+@record
 class Rule:
     """What one rank is held to."""
 
@@ -32,7 +33,7 @@ class Rule:
     body_only: bool = False  # in a rank test, an ending outside the body meets no expectation
 
 
-@dataclass(frozen=True)
+@record
 class Failure:
     history: History
     expectation: Expectation | None

@@ -3,31 +3,31 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import pickle
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
+from .._core.records import record
 from . import internals, sessions
 from .cases import OWN_PARAMETERS
-from .invocations import Invocation
+from .invocations import pickled_invocation
 from .plain_data import is_plain
 
 
-@dataclass(frozen=True)
-class Source:
+class Source(NamedTuple):
     """A file of tests, and the pytest to collect it with."""
 
-    invocation: Invocation
-    path: Path
+    invocation: bytes  # pickled: a template's ranks have no need to read it
+    path: str
 
     def collect(self) -> sessions.ByName:
         return sessions.collect(self.invocation, self.path)
 
 
-@dataclass(frozen=True)
+@record
 class Additions:
     """What the controller has put on an item since its collection."""
 
@@ -48,7 +48,7 @@ class Additions:
             item.add_marker(getattr(pytest.mark, name).with_args(*args, **kwargs))
 
 
-@dataclass(frozen=True)
+@record
 class Address:
     source: Source
     function: tuple[str, ...]  # with its classes
@@ -62,19 +62,26 @@ class Address:
     def of(cls, item: pytest.Function) -> Address:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         plain = {name: data for name, value in params.items() if (data := _pickled(value))}
-        source = Source(Invocation.of(item), item.path)
+        source = Source(pickled_invocation(item), str(item.path))
         return cls(source, _function(item), item.name, item.nodeid, _marks(item), _indices(item), plain)
 
     def find(self) -> pytest.Function:
-        item = self._match()
+        by_name = self.source.collect()
+        for item in by_name.get(self.name, ()):
+            if item.nodeid == self.nodeid and isinstance(item, pytest.Function) and self._is_exactly(item):
+                return item
+        item = self._match(by_name)
         internals.rename(item, self.name, self.nodeid)
         for name, data in self.plain.items():
             if not _is_same(item.callspec.params[name], data):  # else it keeps its identity
                 item.callspec.params[name] = pickle.loads(data)
         return item
 
-    def _match(self) -> pytest.Function:
-        by_name = self.source.collect()
+    def _is_exactly(self, item: pytest.Function) -> bool:
+        has_its_shape = _marks(item) == self.marks and _indices(item) == self.indices
+        return has_its_shape and self._agrees(item, self.plain)
+
+    def _match(self, by_name: sessions.ByName) -> pytest.Function:
         for item in self._siblings(by_name.get(self.name, ())):
             if self._agrees(item, self.plain):
                 return item
@@ -91,7 +98,7 @@ class Address:
             return item
         test = "::".join((*self.function[:-1], self.name))
         raise LookupError(
-            f"the rank collected no test {test} in {self.source.path.name}. "
+            f"the rank collected no test {test} in {os.path.basename(self.source.path)}. "
             "Define it in every process, with the same rows of parameters: sort a set, or pass ids=."
         )
 

@@ -11,13 +11,13 @@ import pytest
 
 from .._core.options import AVAILABLE_START_METHODS, Options, check_option
 from . import internals
+from .keys import CONTROLLER_FIXTURES
 from .markers import Markers, read_markers
 from .settings import Settings
 
 _METHOD = "mp_start_method"
 _NPROCS = "_mp_nprocs"
 OWN_PARAMETERS = {_METHOD, _NPROCS}
-CONTROLLER_FIXTURES = ("mp_context", _METHOD)
 
 
 def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:

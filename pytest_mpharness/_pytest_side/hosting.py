@@ -11,7 +11,7 @@ import pytest
 
 from .._core.host import Host
 from . import internals
-from .keys import FAILED_IN_RANKS, RANK
+from .keys import DURATIONS, FAILED_IN_RANKS, RANK
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -57,6 +57,8 @@ class PytestHost(Host):
 
     def group_finished(self, group: object) -> None:
         if self.item is not None and RANK not in self._config.stash:
+            if durations := self._config.pluginmanager.get_plugin(DURATIONS):
+                durations.add(vars(group)["_group"])
             try:
                 self.item.ihook.pytest_mp_group_finished(item=self.item, group=group)
             except (Exception, pytest.fail.Exception) as error:
@@ -83,7 +85,7 @@ class PostMortemFilter:
 
     def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
         if plugin_name == "pdbinvoke":
-            internals.unhook(self._config, plugin, "pytest_exception_interact")
+            internals.unhook(internals.hooks_of(self._config, plugin, "pytest_exception_interact"))
 
     def pytest_exception_interact(
         self, node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: pytest.TestReport

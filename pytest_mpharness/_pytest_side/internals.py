@@ -34,6 +34,7 @@ from .._core.wording import encodable
 if TYPE_CHECKING:
     from pdb import Pdb
 
+Hooks = list[tuple[Any, Any]]  # each a caller, and one implementation that it calls
 Location = tuple[str, int]
 Definitions = Sequence[pytest.FixtureDef[object]]  # of one name. The last overrides those before it
 
@@ -59,6 +60,10 @@ def each_call(metafunc: Any) -> Iterator[tuple[Sequence[pytest.Mark], Mapping[st
         yield ((), {}) if call is None else (call.marks, call.params)
         expanded += metafunc._calls
     metafunc._calls = expanded
+
+
+def has_marked_call(metafunc: Any, name: str) -> bool:
+    return any(mark.name == name for call in metafunc._calls for mark in call.marks)
 
 
 def own_arguments(item: Any) -> Sequence[str]:
@@ -268,13 +273,27 @@ def rename(item: Any, name: str, nodeid: str) -> None:
         item._nodeid = nodeid
 
 
-def unhook(config: pytest.Config, plugin: object | None = None, hook: str | None = None) -> None:
-    """Stop calling a plugin's hooks, a hook's plugins, or one hook of one plugin. Plugins stay registered."""
+def hooks_of(config: pytest.Config, plugin: object | None = None, hook: str | None = None) -> Hooks:
+    """A plugin's hooks, a hook's plugins, or one hook of one plugin."""
     callers: Any = [getattr(config.hook, hook)] if hook else config.pluginmanager.get_hookcallers(plugin)
-    for caller in callers or ():
-        for owner in {id(impl.plugin): impl.plugin for impl in caller.get_hookimpls()}.values():
-            if plugin is None or owner is plugin:
-                caller._remove_plugin(owner)
+    return [
+        (caller, impl)
+        for caller in callers or ()
+        for impl in caller.get_hookimpls()
+        if plugin is None or impl.plugin is plugin
+    ]
+
+
+def unhook(hooks: Hooks) -> None:
+    """Stop calling them. Their plugins stay registered."""
+    for caller, impl in hooks:
+        if impl in caller.get_hookimpls():
+            caller._remove_plugin(impl.plugin)
+
+
+def hook_up(hooks: Hooks) -> None:
+    for caller, impl in hooks:
+        caller._add_hookimpl(impl)
 
 
 def forget_controller(item: Any) -> None:
@@ -317,8 +336,10 @@ def logging_to(handler: logging.Handler) -> AbstractContextManager[object]:
 def detach_log_outlets(config: pytest.Config) -> None:
     """In a forked rank, where they would write to the controller's terminal and file."""
     handlers = log_handlers(config)
+    if handlers is None or not handlers.outlets:
+        return
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
-        if handlers is not None and isinstance(logger, logging.Logger):
+        if isinstance(logger, logging.Logger):
             logger.handlers = [handler for handler in logger.handlers if handler not in handlers.outlets]
 
 

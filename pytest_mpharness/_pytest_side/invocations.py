@@ -5,12 +5,12 @@ from __future__ import annotations
 import os
 import pickle
 from collections.abc import Generator
-from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
 import pytest
 
+from .._core.records import record
 from .._core.travel import Parcel, Unsendable
 from . import internals
 from .plain_data import is_plain
@@ -50,34 +50,33 @@ _HOOKS_OF_TESTS = (
     "pytest_runtest_teardown",
 )
 
-_INVOCATION: pytest.StashKey[Invocation] = pytest.StashKey()
+_INVOCATION: pytest.StashKey[bytes] = pytest.StashKey()
 
 
-@dataclass(frozen=True)
+@record
 class Invocation:
     args: tuple[str, ...]
     folder: Path
     plugins: tuple[str | bytes, ...]  # those given to pytest.main: a name, or a pickled Parcel
     options: bytes  # as plugins have left them, such as a random seed
 
-    @classmethod
-    def of(cls, item: pytest.Item) -> Invocation:
-        """The same throughout a session, since templates are told apart by it."""
-        config = item.config
-        if _INVOCATION not in config.stash:
-            params = config.invocation_params
-            plugins = tuple(filter(None, (_pack_plugin(plugin, item) for plugin in params.plugins or ())))
-            options = {name: x for name, x in vars(config.option).items() if is_plain(x, builtin=True)}
-            config.stash[_INVOCATION] = cls(
-                tuple(map(str, params.args)), params.dir, plugins, pickle.dumps(options)
-            )
-        return config.stash[_INVOCATION]
-
     def load_plugins(self) -> list[object]:
         return [*map(_unpack_plugin, self.plugins), _Overrider(self)]
 
     def apply_options(self, namespace: object) -> None:
         _override(namespace, {**pickle.loads(self.options), **_MUTED})
+
+
+def pickled_invocation(item: pytest.Item) -> bytes:
+    """The same throughout a session, since templates are told apart by it."""
+    config = item.config
+    if _INVOCATION not in config.stash:
+        params = config.invocation_params
+        plugins = tuple(filter(None, (_pack_plugin(plugin, item) for plugin in params.plugins or ())))
+        options = {name: x for name, x in vars(config.option).items() if is_plain(x, builtin=True)}
+        invocation = Invocation(tuple(map(str, params.args)), params.dir, plugins, pickle.dumps(options))
+        config.stash[_INVOCATION] = pickle.dumps(invocation)
+    return config.stash[_INVOCATION]
 
 
 class _Overrider:

@@ -1,4 +1,4 @@
-"""What the plugin keeps in pytest's stashes."""
+"""The names of the plugin's parts, and the keys of what it keeps in pytest's stashes."""
 
 from __future__ import annotations
 
@@ -12,8 +12,12 @@ if TYPE_CHECKING:
     from .runs import Run
     from .settings import Settings
 
+RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
+CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
+DURATIONS = "mpharness-durations"  # the name of a plugin
+
 # On the config.
-SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()
+SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # once they have been needed
 RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank test
 KEEPER: pytest.StashKey[Keeper] = pytest.StashKey()  # from the first test that reuses ranks
 # The environment before any test has changed it. A template's imports serve many tests, and see this.

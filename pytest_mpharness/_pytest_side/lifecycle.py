@@ -11,19 +11,16 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._core import host, modules, scopes
-from .._core.expectations import Stopped
+from .._core import host, scopes
 from . import internals
 from .asserts import AssertRewriter
-from .cases import CONTROLLER_FIXTURES, cases_of, order_for_reuse
+from .flags import settings_of
 from .hosting import PytestHost
-from .keys import IMPORT_ENVIRON, KEEPER, RANK, RUN, SETTINGS, TEST_SCOPE
-from .markers import RANK_FIXTURES, is_rank_test, read_markers
-from .refusals import Refused, refuse
+from .keys import CONTROLLER_FIXTURES, IMPORT_ENVIRON, KEEPER, RANK, RANK_FIXTURES, TEST_SCOPE
+from .refusals import refuse
 
 if TYPE_CHECKING:
     from .reuse import Keeper
-    from .runs import Run
 
 __tracebackhide__ = True
 
@@ -35,17 +32,30 @@ class Lifecycle:
     def __init__(self, config: pytest.Config) -> None:
         # pytester runs sessions inside sessions, so each puts back what it found.
         self._outer_scopes = len(scopes.stack)
-        self._outer_rewriter = modules.rewriter
-        self._outer_host = host.current
-        modules.rewriter = AssertRewriter(internals.rewritten_modules(config))
+        self._outer_host = host.current, host.rewriter
+        host.rewriter = AssertRewriter(internals.rewritten_modules(config))
         host.current = self._host = PytestHost(config)
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
+        self._has_parametrized = False
         self._prompts = contextlib.ExitStack()
         self._interruption = contextlib.ExitStack()
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
+        result = yield  # the others first: their parameters may carry markers
+        if _uses_us(metafunc.definition, metafunc.fixturenames) or internals.has_marked_call(metafunc, "mp"):
+            from .cases import parametrize
+
+            self._has_parametrized = True
+            parametrize(metafunc, settings_of(metafunc.config))
+        return result
+
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
-        order_for_reuse(items)
+        if self._has_parametrized:
+            from .cases import order_for_reuse
+
+            order_for_reuse(items)
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
@@ -59,7 +69,9 @@ class Lifecycle:
         self._host.item = item
         scope = item.stash[TEST_SCOPE] = scopes.Scope()
         scopes.stack.append(scope)
-        if not (isinstance(item, pytest.Function) and RANK not in item.config.stash and _uses_us(item)):
+        if not isinstance(item, pytest.Function) or RANK in item.config.stash:
+            return (yield)
+        if not _uses_us(item, item.fixturenames):
             return (yield)
         # Planning may fail or skip, and must come after the skip marks have had their say.
         with pytest.MonkeyPatch.context() as patch:
@@ -108,23 +120,6 @@ class Lifecycle:
     def pytest_leave_pdb(self) -> None:
         self._prompts.close()
 
-    @pytest.hookimpl(wrapper=True, tryfirst=True)
-    def pytest_runtest_makereport(
-        self, item: pytest.Item, call: pytest.CallInfo[None]
-    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if run := item.stash.get(RUN, None):
-            run.before_report(call)
-        report = yield
-        if call.excinfo is not None and isinstance(call.excinfo.value, Refused):
-            report.outcome = "failed"
-            vars(report).pop("wasxfail", None)
-        if run is not None:
-            run.amend_report(call, report)
-            if call.when == "teardown":
-                run.hand_back()
-                del item.stash[RUN]
-        return report
-
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
@@ -141,7 +136,7 @@ class Lifecycle:
             scopes.stack.remove(scope)
 
     def pytest_unconfigure(self) -> None:
-        modules.rewriter, host.current = self._outer_rewriter, self._outer_host
+        host.current, host.rewriter = self._outer_host
         with self._interruption:
             while len(scopes.stack) > self._outer_scopes:  # left by Ctrl-C
                 scopes.stack.pop().close()
@@ -149,63 +144,31 @@ class Lifecycle:
             open_groups.rest()
 
 
-def run_of(item: pytest.Function) -> Run:
-    """Also for a test that only asks for our fixtures through ``getfixturevalue``."""
-    from .runs import Run
-
-    if RUN not in item.stash:
-        item.stash[RUN] = Run(item, [item.config.stash[SETTINGS].defaults])
-    return item.stash[RUN]
-
-
-def _uses_us(item: pytest.Function) -> bool:
-    return item.get_closest_marker("mp") is not None or not _OUR_FIXTURES.isdisjoint(item.fixturenames)
-
-
-def _keeper(config: pytest.Config) -> Keeper | None:
-    return None if RANK in config.stash else config.stash.get(KEEPER, None)
+def _uses_us(item: pytest.Function, fixtures: list[str]) -> bool:
+    node: pytest.Item | pytest.Collector | None = item
+    while node is not None:  # get_closest_marker would take five times as long
+        for mark in node.own_markers:
+            if mark.name == "mp":
+                return True
+        node = node.parent
+    return not _OUR_FIXTURES.isdisjoint(fixtures)
 
 
 def _plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None, patch: pytest.MonkeyPatch) -> None:
+    from .planning import plan_and_set_up
+
     patch.undo()
-    try:
-        run = item.stash[RUN] = _plan(item, nextitem)
-    except (TypeError, ValueError) as error:
-        refuse(str(error))
-    run.take_over()
-    item.setup()
+    plan_and_set_up(item, nextitem)
 
 
-def _plan(item: pytest.Function, nextitem: pytest.Item | None) -> Run:
-    from .placement import Choices
-    from .rank_tests import RankRun
-    from .reuse import Keeper
-    from .runs import Run
-
-    markers = read_markers(item)
-    in_ranks = is_rank_test(item, markers)
-    settings = item.config.stash[SETTINGS]
-    cases = cases_of(item, markers, settings)
-    if not in_ranks:
-        is_bounded = markers.present or "mp_context" in item.fixturenames
-        return Run(item, cases, must_launch=markers.present, is_bounded=is_bounded)
-    source = f"@pytest.mark.mp on {item.name}"
-    for case in cases:
-        if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
-            raise ValueError(
-                f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
-                "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
-            )
-    # A marker's list replaces the ini file's.
-    configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
-    keeper = None
-    if markers.reuse and len(cases) == 1:
-        keeper = item.config.stash[KEEPER] = _keeper(item.config) or Keeper()
-    return RankRun(item, cases, Choices(markers.fixtures, configured), keeper, nextitem)
+def _keeper(config: pytest.Config) -> Keeper | None:
+    return config.stash[KEEPER] if KEEPER in config.stash and RANK not in config.stash else None
 
 
 def _close(scope: scopes.Scope) -> None:
     """Groups of the package's functions. As in torch.multiprocessing, only ``join`` raises for them."""
+    if scope.is_unused() and not scope.afterwards:
+        return
     scope.close()
     for group in scope.groups:
         group.log_unobserved_error()

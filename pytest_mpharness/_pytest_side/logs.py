@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
 from io import FileIO
 
 import pytest
@@ -12,11 +11,12 @@ from .._core import descriptors
 from .._core.link import Link
 from .._core.output import Stream
 from .._core.ranks import Rank
+from .._core.records import record
 from . import internals
 from .plain_data import is_plain
 
 
-@dataclass(frozen=True)
+@record
 class Logged:
     text: str | None  # for the report; None if it is below the report's level
     fields: dict[str, object] | None  # of the record; None unless there is a live log or a log file

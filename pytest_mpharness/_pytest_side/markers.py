@@ -10,19 +10,11 @@ import pytest
 
 from .._core.options import check_option, check_options
 from . import internals
+from .keys import RANK_FIXTURES
 from .settings import parse_methods
 from .sides import SIDES, Lists, check_lists, overridden, parse_names
 
-RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
-
 _FLAGS = ("driver", "reuse")
-
-HELP = (
-    "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
-    "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
-    "grace_period, stop_signal, kill_after, expect, leaks, env, cwd, parallel_start, preload, "
-    "retries, log_dir, cpus, torchrun_env, reuse, and the lists of fixture names shared and per_rank."
-)
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pytest
@@ -11,6 +10,7 @@ import pytest
 from .._core.accounts import Account, Fold
 from .._core.errors import PeerLost, ProcessException
 from .._core.outcomes import History
+from .._core.records import record
 from .._core.remote_errors import RemoteError
 from .._core.verdicts import Failure
 from .._core.wording import first_line, name_ranks
@@ -19,7 +19,7 @@ from .folding import fold
 from .phases import Phase, is_strict_xpass
 
 
-@dataclass(frozen=True)
+@record
 class Result:
     when: str
     outcome: Any
@@ -45,7 +45,7 @@ class Result:
         return pytest.fail.Exception(str(self.longrepr), pytrace=False)
 
 
-@dataclass(frozen=True)
+@record
 class Merger:
     histories: Sequence[History]
     phases: Mapping[int, Sequence[Phase]]  # by rank

@@ -7,8 +7,6 @@ import warnings
 
 import pytest
 
-from . import internals
-
 # They time, measure or repeat the test from the controller.
 _CONTROLLERS_OWN = ("_cov", "_cov_contexts")
 _CONTROLLERS_MODULES = ("pytest_timeout", "pytest_rerunfailures")
@@ -22,11 +20,10 @@ def before_configure() -> None:
         vars(reruns)["HAS_PYTEST_HANDLECRASHITEM"] = False
 
 
-def mute(config: pytest.Config) -> None:
-    manager = config.pluginmanager
-    for plugin in (*map(manager.get_plugin, _CONTROLLERS_OWN), *map(sys.modules.get, _CONTROLLERS_MODULES)):
-        if plugin is not None:
-            internals.unhook(config, plugin)
+def controllers_own(config: pytest.Config) -> list[object]:
+    """The plugins that must do nothing in a rank."""
+    named = map(config.pluginmanager.get_plugin, _CONTROLLERS_OWN)
+    return [plugin for plugin in (*named, *map(sys.modules.get, _CONTROLLERS_MODULES)) if plugin is not None]
 
 
 def forget_controller() -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from itertools import islice
 from pathlib import PurePath
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
@@ -14,13 +13,14 @@ from typing import Any
 import pytest
 
 from .._core import system
+from .._core.records import record
 from .placement import Fixture, Placement
 
 _MAX_PARTS = 200
 _MAX_LENGTH = 4096
 
 
-@dataclass(frozen=True)
+@record
 class PathsGiven:
     fixture: Fixture
     paths: tuple[str, ...]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-
 import pytest
 
 from .._core.errors import PeerLost
+from .._core.records import record
 from . import internals
 
 
-@dataclass(frozen=True)
+@record
 class Phase:
     when: str
     outcome: str
@@ -40,7 +39,7 @@ def is_strict_xpass(longrepr: object) -> bool:
     return isinstance(longrepr, str) and longrepr.startswith("[XPASS(strict)]")
 
 
-@dataclass(frozen=True)
+@record
 class SessionExit:
     """The rank called ``pytest.exit``."""
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import pytest
 
+from .._core.records import record
 from . import internals
-from .markers import RANK_FIXTURES
+from .keys import RANK_FIXTURES
 from .refusals import refuse
 from .sides import Lists, Side, decorated_side
 
@@ -29,7 +29,7 @@ class Fixture(NamedTuple):
     depth: int = 0  # 1 for the fixture that the test's overrides, and so on
 
 
-@dataclass(frozen=True)
+@record
 class Choices:
     """The options ``shared`` and ``per_rank``. A decorator ranks between their two sources."""
 
@@ -43,6 +43,8 @@ class Placement:
         self.choices = choices
         self._find = internals.definition_finder(item)
         self._needs: dict[Fixture, list[Fixture]] = {}
+        self._sides: dict[Fixture, Side | None] = {}
+        self._verdicts: dict[Fixture, bool] = {}
 
         listed = self._resolve(item.fixturenames, ())
         initial = self._resolve(internals.initial_fixtures(item), ())
@@ -72,6 +74,11 @@ class Placement:
 
     def is_in_controller(self, fixture: Fixture) -> bool:
         """Whether the ranks get the controller's value. The controller also runs what such a one needs."""
+        if fixture not in self._verdicts:
+            self._verdicts[fixture] = self._place(fixture)
+        return self._verdicts[fixture]
+
+    def _place(self, fixture: Fixture) -> bool:
         reason = self._tie_to_ranks(fixture)
         if self._chosen(fixture) == "shared" and reason is not None:
             refuse(
@@ -126,8 +133,12 @@ class Placement:
         def listed_in(lists: Lists) -> Side | None:
             return next((side for side, names in lists.items() if fixture.name in names), None)
 
-        decorated = decorated_side(self.definition(fixture).func)
-        return listed_in(self.choices.marked) or decorated or listed_in(self.choices.configured)
+        if fixture not in self._sides:
+            decorated = decorated_side(self.definition(fixture).func)
+            self._sides[fixture] = (
+                listed_in(self.choices.marked) or decorated or listed_in(self.choices.configured)
+            )
+        return self._sides[fixture]
 
     def _is_on_either_side(self, fixture: Fixture) -> bool:
         plugin = (getattr(self.definition(fixture).func, "__module__", None) or "").partition(".")[0]

@@ -32,7 +32,7 @@ from .refusals import refuse
 from .reuse import Keeper
 from .runs import Run
 from .supplies import Supplier
-from .worker import TestJob
+from .worker import TestJob, preload, prepare_to_fork
 
 __tracebackhide__ = True
 
@@ -121,13 +121,19 @@ class RankRun(Run):
 
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         super().before_report(call)
-        gathering, error = self._gathering, call.excinfo and call.excinfo.value
+        gathering, error = self._gathering, call.excinfo.value if call.excinfo else None
         # pytest-timeout fails the test from a signal handler, wherever the controller is.
         if gathering is not None and not gathering.is_closed and isinstance(error, pytest.fail.Exception):
             gathering.group.supervisor.stop(gathering.group.ranks, "timeout")
             gathering.group.close("cancel")
             self._close(gathering)
             self._delivered.append((error, gathering.merger().interruption(str(error))))
+        if error is not None and (result := self._result_for(error)):
+            # pytest would take milliseconds to render the controller's frames, which nobody will see.
+            self._patch.setitem(vars(self.item), "repr_failure", lambda *_, **__: result.longrepr)
+
+    def _result_for(self, raised: BaseException | None) -> Result | None:
+        return next((result for error, result in reversed(self._delivered) if error is raised), None)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         super().amend_report(call, report)
@@ -135,8 +141,8 @@ class RankRun(Run):
             self._gathering.amend_report(report)
         if report.failed and call.when != "teardown":
             report.sections[:0] = self._attempts.earlier
-        raised = call.excinfo and call.excinfo.value
-        result = next((result for error, result in reversed(self._delivered) if error is raised), None)
+        raised = call.excinfo.value if call.excinfo else None
+        result = self._result_for(raised)
         if result is None or (raised is None and call.when != "call"):
             return
         self.item.stash[FAILED_IN_RANKS] = report
@@ -157,6 +163,8 @@ class RankRun(Run):
             test = Address.of(item)
         elif keeper and keeper.crew.is_resting():
             test = id(item)
+        else:
+            prepare_to_fork(item.config)
         return TestJob(
             test,
             None if test is item else Additions.of(item, item.own_markers[self._collected_marks :]),
@@ -269,4 +277,4 @@ def _warm(item: pytest.Function) -> list[str]:
 def _preload(test: object) -> Preload | None:
     if not isinstance(test, Address):
         return None
-    return Preload(test.source.invocation, {str(test.source.path): None}, test.source.collect)
+    return Preload(test.source.invocation, {test.source.path: None}, functools.partial(preload, test.source))

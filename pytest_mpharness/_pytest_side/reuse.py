@@ -20,7 +20,7 @@ from .._core.verdicts import Rule
 from .._core.wording import first_line
 from . import internals, setup_show
 from .cases import cases_of
-from .keys import SETTINGS
+from .flags import settings_of
 from .markers import is_rank_test, read_markers
 from .merging import Merger
 from .phases import Phase
@@ -164,7 +164,7 @@ def _read_terms(item: pytest.Item) -> _Terms | None:
     with contextlib.suppress(TypeError, ValueError, pytest.skip.Exception):  # its own set-up will say so
         markers = read_markers(item)
         if markers.reuse and is_rank_test(item, markers):
-            [case] = cases_of(item, markers, item.config.stash[SETTINGS])
+            [case] = cases_of(item, markers, settings_of(item.config))
             # These are the controller's business, and each test's own.
             own = replace(case, timeout=None, grace_period=0, kill_after=0, expect=None, retries=0)
             return _Terms(module, own, markers.fixtures)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import os
+import pickle
 import sys
 import warnings
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from .invocations import Invocation
 
 ByName = dict[str, list[pytest.Item]]
 
+_SUITES_LISTS = ("cache/lastfailed", "cache/nodeids")
 _REPORTER_HOOKS = (
     "pytest_collectreport",
     "pytest_exception_interact",
@@ -23,33 +25,41 @@ _REPORTER_HOOKS = (
 )
 
 
-def collect(invocation: Invocation, path: Path) -> ByName:
+def collect(invocation: bytes, path: str) -> ByName:
     """The tests of a file, which is collected once in a process and in those that it forks."""
     global _collector
     if _collector is None:
-        _collector = _Collector(invocation)
+        _collector = _Collector(pickle.loads(invocation))
     return _collector.collect(path)
 
 
-def mute(config: pytest.Config) -> None:
+def hooks_to_mute(config: pytest.Config) -> internals.Hooks:
     """Reporters act in the controller alone. The terminal stays loaded, since asserts need it."""
-    for hook in _REPORTER_HOOKS:
-        internals.unhook(config, hook=hook)
-    config.option.setupshow = False  # it would write into the test's capfd
-    plugins = config.pluginmanager
-    if terminal := plugins.get_plugin("terminalreporter"):
-        internals.unhook(config, terminal)
+    hooks = [each for hook in _REPORTER_HOOKS for each in internals.hooks_of(config, hook=hook)]
+    terminal = config.pluginmanager.get_plugin("terminalreporter")
+    for plugin in filter(None, (terminal, *neighbours.controllers_own(config))):
+        hooks += internals.hooks_of(config, plugin)
     # The controller times the test. And faulthandler's timer, if a fork has copied it, hangs when reset.
-    for hook in ("pytest_runtest_protocol", "pytest_enter_pdb"):
-        if timer := plugins.get_plugin("faulthandler"):
-            internals.unhook(config, timer, hook)
-    neighbours.mute(config)
+    if timer := config.pluginmanager.get_plugin("faulthandler"):
+        for hook in ("pytest_runtest_protocol", "pytest_enter_pdb"):
+            hooks += internals.hooks_of(config, timer, hook)
+    return hooks
+
+
+def mute(config: pytest.Config, hooks: internals.Hooks) -> None:
+    internals.unhook(hooks)
+    config.option.setupshow = False  # it would write into the test's capfd
+
+
+def _without_the_suites_lists(get: Callable[[pytest.Cache, str, object], object]) -> Callable[..., object]:
+    """They serve options that are off in a rank, and would make its start slower as the suite grows."""
+    return lambda cache, key, default: default if key in _SUITES_LISTS else get(cache, key, default)
 
 
 class _Collector:
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
-        self._files: dict[Path, ByName] = {}
+        self._files: dict[str, ByName] = {}
         self._folders: dict[Path, object] = {}
         self._path = self._folder
         self._found: list[pytest.Item] = []
@@ -60,16 +70,19 @@ class _Collector:
             patch.setattr(warnings, "showwarning", lambda *args, **kwargs: None)
             config = internals.parse_config(list(invocation.args), invocation.load_plugins())
             neighbours.before_configure()
+            patch.setattr(pytest.Cache, "get", _without_the_suites_lists(pytest.Cache.get))
             self._session = internals.configure(config)
             invocation.apply_options(config.option)  # again: a plugin may have drawn another random value
-            mute(config)
+            mute(config, hooks_to_mute(config))
             config.hook.pytest_sessionstart(session=self._session)
         config.pluginmanager.register(self)
         # Another file may follow, and pytest would drop the conftests that no file has needed so far.
-        internals.unhook(config, config.pluginmanager.get_plugin("funcmanage"), "pytest_collection_finish")
+        fixtures = config.pluginmanager.get_plugin("funcmanage")
+        internals.unhook(internals.hooks_of(config, fixtures, "pytest_collection_finish"))
 
-    def collect(self, path: Path) -> ByName:
-        if path not in self._files:
+    def collect(self, name: str) -> ByName:
+        if name not in self._files:
+            path = Path(name)
             self._path, self._found, self._errors = path, [], []
             config = self._session.config
             config.args = [self._argument(path)]
@@ -80,10 +93,10 @@ class _Collector:
             if self._errors and not self._found:
                 raise ImportError(f"the rank cannot collect {path.name}:\n{self._errors[0]}")
             # Plugins deselect tests, and some replace them once the collection has ended.
-            by_name = self._files[path] = {}
+            by_name = self._files[name] = {}
             for item in dict.fromkeys([*self._found, *self._session.items]):
                 by_name.setdefault(item.name, []).append(item)
-        return self._files[path]
+        return self._files[name]
 
     def _argument(self, path: Path) -> str:
         """The file or, where its path would read as a test id, the nearest folder whose path does not."""

@@ -1,4 +1,4 @@
-"""The command line and the ini file."""
+"""Reads and checks the command line and the ini file."""
 
 from __future__ import annotations
 
@@ -6,70 +6,42 @@ import contextlib
 import os
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import pytest
 
 from .._core.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
+from .._core.records import record
 from .._core.wording import nearest, suggest
 from . import internals
+from .flags import DECLARED, flag
 from .sides import SIDES, Lists, check_lists, parse_names, split_words
 
-# option: (whether the command line has it too, help)
-_SETTINGS = {
-    "start_methods": (True, "start methods to run tests under: fork, spawn, forkserver or all"),
-    "nprocs": (True, "ranks in a group (default: 2)"),
-    "timeout": (True, "seconds from a launch to its last exit, or 0 for no limit (default: 300)"),
-    "grace_period": (True, "seconds that peers may go on after a failure (default: 0)"),
-    "kill_after": (False, "seconds from the soft stop to SIGKILL (default: 2)"),
-    "leaks": (True, "what comes of a process that outlives its rank: warn, fail or ignore (default: warn)"),
-    "log_dir": (True, "a folder in which to keep each group's output and manifest (default: none)"),
-    "preload": (False, "whether the forkserver template imports test modules (default: true)"),
-    "torch_backend": (False, "the backend of mp_torch and torch_process_group (default: gloo)"),
-    "shared_fixtures": (False, "fixtures that run once, in the controller, for all ranks of a rank test"),
-    "per_rank_fixtures": (False, "fixtures that run in each rank of a rank test, whatever their scope"),
-}
 _BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True}
 _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _READERS: dict[str, Callable[[str], object]] = {"nprocs": int, "leaks": str, "preload": _TRUTH.__getitem__}
 
 
-@dataclass(frozen=True)
+@record
 class Settings:
     defaults: Options
     methods: tuple[str, ...]
     methods_are_a_filter: bool  # they came from the command line, and so skip a marker's others
     fixtures: Lists
 
-    def header(self) -> str:
-        timeout = "none" if self.defaults.timeout is None else f"{self.defaults.timeout:g}s"
-        methods = ",".join(self.methods)
-        return f"mpharness: start_methods={methods}, nprocs={self.defaults.nprocs}, timeout={timeout}"
-
-
-def add_options(parser: pytest.Parser) -> None:
-    group = parser.getgroup("mpharness", "tests in many processes")
-    for name, (has_flag, text) in _SETTINGS.items():
-        parser.addini(f"mp_{name}", text, default=None)
-        if has_flag:
-            metavar = {"start_methods": "LIST", "nprocs": "N", "leaks": "POLICY", "log_dir": "DIR"}.get(
-                name, "SECONDS"
-            )
-            group.addoption(_flag(name), dest=f"mp_{name}", metavar=metavar, help=text)
-
 
 def read_settings(config: pytest.Config) -> Settings:
     values: dict[str, Any] = {}
     ini_name = config.inipath.name if config.inipath else "ini setting"
     try:
-        for name in _SETTINGS:
+        for name in DECLARED:
             # An ini value is checked even where the command line hides it.
             if (raw := internals.raw_ini(config, f"mp_{name}")) not in (None, ""):
                 values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
-                values[name] = _parse(name, raw, f"{_flag(name)}={raw}")
+                values[name] = _parse(name, raw, f"{flag(name)}={raw}")
         if "log_dir" in values:  # tests change the working directory
             is_flag = config.getoption("mp_log_dir") is not None
             if not is_flag:
@@ -132,7 +104,3 @@ def _parse_backend(raw: object, origin: str) -> str:
     ):
         raise ValueError(f"{origin}: there is no such backend. {suggest(backend, _BACKENDS[:2])}")
     return backend
-
-
-def _flag(name: str) -> str:
-    return f"--mp-{name.replace('_', '-')}"

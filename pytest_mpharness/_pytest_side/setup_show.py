@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 
 import pytest
 
+from .._core.records import record
 from .._core.wording import first_line, name_ranks
 from . import internals
 from .folding import fold
 from .placement import SCOPES, Placement
 
 
-@dataclass(frozen=True)
+@record
 class FixtureAction:
     line: str
     stage: str  # the rank's, at the time

@@ -8,9 +8,8 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import pytest
 
-from .._core import travel
+from .._core import environment, travel
 from .._core.accounts import Details
-from .._core.interpreter import change_environ
 from .._core.link import Link
 from .._core.remote_errors import RemoteError
 from . import internals, properties
@@ -90,7 +89,7 @@ class StandIns:
             )
             raise answer.rebuild() or RuntimeError(answer.summary) from cause
         travel.received_fds[:] = fds
-        change_environ({name: x for name, x in answer.environ.items() if (name, x) not in self._environ})
+        environment.change({name: x for name, x in answer.environ.items() if (name, x) not in self._environ})
         self._environ = set(answer.environ.items())
         [value] = answer.parcel.unpack().values()
         return value

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import pytest
 
+from .._core.records import record
 from . import internals
 from .folding import fold
 from .merging import Merger
@@ -15,7 +15,7 @@ from .phases import Phase
 from .plain_data import is_plain
 
 
-@dataclass(frozen=True)
+@record
 class Subtest:
     title: str | None
     phase: Phase

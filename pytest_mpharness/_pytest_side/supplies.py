@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import os
 import unittest
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import pytest
 
-from .._core.interpreter import changes_in
+from .._core import environment
 from .._core.messages import Question
 from .._core.ranks import Rank
+from .._core.records import record
 from .._core.remote_errors import RemoteError
 from .._core.supervisor import Listener
 from .._core.travel import Parcel, Unsendable
@@ -24,25 +23,25 @@ from .refusals import refuse
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
+@record
 class WantFixture(Question):
     """From ``getfixturevalue``. Answered with a Supplied, an Ending or a RemoteError."""
 
     fixture: Fixture
 
 
-@dataclass(frozen=True)
+@record
 class WantBaseTemp(Question):
     """Answered with the folder of the controller's ``tmp_path_factory``."""
 
 
-@dataclass(frozen=True)
+@record
 class Supplied:
     parcel: Parcel
     environ: dict[str, str | None]  # what such fixtures have changed since the launch
 
 
-@dataclass(frozen=True)
+@record
 class Ending:
     """The fixture called ``pytest.skip``, ``xfail`` or ``fail``, whose exceptions do not pickle."""
 
@@ -100,7 +99,7 @@ class Supplier:
         if not rank.running or rank.history.stop_reason == "cancel":
             return
         fixture = question.fixture
-        self._environ = self._environ or dict(os.environ)
+        self._environ = self._environ or environment.current()
         try:
             parcel = self._pack({fixture: self._get(*fixture)})
         except pytest.exit.Exception:
@@ -122,7 +121,8 @@ class Supplier:
         except Exception as error:
             rank.answer(question, RemoteError.capture(error))
         else:
-            rank.answer(question, Supplied(parcel, changes_in(os.environ, self._environ)), parcel.fds)
+            changes = environment.changes_in(environment.current(), self._environ)
+            rank.answer(question, Supplied(parcel, changes), parcel.fds)
 
     def _give_base_temp(self, rank: Rank, question: WantBaseTemp) -> None:
         rank.answer(question, internals.base_temp(self._item.config))

@@ -8,7 +8,6 @@ import logging
 import sys
 import unittest
 from collections.abc import Callable, Generator, Iterator, Mapping
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
@@ -16,9 +15,11 @@ import pytest
 from .._core import debugger, system, travel
 from .._core.link import Link
 from .._core.options import Options
+from .._core.records import record
 from .._toolkit import torch_groups
 from . import internals, neighbours, sessions
-from .addresses import Additions, Address
+from .addresses import Additions, Address, Source
+from .amending import amend_reports
 from .keys import RANK, RUN
 from .logs import SendingHandler
 from .paths import PathsGiven, paths_in
@@ -37,7 +38,7 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
+@record
 class Stay:
     """What a reused rank keeps set up for the next test: its module, and so many classes."""
 
@@ -50,7 +51,7 @@ class Stay:
         return None if stay is None else nodes[stay.depth]
 
 
-@dataclass(frozen=True)
+@record
 class TestJob:
     test: pytest.Function | int | Address  # under fork the item itself or, in a reused rank, its id
     additions: Additions | None
@@ -74,8 +75,7 @@ class TestJob:
             )
             values = dict(zip(self.sent, self.parcel.unpack().values(), strict=True))
         if link not in _workers:
-            _workers[link] = _Worker(self, item, link)
-            item.config.pluginmanager.register(_workers[link])
+            _workers[link] = _Wiring.of(item.config).engage(self, item, link)
         _workers[link].run(self, item, values)
 
     def _load(self, link: Link) -> pytest.Function:
@@ -87,11 +87,11 @@ class TestJob:
         internals.forget_controller(self.test)
         internals.detach_log_outlets(self.test.config)
         neighbours.forget_controller()
-        sessions.mute(self.test.config)
+        sessions.mute(self.test.config, _Wiring.of(self.test.config).muted)
         return self.test
 
 
-@dataclass(frozen=True)
+@record
 class TearDownJob:
     """For a reused rank whose next test has not come."""
 
@@ -126,8 +126,47 @@ class _InterruptibleRun(Run):
             super().run_case()
 
 
+class _Wiring:
+    """How a rank's hooks differ from its parent's. The parent works that out once, for all that it forks."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        amend_reports(config)
+        self._worker = _Worker()
+        config.pluginmanager.register(self._worker)
+        self._hooks = internals.hooks_of(config, self._worker)
+        internals.unhook(self._hooks)
+        self.muted = sessions.hooks_to_mute(config)
+        self.plugins = config.pluginmanager.get_plugins()
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> _Wiring:
+        if _WIRING not in config.stash:
+            config.stash[_WIRING] = cls(config)
+        return config.stash[_WIRING]
+
+    def engage(self, job: TestJob, item: pytest.Function, link: Link) -> _Worker:
+        self._worker.begin(job, item, link)
+        internals.hook_up(self._hooks)
+        return self._worker
+
+
+_WIRING: pytest.StashKey[_Wiring] = pytest.StashKey()
+
+
+def prepare_to_fork(config: pytest.Config) -> None:
+    if _Wiring.of(config).plugins != config.pluginmanager.get_plugins():
+        config.stash[_WIRING] = _Wiring(config)
+
+
+def preload(source: Source) -> None:
+    """In a template."""
+    for items in source.collect().values():
+        prepare_to_fork(items[0].config)
+        break
+
+
 class _Worker:
-    def __init__(self, job: TestJob, item: pytest.Function, link: Link) -> None:
+    def begin(self, job: TestJob, item: pytest.Function, link: Link) -> None:
         self._job = job
         self._item = item
         self._stand_ins = StandIns(link)
@@ -137,7 +176,8 @@ class _Worker:
         self._log_handler: logging.Handler = logging.NullHandler()
         if handlers := internals.log_handlers(item.config):
             self._log_handler = SendingHandler(handlers.report, link, with_fields=job.sends_records)
-            logging.root.setLevel(min(logging.root.level, handlers.root_level))
+            if handlers.root_level < logging.root.level:  # setLevel visits every logger
+                logging.root.setLevel(handlers.root_level)
         item.config.stash[RANK] = link.rank
 
     @functools.cached_property
@@ -240,11 +280,11 @@ class _Worker:
         finally:
             self._link.enter("teardown")
 
-    def _run_phase(self, when: Literal["setup", "call", "teardown"], **more: object) -> None:
+    def _run_phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
         link, item = self._link, self._item
         hook = getattr(item.ihook, f"pytest_runtest_{when}")
         with internals.logging_to(self._log_handler):
-            call = pytest.CallInfo.from_call(lambda: hook(item=item, **more), when)
+            call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when)
         ended_at = system.now()
         if link.interrupted and when != "teardown":
             recorded = internals.unittest_errors(item)
@@ -260,7 +300,9 @@ class _Worker:
             when == "call" and link.rank in self._job.may_raise
         ):
             self._debug(call, report)  # before the report, on which the peers are stopped
-        link.send(Phase.of(report, raised=error is not None, error=error))
+        # A TestCase's setUp comes before its next message, and may crash.
+        more = report.passed and link.report is None and not isinstance(item.instance, unittest.TestCase)
+        link.send(Phase.of(report, raised=error is not None, error=error), more=more)
         is_expected = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
         if when == "teardown":
             # An error here stands beside the verdict, so the peers get time to reach theirs.

@@ -25,7 +25,7 @@ from .._core.ranks import Rank
 from .._core.surroundings import Surroundings
 from .._core.travel import Parcel
 from .._core.verdicts import Failure, Rule
-from .workers import Hello, Idle, Order
+from .workers import Hello, Idle
 
 __tracebackhide__ = True
 
@@ -191,9 +191,7 @@ class Dispatcher:
                 modules = None
             worker.modules.update(modules.needed if modules else ())
             assert worker.question is not None
-            self._supervisor.answer(
-                worker.rank, worker.question, Order(job.parcel.data, modules), job.parcel.fds
-            )
+            self._supervisor.answer(worker.rank, worker.question, (job.parcel.data, modules), job.parcel.fds)
 
     def _dismiss(self, worker: _Worker) -> None:
         assert worker.question is not None

@@ -86,7 +86,8 @@ class Executor(concurrent.futures.Executor):
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[T]:
         """Pickles the job now. If that fails, so does the future."""
-        dispatcher, future = self._dispatcher, concurrent.futures.Future[T]()
+        dispatcher = self._dispatcher
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
         if self._pid != system.getpid():
             raise RuntimeError("only the process that made an Executor can use it")
         job = None

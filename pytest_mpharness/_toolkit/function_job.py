@@ -5,17 +5,17 @@ from __future__ import annotations
 import functools
 import pickle
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from .._core import host
 from .._core.link import Link
+from .._core.records import record
 from .._core.travel import Parcel, pack_result
 
 __tracebackhide__ = True
 
 
-@dataclass(frozen=True)
+@record
 class FunctionJob:
     parcel: Parcel  # the function, then the arguments, then the keyword arguments
     keywords: tuple[str, ...]

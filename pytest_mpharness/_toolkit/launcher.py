@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from .._core import alarms, host, scopes
@@ -15,6 +15,7 @@ from .._core.launching import Work, launch
 from .._core.modules import Modules
 from .._core.options import Options
 from .._core.output import Echo
+from .._core.records import record
 from .._core.templates import Preload
 from .._core.travel import Unsendable
 from .._core.verdicts import Rule
@@ -27,7 +28,7 @@ __tracebackhide__ = True
 _SOURCE = "start_processes"
 
 
-@dataclass(frozen=True)
+@record
 class Launcher:
     defaults: Options
     own_scope: scopes.Scope | None = None  # None: whichever test or fixture runs at the time

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from .._core import modules
+from .._core import host
 from .._core.wording import name_ranks
 from .arrays import beside, library_of
 
@@ -51,7 +51,7 @@ def _explain(left: object, right: object) -> list[str]:
         return [f"{where}{_outline(own)} != {_outline(other)}"]
     if not (_holds_arrays(left) or _holds_arrays(right)):
         where, own, other = "", left, right
-    first, *rest = (modules.rewriter and modules.rewriter.explain(own, other)) or [
+    first, *rest = (host.rewriter and host.rewriter.explain(own, other)) or [
         f"{_short.repr(own)} != {_short.repr(other)}"
     ]
     return [where + first, *rest]

@@ -61,6 +61,12 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
         _left_open.append(store)  # rank 0 serves it, and a peer may still make a subgroup
 
 
+def leave_to_the_exit() -> None:
+    """For a rank that is about to end: gloo takes 20 ms of timers to close what the kernel closes at once."""
+    if link.current is not None and link.current.is_forked and not is_missing():
+        _left_open.append(sys.modules["torch.distributed"].group.WORLD)
+
+
 def is_missing() -> bool:
     """Whether there is no default process group, as after a test that has destroyed it."""
     distributed = sys.modules.get("torch.distributed")

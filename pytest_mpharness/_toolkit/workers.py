@@ -6,12 +6,12 @@ import contextlib
 import os
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 from .._core import link, travel
 from .._core.messages import Question
 from .._core.modules import Modules
+from .._core.records import record
 from .._core.remote_errors import RemoteError
 
 __tracebackhide__ = True
@@ -27,7 +27,7 @@ class Hello(Question):
     """Answered with a file, whose offset the worker sets to the number of jobs that it has taken."""
 
 
-@dataclass(frozen=True)
+@record
 class Idle(Question):
     """With the end of its last job, if any. Answered with an Order, or with None to make it exit."""
 
@@ -48,10 +48,8 @@ class Idle(Question):
         return error
 
 
-@dataclass(frozen=True)
-class Order:
-    data: bytes
-    modules: Modules | None  # None if the worker knows them
+# A job, and its modules unless the worker knows them. A tuple is quicker to pickle than a class.
+Order = tuple[bytes, Modules | None]
 
 
 def serve(
@@ -73,13 +71,14 @@ def serve(
 
 
 def _run(order: Order, pickler: Pickler | None, own_link: link.Link) -> Idle:
+    data, modules = order
     try:
-        if order.modules is not None:
-            order.modules.install()
+        if modules is not None:
+            modules.install()
         if pickler is None:
-            fn, args, kwargs = travel.Parcel(None, order.data).unpack()["the job"]
+            fn, args, kwargs = travel.Parcel(None, data).unpack()["the job"]
         else:
-            fn, args, kwargs = pickler.loads(order.data)
+            fn, args, kwargs = pickler.loads(data)
         result = fn(*args, **kwargs)
     except BaseException as error:
         if own_link.interrupted:

@@ -1,0 +1,60 @@
+"""Decides, at a test's set-up, how it runs: as a driver, or in ranks."""
+
+from __future__ import annotations
+
+import pytest
+
+from .._core.expectations import Stopped
+from .amending import amend_reports
+from .cases import cases_of
+from .flags import settings_of
+from .keys import KEEPER, RUN
+from .markers import is_rank_test, read_markers
+from .placement import Choices
+from .rank_tests import RankRun
+from .refusals import refuse
+from .reuse import Keeper
+from .runs import Run
+
+__tracebackhide__ = True
+
+
+def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None:
+    amend_reports(item.config)
+    try:
+        run = item.stash[RUN] = _plan(item, nextitem)
+    except (TypeError, ValueError) as error:
+        refuse(str(error))
+    run.take_over()
+    item.setup()
+
+
+def run_of(item: pytest.Function) -> Run:
+    """Also for a test that only asks for our fixtures through ``getfixturevalue``."""
+    if RUN not in item.stash:
+        amend_reports(item.config)
+        item.stash[RUN] = Run(item, [settings_of(item.config).defaults])
+    return item.stash[RUN]
+
+
+def _plan(item: pytest.Function, nextitem: pytest.Item | None) -> Run:
+    markers = read_markers(item)
+    in_ranks = is_rank_test(item, markers)
+    settings = settings_of(item.config)
+    cases = cases_of(item, markers, settings)
+    if not in_ranks:
+        is_bounded = markers.present or "mp_context" in item.fixturenames
+        return Run(item, cases, must_launch=markers.present, is_bounded=is_bounded)
+    source = f"@pytest.mark.mp on {item.name}"
+    for case in cases:
+        if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
+            raise ValueError(
+                f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
+                "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
+            )
+    # A marker's list replaces the ini file's.
+    configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
+    keeper = None
+    if markers.reuse and len(cases) == 1:
+        keeper = item.config.stash[KEEPER] = item.config.stash.get(KEEPER, None) or Keeper()
+    return RankRun(item, cases, Choices(markers.fixtures, configured), keeper, nextitem)
