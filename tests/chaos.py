@@ -127,6 +127,7 @@ def a_pytest(plan):
                 "no:cacheprovider",
                 "-c",
                 os.devnull,
+                f"--rootdir={HERE}",  # or pytest 8 does not name the file as it begins
                 HERE / "chaos_suite.py",
             ],
             env={

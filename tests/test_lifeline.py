@@ -108,13 +108,16 @@ def test_a_second_ctrl_c_before_the_stop_has_begun(project):
         """,
         "conftest.py",
     )
-    project.write("""
-        @pytest.mark.mp(kill_after=600, nprocs=1)
+    result = project.run("""
+        @pytest.mark.mp(kill_after=600, nprocs=1, start_method="fork")
         def test_a(mp_context):
-            mp_context.start_processes(lambda rank: (ignore_stops(), announce(), block()), join=False)
-            block()
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+            group = mp_context.start_processes(lambda _: (ignore_stops(), print("up"), block()), join=False)
+            group.wait_for_output("up")
+            signal.raise_signal(signal.SIGINT)  # not from outside: within the launch it would begin the stop
     """)
-    assert end_pytest(project, "fork", signal.SIGINT, announcements=1) != 0
+    assert result.ret != 0
+    result.stderr.fnmatch_lines(["*conftest.py*in pytest_keyboard_interrupt", "KeyboardInterrupt"])
 
 
 def test_ranks_end_with_pytest_though_its_xdist_worker_runs_on(project):
