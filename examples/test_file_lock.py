@@ -1,9 +1,10 @@
 """A test of a cross-process lock, and the proof that it fails when the lock is broken."""
 
 import contextlib
-import fcntl
 
 import pytest
+
+fcntl = pytest.importorskip("fcntl")
 
 
 @contextlib.contextmanager

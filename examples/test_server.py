@@ -6,6 +6,8 @@ import sys
 from contextlib import closing
 from pathlib import Path
 
+import pytest
+
 from pytest_mpharness import Role
 
 
@@ -15,6 +17,7 @@ def fetch(rank, port):
         return connection.getresponse().read().decode()
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM ends a program there at once")
 def test_the_server_stops_gracefully(mp_context):
     port = mp_context.free_port()
     group = mp_context.launch(

@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from pytest_mpharness._core.system import exit_sentinel
+from pytest_mpharness._core import system
 
 METHODS = ["fork", "spawn", "forkserver"]
 PATIENCE = 60  # seconds: only a failing test waits this long
@@ -35,7 +35,7 @@ def await_ranks(ready, count=1):
 
 def await_death_unseen(pid):
     """Wait without giving the supervisor a turn."""
-    if sentinel := exit_sentinel(pid):
+    if sentinel := system.processes.exit_sentinel(pid):
         with sentinel:
             assert wait([sentinel], PATIENCE)
     else:

@@ -1,17 +1,18 @@
 import os
 import pickle
-import socket
 
 import pytest
 
+from pytest_mpharness._core import system
 from pytest_mpharness._core.channel import INLINE_LIMIT, BrokenChannel, Channel, Decoder, Frame
 
 
 @pytest.fixture
-def sockets():
-    left, right = socket.socketpair()
-    with left, right:
-        yield left, right
+def wires():
+    left, right = system.wires.Wire.pair()
+    yield left, right
+    left.close()
+    right.close()
 
 
 def test_frames_survive_any_cut():
@@ -26,8 +27,8 @@ def test_frames_survive_any_cut():
 
 
 @pytest.mark.parametrize("size", [0, INLINE_LIMIT - 100, INLINE_LIMIT, 20_000_000])
-def test_a_writer_needs_no_reader(sockets, size):
-    writer, reader = map(Channel, sockets)
+def test_a_writer_needs_no_reader(wires, size):
+    writer, reader = map(Channel, wires)
     writer.send(b"x" * size)
     writer.send("next")
     assert reader.receive(wait=False) == (b"x" * size, [])
@@ -35,20 +36,20 @@ def test_a_writer_needs_no_reader(sockets, size):
     assert reader.receive(wait=False) is None
 
 
-def test_more_descriptors_than_one_call_takes(sockets):
-    writer, reader = map(Channel, sockets)
-    writer.send("many", [sockets[0].fileno()] * 450)
+def test_more_descriptors_than_one_call_takes(wires):
+    writer, reader = map(Channel, wires)
+    writer.send("many", [wires[0].fileno()] * 450)
     message, fds = reader.receive(wait=True)
     for fd in fds:
         os.close(fd)
     assert (message, len(fds)) == ("many", 450)
 
 
-def test_half_a_message_is_not_waited_for(sockets):
-    sockets[0].sendall(Frame(False, 0, pickle.dumps("whole")).encode()[:-1])
-    reader = Channel(sockets[1])
+def test_half_a_message_is_not_waited_for(wires):
+    wires[0].send(Frame(False, 0, pickle.dumps("whole")).encode()[:-1], ())
+    reader = Channel(wires[1])
     assert reader.receive(wait=False) is None
-    sockets[0].close()
+    wires[0].close()
     with pytest.raises(EOFError):
         reader.receive(wait=False)
 
@@ -56,7 +57,7 @@ def test_half_a_message_is_not_waited_for(sockets):
 @pytest.mark.parametrize(
     "junk", [b"this is no frame at all", Frame(False, 0, b"no pickle").encode(), Frame(True, 1, b"").encode()]
 )
-def test_junk_is_refused(sockets, junk):
-    sockets[0].sendall(junk)
+def test_junk_is_refused(wires, junk):
+    wires[0].send(junk, ())
     with pytest.raises(BrokenChannel):
-        Channel(sockets[1]).receive(wait=False)
+        Channel(wires[1]).receive(wait=False)

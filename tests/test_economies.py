@@ -62,7 +62,7 @@ def test_ranks_of_a_template_find_a_new_module_and_have_their_own_streams(projec
 
 def test_ranks_that_start_together_hold_none_of_each_others_files(mp_context):
     def outputs_and_all(rank):
-        found = system.open_files(os.getpid())
+        found = system.files.open_in(os.getpid())
         return {found[fd].st_ino for fd in (1, 2)}, {each.st_ino for each in found.values()}
 
     results = mp_context.start_processes(outputs_and_all, nprocs=3).results

@@ -11,7 +11,7 @@ import pytest
 from support import PATIENCE, tagged_processes
 
 import pytest_mpharness as mph
-from pytest_mpharness._core.system import exit_sentinel
+from pytest_mpharness._core import system
 
 NESTED = """
     def inner(rank):
@@ -226,7 +226,10 @@ def test_the_portable_supervisor(project, portable):
 
 def test_a_python_without_pidfd_open_still_has_exit_sentinels(monkeypatch):
     monkeypatch.delattr(os, "pidfd_open", raising=False)
-    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat, exit_sentinel(cat.pid) as sentinel:
+    with (
+        subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat,
+        system.processes.exit_sentinel(cat.pid) as sentinel,
+    ):
         assert not wait([sentinel], 0)
         cat.stdin.close()
         assert wait([sentinel], PATIENCE)

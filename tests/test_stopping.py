@@ -18,9 +18,8 @@ from support import (
 )
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import link
+from pytest_mpharness._core import link, system
 from pytest_mpharness._core.messages import Report
-from pytest_mpharness._core.system import STOP_REQUEST
 
 
 def test_a_peer_that_ends_within_the_grace_period_is_left_alone(mp_context, caplog):
@@ -85,11 +84,11 @@ def test_a_rank_that_cannot_run_python_gets_the_stop_signal(mp_context):
 
 def test_a_request_that_the_rank_missed_is_repeated(mp_context):
     def work(rank, ready):
-        signal.pthread_sigmask(signal.SIG_BLOCK, [STOP_REQUEST])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [system.signals.STOP_REQUEST])
         ready.release()
         try:
-            signal.sigwait([STOP_REQUEST])
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [STOP_REQUEST])
+            signal.sigwait([system.signals.STOP_REQUEST])
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [system.signals.STOP_REQUEST])
             block()
         finally:
             print("unwound")
@@ -101,7 +100,7 @@ ASKED_WHILE_FINALISING = f"""
 import os, sys
 class Late:
     def __del__(self, kill=os.kill, pid=os.getpid()):
-        kill(pid, {int(STOP_REQUEST)})
+        kill(pid, {int(system.signals.STOP_REQUEST)})
 sys.late = Late()
 sys.exit(3)
 """

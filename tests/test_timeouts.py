@@ -10,8 +10,8 @@ import pytest
 from support import PATIENCE, block, hold_the_gil, kinds
 
 import pytest_mpharness as mph
+from pytest_mpharness._core import system
 from pytest_mpharness._core.stacks import format_stacks
-from pytest_mpharness._core.system import exit_sentinel
 
 
 def expire(group):
@@ -123,7 +123,7 @@ def test_a_suspended_template_is_woken(mp_context):
 @pytest.mark.mp(start_method="fork", nprocs=1)
 def test_a_group_that_nobody_waits_for_is_stopped_at_its_timeout(mp_context):
     group = mp_context.start_processes(block, join=False, timeout=0.3)
-    with exit_sentinel(group[0].pid) as sentinel:
+    with system.processes.exit_sentinel(group[0].pid) as sentinel:
         assert wait([sentinel], PATIENCE)
     assert [outcome.kind for outcome in group.wait()] == ["timed_out"]
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -28,11 +27,12 @@ _watched: list[Timed] = []
 
 
 def listen() -> bool:
-    """Whether this process can take ``system.ALARM``. Only its main thread can make it so."""
-    if system.handler_of(system.ALARM) == system.DEFAULT:
+    """Whether this process can take ``system.signals.ALARM``. Only its main thread can make it so."""
+    if system.signals.handler_of(system.signals.ALARM) == system.signals.DEFAULT:
         if threading.current_thread() is not threading.main_thread():
             return False
-        system.set_handler(system.ALARM, _on_alarm)  # for good, since a signal may always be on its way
+        # For good, since a signal may always be on its way.
+        system.signals.set_handler(system.signals.ALARM, _on_alarm)
     return True
 
 
@@ -82,4 +82,4 @@ def _on_alarm(number: int, frame: FrameType | None) -> None:
         rewind()
 
 
-os.register_at_fork(after_in_child=_watched.clear)
+system.at_fork(after_in_child=_watched.clear)

@@ -1,4 +1,4 @@
-"""Messages between a controller and a rank, over a socket.
+"""Messages between a controller and a rank, over a wire.
 
 Reading never waits for the rest of a message, so a writer that dies half-way cannot hang the reader.
 A large message travels in a file whose descriptor is sent, so a reader that is busy elsewhere cannot
@@ -7,10 +7,8 @@ hang the writer.
 
 from __future__ import annotations
 
-import array
+import errno
 import os
-import select
-import socket
 import struct
 from collections import deque
 from collections.abc import Sequence
@@ -24,8 +22,6 @@ _MAGIC = b"MPH1"
 _HEADER = struct.Struct("!4s?II")  # magic, whether the body is in a file, descriptors, length
 INLINE_LIMIT = 32 * 1024
 _FDS_AT_ONCE = 200  # Linux takes 253 in one call
-_FD_ROOM = socket.CMSG_SPACE(4 * _FDS_AT_ONCE)
-_DONT_WAIT, _FDS_CUT = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)  # enums are slow to combine
 
 
 class BrokenChannel(Exception):
@@ -67,19 +63,17 @@ class Decoder:
 
 
 class Channel:
-    def __init__(self, sock: socket.socket) -> None:
-        sock.setblocking(True)  # whatever socket.setdefaulttimeout() says
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 8 * INLINE_LIMIT)
-        self._socket = sock
+    def __init__(self, wire: system.wires.Wire) -> None:
+        self.wire = wire
         self._decoder = Decoder()
         self._unsent = b""
         self._fds: deque[int] = deque()
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self.wire.fileno()
 
     def close(self) -> None:
-        descriptors.close(self._socket)
+        descriptors.close(self.wire)
         while self._fds:
             os.close(self._fds.pop())
 
@@ -87,7 +81,7 @@ class Channel:
         """With ``more`` it may wait for the next message, so that the reader wakes once for both."""
         body = dumps(message, HIGHEST_PROTOCOL)
         if len(body) > INLINE_LIMIT:
-            with system.file_holding(body) as file:
+            with file_holding(body) as file:
                 self._send_frame(Frame(True, len(fds) + 1, b""), [*fds, file.fileno()])
         elif more and not fds:
             self._unsent += Frame(False, 0, body).encode()
@@ -99,10 +93,7 @@ class Channel:
             self._send_frame(Frame(False, 0, b""), fds[:_FDS_AT_ONCE])
             fds = fds[_FDS_AT_ONCE:]
         data, self._unsent = self._unsent + frame.encode(), b""
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
-        sent = self._socket.sendmsg([data], rights, system.NO_SIGPIPE)
-        if sent < len(data):
-            self._socket.sendall(data[sent:], system.NO_SIGPIPE)
+        self.wire.send(data, fds)
 
     def receive(self, *, wait: bool) -> tuple[object, list[int]] | None:
         """The next message and its descriptors. EOFError once the other end has closed."""
@@ -114,32 +105,16 @@ class Channel:
             elif frame.in_file or frame.body:
                 return self._open(frame)
 
-    def has_news(self, within: float) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return bool(poller.poll(1000 * within))
-
-    def has_hung_up(self) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLHUP)
-        return bool(poller.poll(0))
-
     def _read(self, wait: bool) -> bool:
         try:
-            data, rights, flags, _ = self._socket.recvmsg(1 << 16, _FD_ROOM, 0 if wait else _DONT_WAIT)
-        except BlockingIOError:
-            return False
-        except ConnectionResetError:
-            raise EOFError from None
-        for _, _, packed in rights:
-            for fd in array.array("i", packed):
-                os.set_inheritable(fd, False)
-                self._fds.append(fd)
-        if flags & _FDS_CUT:
-            raise BrokenChannel("too many files are open to receive a message; raise `ulimit -n`")
-        if not data:
-            raise EOFError
-        self._decoder.feed(data)
+            if (received := self.wire.receive(wait)) is None:
+                return False
+        except OSError as error:
+            if error.errno != errno.EMFILE:
+                raise
+            raise BrokenChannel("too many files are open to receive a message; raise `ulimit -n`") from None
+        self._decoder.feed(received[0])
+        self._fds += received[1]
         return True
 
     def _open(self, frame: Frame) -> tuple[object, list[int]]:
@@ -151,3 +126,17 @@ class Channel:
                 return loads(file.readall()), fds
         except Exception as error:
             raise BrokenChannel(f"a message cannot be read: {error!r}") from error
+
+
+def file_holding(data: bytes) -> FileIO:
+    """Ready to be read, as by the receiver of its descriptor."""
+    file = system.files.in_memory()
+    try:
+        rest = memoryview(data)
+        while rest:
+            rest = rest[file.write(rest) :]
+        file.seek(0)
+    except BaseException:
+        file.close()
+        raise
+    return file

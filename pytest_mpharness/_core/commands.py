@@ -9,7 +9,6 @@ import os
 import shutil
 import signal
 import subprocess
-import time
 from collections.abc import Mapping
 
 from . import descriptors, marks, pinning, system, warden
@@ -53,20 +52,18 @@ def start(
 ) -> Child:
     def prepare() -> None:
         """Before the program can have children."""
-        os.setpgid(0, 0)
         marks.put_on(0, own.mark)
         pinning.pin(cpus)
-        for number in system.RESET_SIGNALS:
+        for number in system.signals.TO_RESET:
             signal.signal(number, signal.SIG_DFL)
-        signal.pthread_sigmask(signal.SIG_SETMASK, ())
+        system.signals.unblock_all()
 
     argv, program = list(command.argv), _find(command.argv[0], own)
     if command.prelude is not None:
-        shell = shutil.which("bash") or "/bin/sh"  # `source` is bash's
-        argv = [shell, "-c", _SCRIPT.format(prelude=command.prelude), "prelude", *argv]
+        argv = [system.processes.shell(), "-c", _SCRIPT.format(prelude=command.prelude), "prelude", *argv]
     try:
-        with system.signals_blocked(signal.valid_signals()), descriptors.handing_over(*ends):
-            popen = subprocess.Popen(
+        with system.signals.blocked(system.signals.ALL), descriptors.handing_over(*ends):
+            pid = system.processes.start(
                 argv,
                 executable=program if command.prelude is None else None,
                 stdin=subprocess.DEVNULL if command.prelude is None else ends.stacks,
@@ -74,7 +71,7 @@ def start(
                 stderr=ends.stderr,
                 env={**own.environ, **variables},
                 cwd=own.cwd,
-                preexec_fn=prepare,
+                prepare=prepare,
             )
     except OSError as error:
         if error.errno not in _HINTS or error.filename == own.cwd:
@@ -82,7 +79,7 @@ def start(
         place = own.cwd if os.sep in program else f"PATH and {own.cwd}"
         looked = f" (looked in {place})" if error.errno == errno.ENOENT and not os.path.isabs(program) else ""
         raise OSError(f"{command.argv[0]!r}: {_HINTS[error.errno]}{looked}") from None
-    return Child.of(popen)
+    return Child(pid)
 
 
 def _find(program: str, own: Surroundings) -> str:
@@ -113,7 +110,7 @@ class Files:
                     history.value = content
                 elif isinstance(content, dict) and "message" in content:
                     history.written_error = content
-                    history.written_at = system.now() - (time.clock_gettime(time.CLOCK_REALTIME) - written_at)
+                    history.written_at = system.now() - (system.wall_clock() - written_at)
                 else:
                     history.bad_file = f'its {variable} holds no JSON object with a "message"'
             except FileNotFoundError:

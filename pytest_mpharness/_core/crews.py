@@ -5,7 +5,6 @@ After its report such a rank rests where any other would exit, and waits for the
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -15,6 +14,7 @@ from .options import Options
 from .output import Echo
 from .ports import Ports
 from .ranks import Rank
+from .signal_names import SIGKILL
 from .stopping import STACK_PATIENCE, StopRoutine
 from .supervisor import Supervisor
 from .verdicts import Rule
@@ -71,7 +71,7 @@ class Crew:
 
     def disband(self) -> None:
         """Kill those that still rest."""
-        supervisor = Supervisor(StopRoutine(signal.SIGKILL, 0))
+        supervisor = Supervisor(StopRoutine(SIGKILL, 0))
         supervisor.resting = self._resting
         try:
             for index in list(self._resting):

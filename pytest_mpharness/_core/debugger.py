@@ -112,7 +112,7 @@ def _borrow(stack: contextlib.ExitStack) -> None:
     stack.callback(setattr, _loan, "fds", None)
     for fd in fds:
         stack.callback(os.close, fd)
-    if threading.current_thread() is threading.main_thread():
+    if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
         # Ctrl-Z would suspend this rank alone, where no shell can resume it.
         stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, signal.SIG_IGN))
 

@@ -6,12 +6,12 @@ A stray copy of a lifeline's write end would let ranks outlive their launcher, w
 from __future__ import annotations
 
 import contextlib
-import os
-import socket
 import threading
 from collections.abc import Callable, Iterator
 from io import FileIO
 from typing import Protocol, TypeVar
+
+from . import system
 
 
 class Closable(Protocol):
@@ -37,17 +37,15 @@ def adopt(file: C) -> C:
     return private(lambda: file)
 
 
-def pipe() -> tuple[FileIO, FileIO]:
+def private_pair(opener: Callable[[], tuple[C, C]]) -> tuple[C, C]:
     with _lock:
-        read, write = os.pipe()
-        return adopt(FileIO(read)), adopt(FileIO(write, "w"))
-
-
-def socket_pair() -> tuple[socket.socket, socket.socket]:
-    with _lock:
-        pair = socket.socketpair()
+        pair = opener()
         _private.update(pair)
     return pair
+
+
+def pipe() -> tuple[FileIO, FileIO]:
+    return private_pair(system.wires.pipe)
 
 
 def close(*files: Closable | None) -> None:
@@ -76,7 +74,7 @@ def _close_in_child() -> None:
             _private.pop().close()
 
 
-os.register_at_fork(
+system.at_fork(
     before=lambda: _lock.acquire(),
     after_in_parent=lambda: _lock.release(),
     after_in_child=_close_in_child,

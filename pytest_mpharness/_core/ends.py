@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Sequence
 from io import FileIO
 from typing import NamedTuple
 
+from . import system
+
 
 class Ends(NamedTuple):
-    channel: socket.socket
+    channel: system.wires.Wire
     lifeline: FileIO  # the read end of a pipe that the launcher holds open for as long as it lives
     stacks: FileIO  # where faulthandler writes
     stdout: FileIO
@@ -18,7 +19,7 @@ class Ends(NamedTuple):
     @classmethod
     def from_fds(cls, fds: Sequence[int]) -> Ends:
         channel, lifeline, *written = fds
-        return cls(socket.socket(fileno=channel), FileIO(lifeline), *(FileIO(fd, "w") for fd in written))
+        return cls(system.wires.Wire(channel), FileIO(lifeline), *(FileIO(fd, "w") for fd in written))
 
     def fds(self) -> list[int]:
         return [end.fileno() for end in self]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
-from .signals import parse_signal, signal_name
+from .signal_names import parse_signal, signal_name
 
 Pattern = str | re.Pattern[str]
 

@@ -6,16 +6,13 @@ A family is whoever wears a rank's mark or is in its process group, and their ch
 from __future__ import annotations
 
 import contextlib
-import math
-import os
-import select
-import signal
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple
 
 import psutil
 
 from . import marks, system
+from .signal_names import SIGKILL
 from .wording import first_line
 
 Members = dict[psutil.Process, int]  # and the mark of each one's family
@@ -62,7 +59,7 @@ def _look(wanted: Container[int], groups: Mapping[int, int]) -> tuple[Members, s
             process = psutil.Process(pid)  # from here on it knows if the pid is reused
             if mark is not None and pid in marked and marks.worn_by(pid) == mark:
                 found[process] = mark
-            elif groups and (group := os.getpgid(pid)) in groups:
+            elif groups and (group := system.processes.group_of(pid)) in groups:
                 found[process] = groups[group]
             else:
                 children.setdefault(process.ppid(), []).append(process)
@@ -101,7 +98,7 @@ def is_helper(process: psutil.Process) -> bool:
     """Whether it is multiprocessing's or the harness's, and so ends by itself after those that it serves."""
     command = _command(process)
     if _FORK_SERVER in command:  # what it has forked has the same command line
-        if (is_a_fork := system.is_a_bare_fork(process.pid)) is not None:
+        if (is_a_fork := system.processes.is_a_bare_fork(process.pid)) is not None:
             return not is_a_fork
         with contextlib.suppress(psutil.Error):
             return _command(psutil.Process(process.ppid())) != command
@@ -119,11 +116,7 @@ def wait(
     """Those that still live at the time ``until``."""
     alive = list(processes)
     while (alive := list(filter(lives, alive))) and (left := until - system.now()) > 0:
-        poller = select.poll()
-        with system.exit_sentinel(alive[0].pid) or contextlib.nullcontext() as sentinel:
-            if sentinel:
-                poller.register(sentinel, select.POLLIN)
-            poller.poll(math.ceil(1000 * min(left, _LOOK_UP if sentinel else system.TICK)))
+        system.processes.await_exit(alive[0].pid, min(left, _LOOK_UP))
         meanwhile()
     return alive
 
@@ -145,13 +138,18 @@ def kill(find: Callable[[], Members]) -> list[Victim]:
         for process in due:
             try:
                 if process.is_running():
-                    system.kill(process.pid, signal.SIGKILL)
+                    system.processes.kill(process.pid, SIGKILL)
             except PermissionError:
                 untouchable.add(process)
             except ProcessLookupError:
                 pass
         wait(due or found, system.now() + 2 * _LOOK_UP)
     return list(victims.values())
+
+
+def kill_wearers(wanted: Container[int]) -> None:
+    """The families of these marks."""
+    kill(lambda: members(wanted, {}))
 
 
 def _command(process: psutil.Process) -> str:

@@ -19,7 +19,7 @@ from .options import Options
 from .outcomes import History, StopReason
 from .output import Echo
 from .ranks import Rank
-from .signals import signal_name
+from .signal_names import signal_name
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 from .verdicts import Failure, Rule, judge

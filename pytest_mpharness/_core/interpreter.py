@@ -1,11 +1,10 @@
 """The state of a rank's interpreter, made alike under every start method.
 
-All use of the standard library's private state is here.
+Most use of the standard library's private state is here.
 """
 
 from __future__ import annotations
 
-import _signal  # type: ignore[import-not-found]
 import atexit
 import contextlib
 import gc
@@ -19,7 +18,6 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Iterable
 from typing import Any
 
 from . import environment, system
@@ -58,23 +56,9 @@ def start_collecting() -> None:
 
 
 def reset_signals(*signals: int) -> None:
-    for number in set(signals) - {signal.SIGKILL, signal.SIGSTOP}:
-        system.set_handler(number, signal.default_int_handler if number == signal.SIGINT else system.DEFAULT)
-
-
-def reserve_signal(reserved: int | None) -> None:
-    """Code that ignores or blocks every signal then passes over this one, as it does over libc's own."""
-
-    def set_handler(number: int, handler: object) -> object:
-        __tracebackhide__ = True
-        return system.handler_of(number) if number == reserved else system.set_handler(number, handler)
-
-    def set_mask(how: int, numbers: Iterable[int]) -> object:
-        __tracebackhide__ = True
-        return system.set_mask(how, {*numbers} - {reserved})
-
-    _signal.signal = system.set_handler if reserved is None else set_handler
-    _signal.pthread_sigmask = system.set_mask if reserved is None else set_mask
+    for number in set(signals) - system.signals.UNCATCHABLE:
+        handler = signal.default_int_handler if number == signal.SIGINT else system.signals.DEFAULT
+        system.signals.set_handler(number, handler)
 
 
 def redirect_output(ends: Ends) -> None:
@@ -91,7 +75,7 @@ def renew_streams() -> None:
     sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
     for name, fd in (("stdout", 1), ("stderr", 2)):
         raw = io.FileIO(fd, "w", closefd=False)
-        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+        setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", write_through=True))
 
 
 def take_surroundings(begin: Begin) -> None:
@@ -103,7 +87,8 @@ def take_surroundings(begin: Begin) -> None:
 
 def forget_cached_surroundings() -> None:
     """What a template or an earlier turn has learnt from its environment may be out of date."""
-    time.tzset()
+    if hasattr(time, "tzset"):
+        time.tzset()
     if tempfile := sys.modules.get("tempfile"):
         tempfile.tempdir = None  # type: ignore[attr-defined]
 
@@ -122,7 +107,8 @@ def join_multiprocessing(begin: Begin, lifeline: int, tracker: int | None) -> No
     current.daemon = begin.daemon
     _replaced.append(_process._current_process)
     _process._current_process = current
-    _process._parent_process = _process._ParentProcess(*begin.parent, lifeline)
+    sentinel = system.processes.parent_sentinel(begin.parent[1], lifeline)
+    _process._parent_process = _process._ParentProcess(*begin.parent, sentinel)
     _process._process_counter = itertools.count(1)
     _process._children = set()
     _util._run_after_forkers()

@@ -7,7 +7,6 @@ A signal mask would not do: another thread can take the signal, and Python still
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import sys
 import threading
@@ -18,7 +17,6 @@ from . import system
 
 __tracebackhide__ = True
 
-_SIGNALS = (signal.SIGINT, signal.SIGALRM, system.ALARM)  # pytest-timeout uses the second
 _PATIENCE = 1.0  # after that a repeated signal gets through
 
 _handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
@@ -35,10 +33,10 @@ def held() -> Iterator[None]:
         yield
         return
     try:
-        for number in _SIGNALS:
-            if callable(handler := system.handler_of(number)):
+        for number in system.signals.RAISING:
+            if callable(handler := system.signals.handler_of(number)):
                 _handlers[number] = handler
-                system.set_handler(number, _postpone)
+                system.signals.set_handler(number, _postpone)
         yield
     finally:
         handlers = _restore()
@@ -88,7 +86,7 @@ def _restore() -> dict[int, Callable[[int, FrameType | None], object]]:
     with contextlib.ExitStack() as stack:  # a handler that is back may raise at once
         stack.callback(_handlers.clear)
         for number, handler in handlers.items():
-            stack.callback(system.set_handler, number, handler)
+            stack.callback(system.signals.set_handler, number, handler)
     return handlers
 
 
@@ -97,4 +95,4 @@ def _reset_in_child() -> None:
     _restore()
 
 
-os.register_at_fork(after_in_child=_reset_in_child)
+system.at_fork(after_in_child=_reset_in_child)

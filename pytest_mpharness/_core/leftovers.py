@@ -74,4 +74,4 @@ def _members(ranks: Sequence[Rank]) -> Members:
 
 
 def _has_group(rank: Rank) -> bool:
-    return rank.history.pid is not None and system.has_leftovers(rank.history.pid)
+    return rank.history.pid is not None and system.processes.has_leftovers(rank.history.pid)

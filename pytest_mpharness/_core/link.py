@@ -67,19 +67,15 @@ class Link:
         global current
         current = self
         self.begin, self.baseline = begin, Baseline(begin)
-        system.set_handler(system.STOP_REQUEST, self._on_stop_request)
-        system.set_handler(system.STACK_REQUEST, system.IGNORE)  # what faulthandler goes back to
-        faulthandler.register(system.STACK_REQUEST, self._stacks)
-        if system.HAS_OWN_SIGNALS:
-            interpreter.reserve_signal(system.STACK_REQUEST)
+        system.signals.set_handler(system.signals.STOP_REQUEST, self._on_stop_request)
+        system.signals.dump_stacks_on_request(self._stacks)
         faulthandler.enable(self._stacks)
 
     def close(self) -> None:
         """In a process that the rank forks: that one must not speak for the rank."""
         global current
         current = None
-        interpreter.reserve_signal(None)
-        faulthandler.unregister(system.STACK_REQUEST)
+        system.signals.dump_stacks_on_request(None)
         faulthandler.enable(2)
         self._stacks.close()
         self.channel.close()
@@ -95,7 +91,7 @@ class Link:
 
     def leave(self) -> None:
         # Python drops its handlers as it finalises, and the request's default is to kill.
-        system.set_handler(system.STOP_REQUEST, system.IGNORE)
+        system.signals.set_handler(system.signals.STOP_REQUEST, system.signals.IGNORE)
         if self.stage not in ("load", "exit"):
             self.enter("exit")
 
@@ -145,8 +141,8 @@ class Link:
         pause = _FIRST_RING
         while True:
             if (received := self.channel.receive(wait=not ring)) is None:
-                if not self.channel.has_news(pause):
-                    system.kill(self.begin.parent[1], system.ALARM)
+                if not self.channel.wire.has_news(pause):
+                    system.processes.kill(self.begin.parent[1], system.signals.ALARM)
                     pause = min(2 * pause, _RING_INTERVAL)
             elif is_wanted(received[0]):
                 return received
@@ -218,7 +214,7 @@ class Link:
             return
         self._stop_seen = True
         handler = signal.getsignal(self._stop_signal)
-        blocked = self._stop_signal in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+        blocked = system.signals.is_blocked(self._stop_signal)
         wants_signal = blocked or handler not in (signal.SIG_DFL, signal.default_int_handler)
         self.send(StopAnswer(wants_signal))
         self._stop_due = not wants_signal

@@ -6,7 +6,6 @@ import contextlib
 import json
 import os
 import re
-import time
 from collections.abc import Sequence
 from datetime import datetime, timezone
 from pathlib import Path
@@ -26,7 +25,7 @@ class Logbook:
     def __init__(self, root: str, group_id: str, test: str | None) -> None:
         self.folder = Path(os.path.abspath(root), f"{_safe(test)}-{group_id}" if test else group_id)
         self._id, self._test = group_id, test
-        self._epoch = time.clock_gettime(time.CLOCK_REALTIME) - system.now()
+        self._epoch = system.wall_clock() - system.now()
         self._started_at = system.now()
         self._written_state: str | None = None
         try:

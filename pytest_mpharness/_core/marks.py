@@ -7,21 +7,26 @@ variable it is visible after a bare fork, and outlasts a wiped environment and a
 from __future__ import annotations
 
 import contextlib
+import importlib
 import os
-import posix
-import resource
 import sys
 import threading
 from collections.abc import Container, Iterator
 from io import FileIO
+from typing import Any
 
-from . import newcomers
+from . import newcomers, system
 
 _VARIABLE = "MP_HARNESS_MARK"
 _LIMIT = 10  # RLIMIT_LOCKS, which the module does not name
 _RESCANS = 10
 
 _next_child = threading.local()
+
+try:
+    resource: Any = importlib.import_module("resource")
+except ImportError:
+    resource = None
 
 
 def _can_use_the_limit() -> bool:
@@ -30,7 +35,8 @@ def _can_use_the_limit() -> bool:
     try:
         limits = resource.prlimit(0, _LIMIT)
         resource.prlimit(0, _LIMIT, limits)  # a sandbox may refuse
-        return limits[1] == resource.RLIM_INFINITY and posix.readlink("/proc/self") == str(posix.getpid())
+        is_own_proc = system.bare_os.readlink("/proc/self") == str(system.getpid())
+        return bool(is_own_proc and limits[1] == resource.RLIM_INFINITY)
     except (OSError, ValueError):
         return False
 
@@ -40,7 +46,7 @@ by_limit = _can_use_the_limit()
 
 def new_range() -> range:
     """The marks of one launcher: too large to limit anything, and random enough to be nobody else's."""
-    start = 1 << 62 | int.from_bytes(posix.urandom(5), "big") << 22
+    start = 1 << 62 | int.from_bytes(system.bare_os.urandom(5), "big") << 22
     return range(start, start + (1 << 22) - 1)
 
 
@@ -76,7 +82,7 @@ def worn_by(pid: int) -> int | None:
     """Raises ProcessLookupError."""
     if by_limit:
         try:
-            return resource.prlimit(pid, _LIMIT)[0]
+            return int(resource.prlimit(pid, _LIMIT)[0])
         except PermissionError:  # its user or group is another
             return _listed_limit(pid)
     import psutil
@@ -135,7 +141,7 @@ def survey() -> Iterator[tuple[int, int | None]]:
 
 def _all_pids() -> set[int]:
     if by_limit:
-        return {int(name) for name in posix.listdir("/proc") if name.isdecimal()}
+        return {int(name) for name in system.bare_os.listdir("/proc") if name.isdecimal()}
     import psutil
 
     return set(psutil.pids())
@@ -147,4 +153,4 @@ def _wear_in_child() -> None:
         wear(mark)
 
 
-os.register_at_fork(after_in_child=_wear_in_child)
+system.at_fork(after_in_child=_wear_in_child)

@@ -33,7 +33,7 @@ class Begin:
     daemon: bool
     stop_signal: int
     parent: tuple[str, int]  # the launcher's name and pid
-    launcher_listens: bool  # for system.ALARM
+    launcher_listens: bool  # for system.signals.ALARM
     job: bytes | None  # None under fork, where the rank has inherited it
     with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
     coverage: Plan | None

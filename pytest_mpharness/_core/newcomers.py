@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import os
-import posix
 from collections.abc import Iterator
 
 from . import system
@@ -41,10 +40,10 @@ def _shortest_lap() -> float:
 
 def _number(name: str) -> int:
     try:
-        fd = posix.open(f"/proc/sys/kernel/{name}", posix.O_RDONLY)
+        fd = system.bare_os.open(f"/proc/sys/kernel/{name}", system.bare_os.O_RDONLY)
         try:
-            return int(posix.read(fd, 32))
+            return int(system.bare_os.read(fd, 32))
         finally:
-            posix.close(fd)
+            system.bare_os.close(fd)
     except (OSError, ValueError):
         raise Unknown from None

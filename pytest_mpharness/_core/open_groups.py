@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import os
 
 from . import alarms, system, templates, warden
 from .groups import Group
@@ -56,4 +55,4 @@ def _close_all() -> None:
             stack.callback(group.close, "cancel")
 
 
-os.register_at_fork(after_in_child=_groups.clear)
+system.at_fork(after_in_child=_groups.clear)

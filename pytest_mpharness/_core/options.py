@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 import os
 import signal
+import sys
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
 from . import defaults, pinning
 from .expectations import Expectation
-from .signals import parse_signal
+from .signal_names import parse_signal
 from .wording import suggest
 
 __tracebackhide__ = True
@@ -181,8 +182,9 @@ def _env(value: object) -> dict[str, str | None]:
             raise ValueError(f"{name!r} cannot be the name of a variable.")
         if text is not None and not isinstance(text, str | os.PathLike):
             raise TypeError(f"the value of {name} must be text, or None to remove it. Use {str(text)!r}.")
-        env[name] = None if text is None else os.fsdecode(text)
-        if "\0" in (env[name] or ""):
+        key = name.upper() if sys.platform == "win32" else name  # as in os.environ
+        env[key] = None if text is None else os.fsdecode(text)
+        if "\0" in (env[key] or ""):
             raise ValueError(f"the value of {name} holds a null character.")
     return env
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from .messages import Report, Stage
 from .remote_errors import RemoteError
-from .signals import signal_name
+from .signal_names import signal_name
 
 Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out", "start_failed"]
 

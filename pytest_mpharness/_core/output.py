@@ -40,10 +40,9 @@ class Stream:
 
     def open(self) -> FileIO:
         """A copy of the file, for the rank to write to."""
-        self._hold(descriptors.private(lambda: FileIO(self.path, "x+") if self.path else system.disk_file()))
-        copy = self._copy()
-        system.append_only(copy)  # `> /dev/stderr` empties the file, and later writes would leave a hole
-        return copy
+        file = descriptors.private(lambda: FileIO(self.path, "x+") if self.path else system.files.on_disk())
+        self._hold(file)
+        return descriptors.private(lambda: system.files.appender(file))
 
     def follow(self, earlier: Stream) -> None:
         """From here on, what is written to the file of ``earlier`` is this one's."""
@@ -118,19 +117,18 @@ class Stream:
 
     def is_open_in(self, pid: int) -> bool:
         """True where that is not known."""
-        own, files = self._ask_file(os.fstat), system.open_files(pid)
+        own, files = self._ask_file(os.fstat), system.files.open_in(pid)
         return own is not None and (files is None or any(os.path.samestat(own, x) for x in files.values()))
 
     def is_on_a_full_disk(self) -> bool:
-        return self._file is not None and system.is_disk_full(self._file)
+        return self._file is not None and system.files.is_disk_full(self._file)
 
     def size(self) -> int:
         status = self._ask_file(os.fstat)
         return len(self._content) if status is None else max(0, min(status.st_size, self._end) - self._start)
 
     def read(self, start: int, length: int) -> bytes:
-        # pread leaves alone the offset that the rank writes at.
-        data = self._ask_file(lambda fd: os.pread(fd, max(0, length), self._start + start))
+        data = self._ask_file(lambda fd: system.files.read_at(fd, max(0, length), self._start + start))
         return self._content[start : start + max(0, length)] if data is None else data
 
     def _hold(self, file: FileIO) -> None:

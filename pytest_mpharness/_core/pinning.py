@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 from collections.abc import Iterable
 from typing import Literal
 
@@ -39,7 +40,7 @@ def share_out(cpus: Cpus, count: int) -> list[frozenset[int] | None]:
     """For each of ``count`` ranks. Raises ValueError."""
     if cpus is None:
         return [None] * count
-    if not hasattr(os, "sched_setaffinity"):
+    if sys.platform != "linux":
         raise ValueError("cpus: this platform cannot pin processes. Leave the option out here.")
     usable = sorted(os.sched_getaffinity(0))
     if cpus == "auto":
@@ -57,5 +58,5 @@ def share_out(cpus: Cpus, count: int) -> list[frozenset[int] | None]:
 
 
 def pin(cpus: frozenset[int] | None) -> None:
-    if cpus is not None:
+    if sys.platform == "linux" and cpus is not None:
         os.sched_setaffinity(0, cpus)

@@ -6,6 +6,7 @@ import contextlib
 import errno
 import os
 import socket
+import sys
 from _socket import socket as raw_socket  # whatever a test has patched in `socket`
 
 from . import descriptors, system
@@ -47,10 +48,13 @@ class Ports:
 
 def _claim(port: int) -> raw_socket:
     """A socket that only one process can hold, and that leaves no file. The TCP port itself stays free."""
-    family, address = socket.AF_INET, ("127.0.0.1", port)
-    claim = raw_socket(socket.AF_UNIX if system.HAS_ABSTRACT_SOCKETS else family, socket.SOCK_DGRAM)
+    family = socket.AF_INET
+    address: str | tuple[str, int] = "127.0.0.1", port
+    if sys.platform != "win32" and system.HAS_ABSTRACT_SOCKETS:
+        family, address = socket.AF_UNIX, f"\0pytest-mpharness port {port}"
+    claim = raw_socket(family, socket.SOCK_DGRAM)
     try:
-        claim.bind(f"\0pytest-mpharness port {port}" if system.HAS_ABSTRACT_SOCKETS else address)
+        claim.bind(address)
         with contextlib.closing(raw_socket()) as probe:
             probe.bind(("", port))  # free on every address. It never listens
     except BaseException:

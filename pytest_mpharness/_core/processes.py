@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import subprocess
-import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import FileIO
-from multiprocessing.spawn import get_executable
-from typing import Any, Protocol
+from typing import Protocol
 
 from . import descriptors, system
 from .ends import Ends
@@ -51,22 +48,16 @@ class Child:
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
-        sentinel = system.exit_sentinel(pid)
+        sentinel = system.processes.exit_sentinel(pid)
         self.sentinel = sentinel and descriptors.adopt(sentinel)
-
-    @classmethod
-    def of(cls, popen: subprocess.Popen[bytes]) -> Child:
-        popen.returncode = 0  # this does the waiting: Popen would take a lost status for success
-        return cls(popen.pid)
 
     def poll(self) -> int | None:
         try:
-            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            return system.processes.reap(self.pid)
         except ChildProcessError:
             raise Lost(
                 "other code took its exit status. Do not ignore SIGCHLD or call os.wait() beside ranks"
             ) from None
-        return os.waitstatus_to_exitcode(status) if pid else None
 
     def wake_reaper(self) -> None:
         pass
@@ -78,37 +69,30 @@ class Child:
 def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
     """``main`` starts with all signals blocked, so that none meets a handler of the parent's."""
     flush_streams()
-    with system.signals_blocked(system.ALL_SIGNALS), descriptors.handing_over(*ends):
-        if (pid := os.fork()) == 0:
+    with system.signals.blocked(system.signals.ALL), descriptors.handing_over(*ends):
+        if (pid := system.processes.fork()) == 0:
             try:
-                os.setpgid(0, 0)
                 main(ends)
             except BaseException:
                 os.write(2, traceback.format_exc().encode(errors="replace"))
             finally:
                 os._exit(1)  # never back into the parent's code
-        # Both sides set the group, so that it exists whichever runs first.
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.setpgid(pid, pid)
         return Child(pid)
 
 
 def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    fds = ends.fds()
-    own_group: dict[str, Any] = {"process_group": 0}
-    if sys.version_info < (3, 11):
-        own_group = {"preexec_fn": os.setpgrp}
+    python, variables = system.processes.python()
     # A request that comes before the rank listens stays pending, and so is neither lost nor fatal.
-    with system.signals_blocked(system.REQUESTS), descriptors.handing_over(*ends):
-        popen = subprocess.Popen(
-            [get_executable(), *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT, *map(str, fds)],
+    requests = (system.signals.STOP_REQUEST, system.signals.STACK_REQUEST)
+    with system.signals.blocked(requests), descriptors.handing_over(*ends):
+        pid = system.processes.start(
+            [python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT],
+            fds=ends.fds(),
             stdin=subprocess.DEVNULL,
             stdout=ends.stdout,
             stderr=ends.stderr,
-            pass_fds=fds,
-            env=environ,
+            env={**environ, **variables},
             cwd=cwd,
-            **own_group,
         )
-    return Child.of(popen)
+    return Child(pid)

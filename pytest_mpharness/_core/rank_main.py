@@ -5,13 +5,12 @@ from __future__ import annotations
 import importlib
 import os
 import pickle
-import signal
 import sys
 from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from . import debugger, descriptors, interpreter, marks, pinning, system, travel
+from . import debugger, descriptors, interpreter, lifelines, marks, pinning, system, travel
 from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
@@ -19,12 +18,9 @@ from .messages import Begin, Report
 
 
 def run_spawned() -> NoReturn:
-    fds = [int(fd) for fd in sys.argv[2:]]
-    for fd in fds:
-        os.set_inheritable(fd, False)
-    ends = Ends.from_fds(fds)
+    ends = Ends.from_fds([system.processes.inherit(int(number)) for number in sys.argv[2:]])
     report = _live(ends, None, is_forked=False)
-    ends.channel.detach()  # it should close when the process does, and not when Python collects it
+    ends.channel.leave_open()
     if report.exit_code >= 0:
         sys.exit(report.exit_code)  # a whole finalisation, in which native code can still crash
     _leave(report)
@@ -50,16 +46,16 @@ def _live(ends: Ends, job: Job | None, *, is_forked: bool) -> Report:
     assert received is not None
     begin, fds = received
     assert isinstance(begin, Begin)
-    system.watch_lifeline(lifeline)
     marks.wear(begin.mark)
 
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
-        interpreter.reset_signals(*system.RESET_SIGNALS, begin.stop_signal)
+        interpreter.reset_signals(*system.signals.TO_RESET, begin.stop_signal)
     link.listen(begin)
+    lifelines.watch(lifeline, begin.mark)
     link.when_loaded.append(debugger.install)
 
     def move_in() -> None:
-        system.set_mask(signal.SIG_SETMASK, ())
+        system.signals.unblock_all()
         pinning.pin(begin.cpus)
         interpreter.take_surroundings(begin)
         interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
@@ -108,6 +104,5 @@ def _leave(report: Report) -> NoReturn:
         interpreter.wind_down()
     interpreter.flush_streams()
     if report.exit_code < 0:
-        signal.signal(-report.exit_code, signal.SIG_DFL)
-        signal.raise_signal(-report.exit_code)
+        system.processes.die_of(-report.exit_code)
     os._exit(report.exit_code & 0xFF)

@@ -6,6 +6,7 @@ import contextlib
 import math
 import os
 import pickle
+import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -62,14 +63,13 @@ class Rank:
         self.history.started_at = self.born_at = system.now()
         self.mark = mark
         theirs = self._theirs
-        ours, channel = descriptors.socket_pair()
+        ours, channel = descriptors.private_pair(system.wires.Wire.pair)
         theirs.append(channel)
         self.channel = Channel(ours)
         self._lifeline = lifeline, _ = descriptors.pipe()
         self.stacks, stacks = descriptors.pipe()
         theirs.append(stacks)
-        for end in (self.stacks, stacks):
-            os.set_blocking(end.fileno(), False)  # a crash must not wait for a reader
+        system.wires.never_wait(self.stacks, stacks)  # a crash must not wait for a reader
         theirs.append(stdout := self.stdout.open())
         theirs.append(stderr := self.stderr.open())
         return Ends(channel, lifeline, stacks, stdout, stderr)
@@ -77,8 +77,10 @@ class Rank:
     def tie(self) -> None:
         """The last step, once it has its ``process``."""
         assert self.process is not None
-        self.history.pid, self.history.ended_at = self.process.pid, None
-        system.arm_lifeline(self._lifeline, self.process.pid)
+        assert self.channel is not None
+        self.history.pid = self.channel.wire.peer = self.process.pid
+        self.history.ended_at = None
+        system.processes.arm_lifeline(self._lifeline, self.process.pid)
         descriptors.close(*self._theirs)
         if self.history.is_command:  # which does not talk
             descriptors.close(self.channel)
@@ -106,7 +108,13 @@ class Rank:
     def signal(self, number: int) -> None:
         if self.running and self.process is not None:
             with contextlib.suppress(ProcessLookupError):
-                system.kill(self.process.pid, number)
+                system.processes.kill(self.process.pid, number)
+
+    def request(self, number: int) -> None:
+        """A signal that it is to handle. Where there are none, ``signal`` could only end it."""
+        if self.running and self.process is not None and self.holds_files:
+            with contextlib.suppress(ProcessLookupError):
+                system.signals.request(self.process.pid, self._lifeline[1], number)
 
     def read_messages(self, take_note: Callable[[Rank, object], None]) -> bool:
         """False once no more can come."""
@@ -174,11 +182,13 @@ class Rank:
         sentinel = self.process.sentinel
         return (
             self.channel is None
-            or self.channel.has_hung_up()
+            or self.channel.wire.has_hung_up()
             or bool(sentinel and wait([sentinel.fileno()], 0))
         )
 
     def end(self, exit_code: int | None, at: float) -> None:
+        if exit_code == 3 and b"Fatal Python error: Aborted" in self._dump:
+            exit_code = -signal.SIGABRT  # on Windows, abort() is an exit
         self.history.exit_code, self.history.ended_at = exit_code, at
         if self._dump:
             self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))
@@ -194,7 +204,7 @@ class Rank:
     def release(self) -> None:
         """Of a rank that has ended: kill what is left of its process group, and give up its files."""
         if self._lifeline and self.history.pid is not None:
-            system.kill_leftovers(self.history.pid)
+            system.processes.kill_leftovers(self.history.pid)
         descriptors.close(*self._lifeline)
         self._lifeline = ()
         self.stdout.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Search:
             lead = min(self._position, 1)  # so that ^ and \b see what came before
             start, end = self._position - lead, min(size, self._position + _WINDOW)
             text = self._stream.read(start, end - start).decode("utf-8", "surrogateescape")
+            text = text.replace(os.linesep, "\n" * len(os.linesep))  # so that $ matches, and places hold
             match = self._pattern.search(text, lead)
             if match and (end == size or start + _length(text[: match.start()]) < end - _OVERLAP):
                 is_open = end == size and match.end() > text.rfind("\n") + 1
@@ -54,7 +56,8 @@ class LineReader:
             if not length:
                 return
             self._position += length
-            yield from data[:length].decode("utf-8", "replace").removesuffix("\n").split("\n")
+            text = data[:length].decode("utf-8", "replace").replace(os.linesep, "\n")
+            yield from text.removesuffix("\n").split("\n")
 
 
 def holds(stream: Stream, regex: str | re.Pattern[str]) -> bool:

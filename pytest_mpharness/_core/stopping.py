@@ -8,7 +8,6 @@ if the rank's own code handles it, or if the rank is in no state to answer.
 
 from __future__ import annotations
 
-import signal
 from collections.abc import Callable
 from functools import partial
 
@@ -16,6 +15,7 @@ from . import system
 from .outcomes import StopReason
 from .ranks import Rank
 from .records import record
+from .signal_names import SIGKILL
 
 STACK_PATIENCE = 1.0  # for a dump to begin
 _STACK_QUIET = 0.05  # a dump has no end mark, but faulthandler writes it without a pause
@@ -36,9 +36,9 @@ class StopRoutine:
         history.note_stop(reason, system.now())
         if reason == "timeout" and rank.channel is not None:
             if rank.stacks is not None:
-                system.widen_pipe(rank.stacks)  # what does not fit is lost, and the main thread comes last
-            rank.signal(system.STACK_REQUEST)
-            rank.signal(signal.SIGCONT)  # a suspended rank takes the request before it moves on
+                system.wires.widen(rank.stacks)  # what does not fit is lost, and the main thread comes last
+            rank.request(system.signals.STACK_REQUEST)
+            rank.request(system.signals.CONTINUE)  # a suspended rank takes the request before it moves on
             _schedule(rank, self._request, system.now() + STACK_PATIENCE)
         else:
             self._request(rank)
@@ -52,30 +52,30 @@ class StopRoutine:
             rank.due = system.now()
 
     def kill(self, rank: Rank) -> None:
-        _send(rank, signal.SIGKILL)
+        _send(rank, SIGKILL)
         if rank.running and rank.process is not None:
             rank.process.wake_reaper()
         _schedule(rank, None, float("inf"))
 
     def _request(self, rank: Rank) -> None:
         now = system.now()
-        is_blunt = self.stop_signal == signal.SIGKILL or rank.history.is_command
+        is_blunt = self.stop_signal == SIGKILL or rank.history.is_command
         patience = 0 if is_blunt else min(_ANSWER_PATIENCE, self.kill_after / 2)
         self._await_answer(rank, give_up_at=now + patience, kill_at=now + self.kill_after)
 
     def _await_answer(self, rank: Rank, give_up_at: float, kill_at: float, is_repeat: bool = False) -> None:
         answer, now = rank.stop_answer, system.now()
         if answer is None and is_repeat:
-            rank.signal(signal.SIGCONT)  # it may be suspended
+            rank.request(system.signals.CONTINUE)  # it may be suspended
         if answer is None and now < give_up_at:
             _ask(rank)
             again = partial(self._await_answer, give_up_at=give_up_at, kill_at=kill_at, is_repeat=True)
             _schedule(rank, again, min(now + _REPEAT, give_up_at))
             return
         if answer is None or answer.wants_signal:
-            _send(rank, self.stop_signal)
+            _send(rank, self.stop_signal, is_handled=answer is not None)
             if rank.history.is_command:
-                rank.signal(signal.SIGCONT)
+                rank.request(system.signals.CONTINUE)
         _schedule(rank, partial(self._nudge, kill_at=kill_at), min(now + _REPEAT, kill_at))
 
     def _nudge(self, rank: Rank, kill_at: float) -> None:
@@ -87,14 +87,14 @@ class StopRoutine:
 
 def _ask(rank: Rank) -> None:
     if rank.channel is not None:  # else it is dying, or has replaced itself with another program
-        rank.signal(system.STOP_REQUEST)
+        rank.request(system.signals.STOP_REQUEST)
 
 
-def _send(rank: Rank, number: int) -> None:
+def _send(rank: Rank, number: int, *, is_handled: bool = False) -> None:
     history = rank.history
     history.signalled_at = history.signalled_at or system.now()
     history.signals.add(number)
-    rank.signal(number)
+    (rank.request if is_handled else rank.signal)(number)
 
 
 def _schedule(rank: Rank, step: Callable[[Rank], None] | None, due: float) -> None:

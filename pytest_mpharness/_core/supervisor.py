@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import selectors
 import threading
 from collections import deque
@@ -319,10 +318,9 @@ class Supervisor:
 
     def _open(self) -> None:
         if self._selector is None:
-            self._selector = descriptors.private(selectors.DefaultSelector)
+            self._selector = descriptors.private(system.wires.Selector)
             self._wake_read, self._wake_write = descriptors.pipe()
-            for end in (self._wake_read, self._wake_write):
-                os.set_blocking(end.fileno(), False)
+            system.wires.never_wait(self._wake_read, self._wake_write)
             self._selector.register(self._wake_read, selectors.EVENT_READ)
 
     def _close_if_idle(self) -> None:

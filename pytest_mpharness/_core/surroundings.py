@@ -7,7 +7,6 @@ import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from multiprocessing import resource_tracker
 
 from . import alarms, environment, marks, system, warden
 from .environment import changes_in, updated
@@ -91,7 +90,7 @@ class Surroundings:
         """With its descriptors. A rank that inherits its job gets none, and a template no ``options``."""
         launcher = multiprocessing.current_process()
         # One tracker for all, as in multiprocessing: a rank's own would unlink shared memory at its exit.
-        tracker = resource_tracker.getfd() if job is not None and is_new else None
+        tracker = system.processes.resource_tracker() if job is not None and is_new else None
         message = Begin(
             name=name,
             rank=rank,
@@ -107,7 +106,7 @@ class Surroundings:
             daemon=daemon,
             stop_signal=int((options or Options).stop_signal),
             parent=(launcher.name, system.getpid()),
-            launcher_listens=alarms.listen() and may_ring,
+            launcher_listens=alarms.listen() and may_ring and system.HAS_SIGNALS,
             job=job,
             with_tracker=tracker is not None,
             coverage=coverage,

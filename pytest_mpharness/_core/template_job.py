@@ -58,9 +58,20 @@ def _import(request: Import) -> bool:
         return False  # the ranks will meet the error themselves, and report it
     # PyTorch's own flag misses torch.cuda.is_available(), but covers GPUs of other makers.
     cuda = sys.modules.get("torch.cuda")
-    has_a_gpu = (cuda and cuda.is_initialized()) or system.has_started_cuda()
+    has_a_gpu = (cuda and cuda.is_initialized()) or _has_started_cuda()
     _tidy()  # last, since any import fills the caches again
     return threading.active_count() == 1 and not has_a_gpu
+
+
+def _has_started_cuda() -> bool:
+    """Whether the driver is initialised, by any library. A fork of this process cannot use a GPU then."""
+    try:
+        import ctypes
+
+        driver = ctypes.CDLL("libcuda.so.1", system.bare_os.RTLD_NOLOAD)
+    except (ImportError, OSError):
+        return False
+    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))  # an error until then
 
 
 def _tidy() -> None:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-import os
 import pickle
-import signal
 import threading
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -18,6 +16,7 @@ from typing import Any
 from . import descriptors, interruptions, processes, system
 from .ends import Ends
 from .records import record
+from .signal_names import SIGKILL
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 from .surroundings import Surroundings
@@ -52,7 +51,7 @@ class Template:
         self._users = 0  # launches under way, and ranks that it has forked
         self._retired = False
         self._lock = threading.RLock()
-        self._supervisor = Supervisor(StopRoutine(signal.SIGKILL, 0))
+        self._supervisor = Supervisor(StopRoutine(SIGKILL, 0))
         spawn = functools.partial(processes.spawn, environ=surroundings.environ, cwd=surroundings.cwd)
         try:
             self._supervisor.start(functools.partial(map, spawn), [surroundings.mark])
@@ -81,7 +80,7 @@ class Template:
                     status, theirs = descriptors.pipe()
                     statuses.append(status)
                     stack.callback(descriptors.close, theirs)
-                    os.set_blocking(status.fileno(), False)
+                    system.wires.never_wait(status)
                     fds += [*ends.fds(), theirs.fileno()]
                 answers = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_PATIENCE))
             for answer in answers:
@@ -92,7 +91,7 @@ class Template:
             descriptors.close(*statuses)
 
     def wake(self) -> None:
-        self._rank.signal(signal.SIGCONT)
+        self._rank.request(system.signals.CONTINUE)
 
     def hold(self) -> None:
         with _users_lock:
@@ -244,4 +243,4 @@ def _forget_in_child() -> None:
     _pool, _users_lock = _Pool(), threading.RLock()
 
 
-os.register_at_fork(after_in_child=_forget_in_child)
+system.at_fork(after_in_child=_forget_in_child)

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
-import termios
+import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from . import host, link, system
 from .debugger import NoTerminal, TerminalReturned, WantTerminal, borrowed_terminal
@@ -65,7 +64,7 @@ class Lender:
         assert history.pid is not None
         self._receipt = None
         with host.current.own_streams() if link.current is None else borrowed_terminal():
-            _check_terminal()
+            handover = _handover(history.pid)
             if rank is not self._holder:
                 self._holder = rank
                 os.write(
@@ -73,7 +72,7 @@ class Lender:
                 )
             rank.stdout.catch_up()
             rank.stderr.catch_up()
-            with host.current.debugging(), _in_the_foreground(history.pid):
+            with host.current.debugging(), handover:
                 rank.answer(question, None, (0, 1, 2))
                 run_until(lambda: self._receipt is not None or not rank.running)
 
@@ -87,34 +86,17 @@ class Lender:
         return bool(self._line) and self._line[0][0] is rank
 
 
-def _check_terminal() -> None:
-    if not os.isatty(0):
-        raise NoTerminal(
-            "the launcher's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
-        )
-    if _foreground() not in (None, os.getpgrp()):
-        raise NoTerminal("the launcher runs in the background. Run it in the foreground")
+def _handover(process_group: int) -> contextlib.AbstractContextManager[None]:
+    """Raises NoTerminal."""
+    if sys.platform == "win32" or not system.HAS_SIGNALS:
+        raise NoTerminal("this platform cannot lend it to a rank. Print, or attach a remote debugger")
+    else:  # noqa: RET506 - mypy leaves out a branch for another platform, but not what follows it
+        from .system import job_control
 
-
-def _foreground() -> int | None:
-    """None where the terminal does not control this process, so that anyone may read it."""
-    try:
-        return os.tcgetpgrp(0)
-    except OSError:
-        return None
-
-
-@contextlib.contextmanager
-def _in_the_foreground(process_group: int) -> Iterator[None]:
-    """Any other group that reads the terminal is suspended. Ctrl-C goes to this one too."""
-    modes = termios.tcgetattr(0)  # a rank that dies at its prompt leaves them raw
-    with system.signals_blocked([signal.SIGTTOU]):
-        try:
-            with contextlib.suppress(OSError):
-                os.tcsetpgrp(0, process_group)
-            yield
-        finally:
-            with contextlib.suppress(OSError):
-                os.tcsetpgrp(0, os.getpgrp())
-            with contextlib.suppress(termios.error):
-                termios.tcsetattr(0, termios.TCSANOW, modes)
+        if not os.isatty(0):
+            raise NoTerminal(
+                "the launcher's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
+            )
+        if job_control.is_in_the_background():
+            raise NoTerminal("the launcher runs in the background. Run it in the foreground")
+        return job_control.in_the_foreground(process_group)

@@ -10,18 +10,20 @@ import sys
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from io import BytesIO  # before any test can mock it
-from multiprocessing import context, reduction
+from multiprocessing import connection, context, reduction
 from pickle import dumps
 from types import CodeType, FunctionType, ModuleType
 from typing import Any, ClassVar
 
 import cloudpickle
 
+from . import system
 from .culprits import find_culprit
 from .modules import Modules
 from .records import record
 
 _ATOMS = (type(None), bool, int, float, str)
+_WINDOWS_PIPE = getattr(connection, "PipeConnection", None)
 
 # In a rank: the descriptors that came with its job.
 received_fds: list[int] = []
@@ -85,12 +87,26 @@ class Parcel:
         return values
 
 
-class _ReceivedFd:
-    def __init__(self, index: int) -> None:
-        self._index = index
+@record
+class _SentFd:
+    """It arrives as the rank's own number for the descriptor."""
+
+    index: int
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _received_fd, (self.index,)
+
+
+def _received_fd(index: int) -> int:
+    return received_fds[index]
+
+
+@record
+class _DupFd:
+    fd: int
 
     def detach(self) -> int:
-        return received_fds[self._index]
+        return self.fd
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -118,7 +134,7 @@ class _OutboundPickler(_Pickler):
         cloudpickle.Pickler.dispatch_table,
         reduction.ForkingPickler._extra_reducers,  # type: ignore[attr-defined]
     )
-    DupFd = _ReceivedFd
+    DupFd = _DupFd
 
     def __init__(self, by_path: Sequence[ModuleType]) -> None:
         super().__init__()
@@ -139,17 +155,19 @@ class _OutboundPickler(_Pickler):
         finally:
             context.set_spawning_popen(before)
 
-    def duplicate_for_child(self, fd: int) -> int:
-        self.fds.append(fd)
-        return len(self.fds) - 1
+    def duplicate_for_child(self, fd: int) -> _SentFd:
+        self.fds.append(system.wires.Handle(fd))
+        return _SentFd(len(self.fds) - 1)
 
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         locks = sys.modules.get("multiprocessing.synchronize")
-        if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None:
+        if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None and not _WINDOWS_PIPE:
             raise pickle.PicklingError(
                 "it holds a lock of the fork start method (make it with mp_context instead)"
             )
+        if kind is _WINDOWS_PIPE:  # whose own reducer serves only one receiver
+            return kind, (self.duplicate_for_child(obj.fileno()), obj.readable, obj.writable)
         if issubclass(kind, type | FunctionType) and (path := _home_among(self._by_path, obj)):
             return _from_module_at, (path, obj.__qualname__)
         reduced = super().reducer_override(obj)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -11,7 +10,7 @@ from .expectations import Exits, Expectation, Killed, Raises, Stopped
 from .messages import Stage
 from .outcomes import History
 from .records import record
-from .signals import signal_name
+from .signal_names import SIGKILL, signal_name
 from .wording import first_line
 
 _STAGES: dict[Stage, str] = {
@@ -97,7 +96,7 @@ def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
         if history.written_at < (history.stopped_at or 0):
             return False  # the command had failed, but was slow to exit
         if isinstance(expectation, Stopped):
-            return not (history.error or (expectation.graceful and history.exit_code == -signal.SIGKILL))
+            return not (history.error or (expectation.graceful and history.exit_code == -SIGKILL))
         # Stopped for another's sake, it had no chance. Left running to the end, it missed its cue.
         return expectation is None or history.stop_reason != "close"
     if expectation is None and history.is_command:
@@ -160,7 +159,7 @@ def _describe(history: History) -> str:
     if kind == "stopped" and history.error:
         return f"raised {first_line(history.error.summary)} as it was stopped"
     if kind == "stopped":
-        forced = history.exit_code == -signal.SIGKILL
+        forced = history.exit_code == -SIGKILL
         return f"was stopped by the harness{', and needed SIGKILL' if forced else ''}"
     if history.error:
         raised = first_line(history.error.summary)

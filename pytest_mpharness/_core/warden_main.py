@@ -6,13 +6,16 @@ It is also the launcher's alarm clock, which so needs neither a thread nor SIGAL
 
 from __future__ import annotations
 
+import sys
+
+assert sys.platform != "win32"
+
 import contextlib
 import math
 import os
 import select
 import signal
 import struct
-import sys
 
 from . import marks, system
 
@@ -51,10 +54,10 @@ def _serve(launcher: int, overseer: int, alarm: int, own_marks: range) -> None:
                 (wake_at,) = MOMENT.unpack(data[-MOMENT.size :])
             elif overseer and _parent_of(launcher) != overseer:
                 overseer = 0
-                system.kill(launcher, signal.SIGINT)  # as xdist itself would, five seconds later
+                system.processes.kill(launcher, signal.SIGINT)  # as xdist itself would, five seconds later
                 _sweep(own_marks)
             elif system.now() >= wake_at:
-                system.kill(launcher, alarm)
+                system.processes.kill(launcher, alarm)
                 wake_at = system.now() + _REPEAT
 
 
@@ -80,4 +83,4 @@ def _sweep(own_marks: range) -> None:
     if marks.in_use(own_marks):
         from . import families
 
-        families.kill(lambda: families.members(own_marks, {}))
+        families.kill_wearers(own_marks)

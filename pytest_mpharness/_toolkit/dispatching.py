@@ -152,7 +152,7 @@ class Dispatcher:
         if (worker := self._workers.get(rank)) is None or rank.history.stop_reason is not None:
             return
         if isinstance(question, Hello):
-            worker.tally = descriptors.private(lambda: system.file_holding(b""))
+            worker.tally = descriptors.private(system.files.in_memory)
             self._supervisor.answer(rank, question, None, [worker.tally.fileno()])
             return
         job, worker.job, worker.question, worker.deadline = worker.job, None, question, math.inf

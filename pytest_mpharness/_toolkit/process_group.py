@@ -14,7 +14,7 @@ from .._core.groups import Group, State
 from .._core.options import check_seconds
 from .._core.outcomes import Outcome
 from .._core.ranks import Rank
-from .._core.signals import parse_signal
+from .._core.signal_names import SIGKILL, parse_signal
 from .._core.wording import name_ranks, suggest
 from .watching import Regex, Watcher
 
@@ -96,7 +96,7 @@ class RankProcess(_Output):
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
-        self.send_signal(signal.SIGKILL)
+        self.send_signal(SIGKILL)
 
 
 class ProcessGroup(_Output):

@@ -9,12 +9,11 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .._core import link
+from .._core import link, system
 from .world import World, current_world
 
 __tracebackhide__ = True
 
-_LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 # Closing a failed rank's connections would make its peers fail before it has reported the cause.
 _left_open: list[object] = []
@@ -101,8 +100,9 @@ def _take_device(torch: Any, backend: str, world: World) -> Any:
 @contextlib.contextmanager
 def _on_the_loopback() -> Iterator[None]:
     """The backends would listen on the address of the machine's name, if that resolves at all."""
-    added = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
-    os.environ.update(dict.fromkeys(added, _LOOPBACK))
+    names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
+    added = {name: system.LOOPBACK for name in names if system.LOOPBACK and name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:

@@ -102,4 +102,4 @@ def _end(processes: list[BaseProcess], mark: int, kill_after: float) -> None:
         if marks.in_use({mark}):
             from .._core import families
 
-            families.kill(lambda: families.members({mark}, {}))
+            families.kill_wearers({mark})

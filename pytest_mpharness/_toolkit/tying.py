@@ -8,7 +8,7 @@ import signal
 import sys
 
 from .._core import system
-from .._core.signals import parse_signal
+from .._core.signal_names import SIGKILL, parse_signal
 
 __tracebackhide__ = True
 
@@ -20,7 +20,7 @@ _own_pid = system.getpid()
 _forked_by: int | None = None
 
 
-def die_with_parent(sig: int | str = signal.SIGKILL) -> None:
+def die_with_parent(sig: int | str = SIGKILL) -> None:
     """Have the kernel send ``sig`` to this process when the thread that started it ends. Linux only.
 
     Call it in the child, or pass it to ``subprocess.Popen`` as ``preexec_fn``.
@@ -41,4 +41,4 @@ def _note_parent() -> None:
     _own_pid, _forked_by = system.getpid(), _own_pid
 
 
-os.register_at_fork(after_in_child=_note_parent)
+system.at_fork(after_in_child=_note_parent)

@@ -11,7 +11,8 @@ import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from .._core import link, system
+from .._core import link
+from .._core.channel import file_holding
 from .._core.collectives import Call, Refusal, WantPort
 from .._core.travel import pack_result
 from .._core.wording import first_line
@@ -128,7 +129,7 @@ class World:
             with self._checking(name):
                 payload = None if value is _NOTHING else _pack(name, value)
                 if payload is not None and len(payload) > _INLINE_LIMIT:
-                    fds, payload = [stack.enter_context(system.file_holding(payload)).fileno()], None
+                    fds, payload = [stack.enter_context(file_holding(payload)).fileno()], None
             handling = None if handled is None else _summary(handled)
             call = Call(
                 name, f"{name}({arguments})", _callers_line(), self._link.stage, handling, receiver, payload

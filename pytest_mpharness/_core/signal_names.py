@@ -6,17 +6,19 @@ import signal
 
 from .wording import suggest
 
+SIGKILL: int = getattr(signal, "SIGKILL", 9)  # on Windows it stands for TerminateProcess
+
 
 def parse_signal(value: object) -> int:
     """The number of a signal given as ``"SIGABRT"``, ``"abrt"``, ``6`` or an enum member."""
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise TypeError("a signal is a name such as 'SIGTERM', or a number.")
     if isinstance(value, int) or value.isdecimal():
-        if int(value) not in signal.valid_signals():
+        if int(value) not in {*signal.valid_signals(), SIGKILL}:
             raise ValueError(f"no signal has the number {value}.")
         return int(value)
     name = "SIG" + value.strip().upper().removeprefix("SIG")
-    known = signal.Signals.__members__
+    known = {**signal.Signals.__members__, "SIGKILL": SIGKILL}
     if name not in known:
         raise ValueError(f"there is no signal {value!r}. {suggest(name, known)}")
     return int(known[name])
@@ -25,7 +27,7 @@ def parse_signal(value: object) -> int:
 def signal_name(number: int) -> str:
     """One name for each number: SIGIOT is SIGABRT."""
     try:
-        return signal.Signals(number).name
+        return "SIGKILL" if number == SIGKILL else signal.Signals(number).name
     except ValueError:
         first_realtime = getattr(signal, "SIGRTMIN", signal.NSIG)
         return f"SIGRTMIN+{number - first_realtime}" if number > first_realtime else f"SIG{number}"

@@ -1,0 +1,36 @@
+"""The warden's alarm clock, for a system on which no other process can signal this one."""
+
+from __future__ import annotations
+
+import _thread
+import math
+from queue import Empty, SimpleQueue  # a signal handler may put into this one
+
+from . import system
+
+_REPEAT = 0.05
+
+
+class AlarmThread:
+    def __init__(self) -> None:
+        self._moments: SimpleQueue[float] = SimpleQueue()
+        _thread.start_new_thread(self._run, ())  # not a threading.Thread, which the user's code would see
+
+    def is_running(self) -> bool:
+        return True
+
+    def wake_at(self, moment: float) -> None:
+        self._moments.put(moment)
+
+    def dismiss(self) -> None:
+        self._moments.put(math.nan)
+
+    def _run(self) -> None:
+        moment = math.inf
+        while not math.isnan(moment):
+            try:
+                moment = self._moments.get(timeout=min(max(0, moment - system.now()), system.LONGEST_WAIT))
+            except Empty:
+                if system.now() >= moment:
+                    system.signals.deliver(system.signals.ALARM)
+                    moment = system.now() + _REPEAT

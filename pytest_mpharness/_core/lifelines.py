@@ -1,0 +1,27 @@
+"""A rank's watch on its lifeline, where the kernel does not keep it."""
+
+from __future__ import annotations
+
+import _thread
+import os
+
+from . import system
+
+
+def watch(read_end: int, mark: int) -> None:
+    if not system.processes.ARMS_LIFELINES:
+        # Not a threading.Thread, which the user's code would see and a template would count as unsafe.
+        _thread.start_new_thread(_watch, (read_end, mark))
+
+
+def _watch(read_end: int, mark: int) -> None:
+    with system.signals.blocked(system.signals.ALL):
+        try:
+            while request := os.read(read_end, 1):
+                system.signals.deliver(request[0])
+            if not system.HAS_SIGNALS:  # and so no warden
+                from . import families
+
+                families.kill_wearers({mark})
+        finally:
+            system.processes.kill_own_group()

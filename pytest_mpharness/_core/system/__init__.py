@@ -1,0 +1,58 @@
+"""All that differs between operating systems.
+
+``files``, ``processes``, ``wires`` and ``signals`` each have two forms with the same names, and mypy checks
+their callers against both. The Unix forms have a fallback for each feature that only Linux has.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from .common import (
+    HAS_ABSTRACT_SOCKETS,
+    HAS_SIGNALS,
+    LONGEST_WAIT,
+    LOOPBACK,
+    PACKAGE_PARENT,
+    TICK,
+    at_fork,
+    bare_os,
+    exists,
+    getpid,
+    now,
+    wall_clock,
+)
+
+if sys.platform == "win32":
+    from . import windows_files as files
+    from . import windows_processes as processes
+    from . import windows_wires as wires
+else:
+    from . import unix_files as files
+    from . import unix_processes as processes
+    from . import unix_wires as wires
+
+if sys.platform != "win32" and (TYPE_CHECKING or HAS_SIGNALS):
+    from . import unix_signals as signals
+else:
+    from . import relayed_signals as signals
+
+__all__ = [
+    "HAS_ABSTRACT_SOCKETS",
+    "HAS_SIGNALS",
+    "LONGEST_WAIT",
+    "LOOPBACK",
+    "PACKAGE_PARENT",
+    "TICK",
+    "at_fork",
+    "bare_os",
+    "exists",
+    "files",
+    "getpid",
+    "now",
+    "processes",
+    "signals",
+    "wall_clock",
+    "wires",
+]

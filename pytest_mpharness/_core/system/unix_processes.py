@@ -1,0 +1,187 @@
+"""Starting, awaiting and killing processes, on Unix. Each rank leads a process group."""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform != "win32"
+
+import contextlib
+import math
+import os
+import select
+import shutil
+import signal
+import subprocess
+from collections.abc import Callable, Iterable, Sequence
+from io import FileIO
+from multiprocessing.spawn import get_executable
+from typing import Any
+
+from ..signal_names import SIGKILL
+from .common import HAS_SIGNALS, TICK, bare_os, getpid
+from .unix_files import fcntl  # type: ignore[attr-defined]
+
+# Whether the kernel kills a rank when its lifeline closes. Without signals, the lifeline carries requests.
+ARMS_LIFELINES = HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")
+
+kill: Callable[[int, int], None] = bare_os.kill
+group_of: Callable[[int], int] = bare_os.getpgid
+
+
+def python() -> tuple[str, dict[str, str]]:
+    """This interpreter, and the variables that it needs."""
+    return os.fsdecode(get_executable()), {}
+
+
+def shell() -> str:
+    return shutil.which("bash") or "/bin/sh"  # `source` is bash's
+
+
+def start(
+    argv: Sequence[str],
+    *,
+    fds: Sequence[int] = (),
+    prepare: Callable[[], object] | None = None,
+    **options: Any,
+) -> int:
+    """Returns its pid. A number for each of ``fds`` follows the arguments, for the child to ``inherit``."""
+
+    def before_exec() -> None:
+        bare_os.setpgid(0, 0)
+        if prepare is not None:
+            prepare()
+
+    is_plain = prepare is None and sys.version_info >= (3, 11)
+    options |= {"process_group": 0} if is_plain else {"preexec_fn": before_exec}
+    popen = subprocess.Popen([*argv, *map(str, fds)], pass_fds=fds, **options)
+    popen.returncode = 0  # `reap` does the waiting: Popen would take a lost status for success
+    return popen.pid
+
+
+def inherit(number: int) -> int:
+    os.set_inheritable(number, False)
+    return number
+
+
+def fork() -> int:
+    """Both sides set the child's process group, so that it exists whichever runs first."""
+    pid = os.fork()
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        bare_os.setpgid(pid, pid)
+    return pid
+
+
+def reap(pid: int) -> int | None:
+    """A child's exit code, negative for a signal, or None while it runs. Raises ChildProcessError."""
+    found, status = os.waitpid(pid, os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if found else None
+
+
+def exit_sentinel(pid: int) -> FileIO | None:
+    """A file that becomes readable when the process ends, where the system has one."""
+    try:
+        return FileIO(getattr(os, "pidfd_open", _pidfd_open)(pid))
+    except (ImportError, OSError):
+        return None
+
+
+def _pidfd_open(pid: int) -> int:
+    """For Pythons that were built against an old kernel, as conda's are."""
+    import ctypes
+
+    # The call has this number on both, and has had since Linux 5.3.
+    if sys.platform != "linux" or os.uname().machine not in ("x86_64", "aarch64"):
+        raise OSError("no pidfd_open")
+    fd: int = ctypes.CDLL(None).syscall(ctypes.c_long(434), ctypes.c_long(pid), ctypes.c_long(0))
+    if fd < 0:
+        raise OSError("pidfd_open failed")
+    return fd
+
+
+def await_exit(pid: int, seconds: float) -> None:
+    """It may return sooner."""
+    poller = select.poll()
+    with exit_sentinel(pid) or contextlib.nullcontext() as sentinel:
+        if sentinel:
+            poller.register(sentinel, select.POLLIN)
+        poller.poll(math.ceil(1000 * (seconds if sentinel else min(seconds, TICK))))
+
+
+def parent_sentinel(pid: int, lifeline: int) -> int:
+    """For ``multiprocessing.parent_process``."""
+    return lifeline
+
+
+def resource_tracker() -> int | None:
+    """The descriptor of multiprocessing's, where it has one."""
+    from multiprocessing.resource_tracker import getfd
+
+    return getfd()
+
+
+def interrupt_main_thread(number: int) -> None:
+    kill(getpid(), number)
+
+
+def die_of(number: int) -> None:
+    signal.signal(number, signal.SIG_DFL)
+    signal.raise_signal(number)
+
+
+def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
+    """Have the kernel kill the process group of ``pid`` when the controller lets go of the pipe.
+
+    Unlike PR_SET_PDEATHSIG this follows the controller's process and not its thread, reaches
+    grandchildren, and works where the controller is not the parent. Unlike a thread it needs no GIL.
+
+    The kernel signals through the end that is still open. Once the rank has ended the controller holds
+    the only copies, and they close in no fixed order, so both are armed.
+    """
+    if sys.platform == "linux" and ARMS_LIFELINES:
+        for end in pipe:
+            with contextlib.suppress(ProcessLookupError):
+                fcntl.fcntl(end, fcntl.F_SETOWN, -pid)
+                fcntl.fcntl(end, fcntl.F_SETSIG, SIGKILL)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def kill_own_group() -> None:
+    """In a rank."""
+    kill(-getpid(), SIGKILL)
+
+
+def has_leftovers(pid: int) -> bool:
+    """Whether the process group of a rank that has been reaped still has members.
+
+    A pid is not reused while a group bears it. So if a process has this pid again, the rank's group
+    has ended, and whatever bears the number now is a stranger's.
+    """
+    return not _has_process(pid) and _has_process(-pid)
+
+
+def kill_leftovers(pid: int) -> None:
+    """Do what an armed lifeline does when it closes, though with no guard against reuse in the kernel."""
+    if not ARMS_LIFELINES and has_leftovers(pid):
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            kill(-pid, SIGKILL)
+
+
+def _has_process(target: int) -> bool:
+    try:
+        kill(target, 0)
+    except ProcessLookupError:
+        return False
+    except PermissionError:
+        pass
+    return True
+
+
+def is_a_bare_fork(pid: int) -> bool | None:
+    """Whether it has not called exec since it was forked. None where the system does not tell."""
+    try:
+        with FileIO(f"/proc/{pid}/stat") as file:
+            flags = int(file.readall().rpartition(b")")[2].split()[6])
+    except (OSError, IndexError, ValueError):
+        return None
+    return bool(flags & 0x40)  # PF_FORKNOEXEC

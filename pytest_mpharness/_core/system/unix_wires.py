@@ -1,0 +1,107 @@
+"""Pipes, and the two-way wire that carries bytes and descriptors, on Unix."""
+
+from __future__ import annotations
+
+import array
+import contextlib
+import errno
+import os
+import select
+import selectors
+import socket
+import sys
+from collections.abc import Sequence
+from io import FileIO
+
+assert sys.platform != "win32"
+
+from .unix_files import fcntl  # type: ignore[attr-defined]
+
+NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
+
+_ROOM = 1 << 18
+_FD_ROOM = socket.CMSG_SPACE(4 * 253)  # the most that Linux takes in one call
+_DONT_WAIT, _FDS_CUT = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)  # enums are slow to combine
+
+Selector = selectors.DefaultSelector
+Handle = int  # what multiprocessing's queues and locks are made of
+
+
+def pipe() -> tuple[FileIO, FileIO]:
+    read, write = os.pipe()
+    return FileIO(read), FileIO(write, "w")
+
+
+def never_wait(*ends: FileIO) -> None:
+    """An empty pipe then reads as None, and a full one takes nothing."""
+    for end in ends:
+        os.set_blocking(end.fileno(), False)
+
+
+def widen(end: FileIO) -> None:
+    if (command := getattr(fcntl, "F_SETPIPE_SZ", None)) is not None:
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(end, command, 1 << 20)
+
+
+class Wire:
+    """One end of a socket pair."""
+
+    peer: int  # the pid at the other end, which Unix has no need to know
+
+    def __init__(self, fd: int) -> None:
+        self._socket = socket.socket(fileno=fd)
+        self._socket.setblocking(True)  # whatever socket.setdefaulttimeout() says
+
+    @classmethod
+    def pair(cls) -> tuple[Wire, Wire]:
+        ends = cls.__new__(cls), cls.__new__(cls)
+        for end, sock in zip(ends, socket.socketpair(), strict=True):
+            end._socket = sock
+            sock.setblocking(True)
+            sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _ROOM)
+        return ends
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def leave_open(self) -> None:
+        """Until the process ends, and not only until Python collects it."""
+        self._socket.detach()
+
+    def send(self, data: bytes, fds: Sequence[int]) -> None:
+        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", fds))] if fds else []
+        sent = self._socket.sendmsg([data], rights, NO_SIGPIPE)
+        if sent < len(data):
+            self._socket.sendall(data[sent:], NO_SIGPIPE)
+
+    def receive(self, wait: bool) -> tuple[bytes, list[int]] | None:
+        """Raises EOFError, or an OSError if the descriptors that have come cannot be opened."""
+        try:
+            data, rights, flags, _ = self._socket.recvmsg(1 << 16, _FD_ROOM, 0 if wait else _DONT_WAIT)
+        except BlockingIOError:
+            return None
+        except ConnectionResetError:
+            raise EOFError from None
+        fds = [fd for _, _, packed in rights for fd in array.array("i", packed)]
+        for fd in fds:
+            os.close(fd) if flags & _FDS_CUT else os.set_inheritable(fd, False)
+        if flags & _FDS_CUT:
+            raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+        if not data:
+            raise EOFError
+        return data, fds
+
+    def has_news(self, within: float) -> bool:
+        return self._polls(select.POLLIN, within)
+
+    def has_hung_up(self) -> bool:
+        return self._polls(select.POLLHUP, 0)
+
+    def _polls(self, event: int, within: float) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, event)
+        return bool(poller.poll(1000 * within))

@@ -1,0 +1,88 @@
+"""Starts the warden's process, and talks to it."""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform != "win32"
+
+import contextlib
+import errno
+import importlib.util
+import os
+import socket
+
+from . import descriptors, marks, system
+from .warden_main import MOMENT, SOCKET_FD
+
+_BOOT = (
+    "import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv[1:3]]; "
+    "from pytest_mpharness._core.warden_main import main; main()"
+)
+_EXIT_PATIENCE = 10.0
+
+
+class WardenProcess:
+    def __init__(self, own_marks: range, folders: str, *, is_a_fork: bool) -> None:
+        """Raises OSError."""
+        overseer = 0 if is_a_fork else _overseer()
+        means = (int(system.signals.ALARM), int(marks.by_limit))
+        numbers = (system.getpid(), overseer, *means, own_marks.start, own_marks.stop)
+        self._socket, theirs = descriptors.private_pair(socket.socketpair)
+        try:
+            theirs.setblocking(True)
+            self._socket.setblocking(False)
+            _start(theirs.fileno(), [folders, *map(str, numbers)])
+        except BaseException:
+            descriptors.close(self._socket)
+            raise
+        finally:
+            descriptors.close(theirs)
+
+    def is_running(self) -> bool:
+        try:
+            self._socket.recv(1)
+        except BlockingIOError:
+            return True
+        except ConnectionError:
+            pass
+        return False
+
+    def wake_at(self, moment: float) -> None:
+        with contextlib.suppress(OSError):
+            self._socket.send(MOMENT.pack(moment), system.wires.NO_SIGPIPE)
+
+    def dismiss(self) -> None:
+        try:
+            with contextlib.suppress(OSError):
+                self._socket.shutdown(socket.SHUT_WR)
+                self._socket.settimeout(_EXIT_PATIENCE)
+                self._socket.recv(1)
+        finally:
+            descriptors.close(self._socket)
+
+
+def _start(fd: int, arguments: list[str]) -> None:
+    """Through a shell that exits, so that code which waits for or kills all its children misses it."""
+    psutil = importlib.util.find_spec("psutil")
+    libraries = os.path.dirname(os.path.dirname((psutil and psutil.origin) or system.PACKAGE_PARENT))
+    python = [system.processes.python()[0], "-S", "-B", "-c", _BOOT, system.PACKAGE_PARENT, libraries]
+    environ = {k: v for k, v in os.environ.items() if k == "PYTHONHOME" or not k.startswith("PYTHON")}
+    # In two steps, since dup2 of a descriptor onto itself would leave it close-on-exec.
+    spare = max(fd, SOCKET_FD) + 1
+    files: list[tuple[object, ...]] = [
+        (os.POSIX_SPAWN_DUP2, fd, spare),
+        (os.POSIX_SPAWN_DUP2, spare, SOCKET_FD),
+        *((os.POSIX_SPAWN_OPEN, standard, os.devnull, os.O_RDWR, 0) for standard in range(3)),
+    ]
+    argv = ["sh", "-c", '"$@" &', "sh", *python, *arguments]
+    shell = system.bare_os.posix_spawn("/bin/sh", argv, environ, file_actions=files, setpgroup=0)
+    with contextlib.suppress(ChildProcessError):
+        if system.bare_os.waitpid(shell, 0)[1]:
+            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+
+
+def _overseer() -> int:
+    """The parent, if this is an xdist worker. That would run on for seconds after pytest's death."""
+    is_worker = any("exec(eval(sys.stdin.readline()))" in argument for argument in sys.orig_argv[1:])
+    return int(system.bare_os.getppid()) if is_worker else 0

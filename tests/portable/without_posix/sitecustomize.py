@@ -1,0 +1,46 @@
+"""On the import path, it hides from the harness, and from no other code, what Windows does not have."""
+
+import builtins
+import types
+
+MODULES = {"fcntl", "termios"}
+WINDOWS_SIGNALS = {"SIGABRT", "SIGFPE", "SIGILL", "SIGINT", "SIGSEGV", "SIGTERM", "SIG_DFL", "SIG_IGN"}
+
+
+def is_posix_only(name):
+    calls = ("pthread_", "setitimer", "alarm", "sigwait")
+    return name.startswith(calls) or (name.startswith("SIG") and name not in WINDOWS_SIGNALS)
+
+
+HIDDEN = {
+    "faulthandler": lambda name: name in ("register", "unregister"),
+    "os": lambda name: name in ("fork", "register_at_fork", "killpg", "setsid", "pidfd_open", "memfd_create"),
+    "signal": is_posix_only,
+    "_signal": is_posix_only,
+}
+
+
+def view_of(module):
+    def look_up(name):
+        if HIDDEN[module.__name__](name):
+            raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
+        return getattr(module, name)
+
+    view = types.ModuleType(module.__name__)
+    view.__getattr__ = look_up
+    return view
+
+
+def import_less(name, globals=None, locals=None, fromlist=(), level=0, real=builtins.__import__):
+    is_ours = level == 0 and (globals or {}).get("__name__", "").startswith("pytest_mpharness")
+    if is_ours and name in MODULES:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    module = real(name, globals, locals, fromlist, level)
+    return view_of(module) if is_ours and name in HIDDEN else module
+
+
+builtins.__import__ = import_less
+
+import resource  # noqa: E402
+
+del resource.prlimit
