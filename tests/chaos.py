@@ -28,7 +28,7 @@ from chaos_ranks import CHILDREN, FAULTS, HANGS, PEERS, OnLoad, Plan, work
 from support import METHODS, PATIENCE, lives, tagged_processes
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import families, templates
+from pytest_mpharness._core import families, template_pool
 
 HERE = Path(__file__).parent
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT]
@@ -215,7 +215,7 @@ def survivors(tag, within):
     """Found by their environment, which the harness does not go by."""
     until = time.monotonic() + within
     while True:
-        pool = [template._rank.history.pid for template in templates._pool.templates.values()]
+        pool = [template._rank.history.pid for template in template_pool._pool.templates.values()]
         helpers = {os.getpid(), resource_tracker._resource_tracker._pid, *pool}
         left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_warden(p)]
         left += [p for p in psutil.Process().children() if p.pid not in helpers and not lives(p.pid)]

@@ -175,7 +175,7 @@ def test_launches_leave_no_descriptor_thread_or_zombie(mp_context):
     assert len({group.id for group in groups}) == 3
 
 
-def test_a_rank_cannot_wait_for_its_launchers_group(mp_context):
+def test_a_rank_cannot_wait_for_its_controllers_group(mp_context):
     group = mp_context.start_processes(block, nprocs=1, join=False)
     with pytest.raises(mph.ProcessRaisedException, match="only the process that launched a group"):
         mp_context.start_processes(lambda rank: group.join(), start_method="fork")

@@ -5,7 +5,7 @@ import pytest
 SCRIPT = """
     import linecache, psutil
     from multiprocessing import resource_tracker
-    from pytest_mpharness._core import templates
+    from pytest_mpharness._core import template_pool
 
     def trace(frame, event, argument):
         place = frame.f_code.co_filename, frame.f_lineno
@@ -31,7 +31,7 @@ SCRIPT = """
         except KeyboardInterrupt:
             pass
         sys.settrace(None)
-        helpers = [template._rank.history.pid for template in templates._pool.templates.values()]
+        helpers = [template._rank.history.pid for template in template_pool._pool.templates.values()]
         helpers.append(resource_tracker._resource_tracker._pid)
         assert {child.pid for child in me.children(recursive=True)} <= set(helpers)
     print(count)

@@ -1,4 +1,4 @@
-"""Ranks die with their launcher, and with nothing less."""
+"""Ranks die with their controller, and with nothing less."""
 
 import os
 import signal
@@ -252,7 +252,7 @@ def test_a_forked_bystander_does_not_keep_ranks_alive(project, method):
         mph.get_context().assert_dead(int(project.read("notes")), within=PATIENCE)
 
 
-def test_the_child_of_an_ended_rank_dies_with_the_launcher(project, method):
+def test_the_child_of_an_ended_rank_dies_with_the_controller(project, method):
     project.write(
         f"""
         def work(rank):

@@ -10,7 +10,7 @@ from pytest_mpharness._core import pinning
 USABLE = sorted(os.sched_getaffinity(0))
 
 
-def test_functions_and_commands_are_pinned_and_the_launcher_is_not(mp_context):
+def test_functions_and_commands_are_pinned_and_the_controller_is_not(mp_context):
     group = mp_context.start_processes(lambda rank: os.sched_getaffinity(0), cpus=[str(USABLE[-1]), USABLE])
     assert group.results == [{USABLE[-1]}, set(USABLE)]
     group = mp_context.launch(

@@ -19,7 +19,7 @@ def test_each_call_gives_all_ranks_another_port(mp_world):
 
 
 @pytest.mark.parametrize("is_abstract", [True, False], ids=["linux", "portable"])
-def test_a_port_is_held_against_other_launchers_while_its_group_runs(monkeypatch, is_abstract):
+def test_a_port_is_held_against_other_controllers_while_its_group_runs(monkeypatch, is_abstract):
     def hold(rank):
         print(mph.current_world().free_port())
         block()

@@ -73,7 +73,7 @@ def test_the_timeout_counts_for_each_run():
         assert pool.run(abs) == [0]
 
 
-def test_each_run_has_the_launchers_surroundings_and_the_initializers(pool, monkeypatch, tmp_path):
+def test_each_run_has_the_controllers_surroundings_and_the_initializers(pool, monkeypatch, tmp_path):
     def look(rank):
         seen = [os.environ.get(name) for name in ("FROM_INITIALIZER", "FROM_TEST", "FROM_RUN")], os.getcwd()
         os.environ["FROM_RUN"] = "yes"

@@ -202,6 +202,18 @@ def test_pytest_exit_in_a_rank_ends_the_session(project):
     assert (result.ret, (project.path / "notes").exists()) == (7, False)
 
 
+def test_a_rank_can_ask_the_session_to_stop(project, method):
+    source = """
+        @pytest.mark.mp
+        def test_a(request, mp_rank):
+            request.session.shouldstop = mp_rank and "enough"
+        def test_b(): pass
+    """
+    result = project.run(source, f"--mp-start-methods={method}")
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["*Interrupted: enough*"])
+
+
 def test_reporters_act_in_the_controller_alone(project):
     project.write("def pytest_runtest_logreport(report): note(report.when)", "conftest.py")
     source = """

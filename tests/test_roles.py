@@ -248,7 +248,7 @@ def test_no_collective_waits_for_a_command(mp_context):
         mp_context.launch(server(), Role("b", lambda rank: mph.current_world().barrier())).join()
 
 
-def test_commands_and_their_files_end_with_a_killed_launcher(project, tmp_path, monkeypatch):
+def test_commands_and_their_files_end_with_a_killed_controller(project, tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     line = "setsid sleep 600 & echo 1 > $MP_RESULT_FILE; printf . > announcements; sleep 600"
     project.write(f"mph.launch(mph.Role('a', ['sh', '-c', {line!r}], prelude=':')).join()", "script.py")

@@ -36,7 +36,7 @@ def test_queues_locks_pipes_and_shared_values(mp_context):
     assert (total.value, {queue.get(), queue.get()}, {ours.recv(), ours.recv()}) == (3, {0, 1}, {0, 1})
 
 
-def test_a_lock_outlives_the_launchers_last_reference(mp_context):
+def test_a_lock_outlives_the_controllers_last_reference(mp_context):
     group = mp_context.start_processes(lambda rank, lock: lock.acquire(), (mp_context.Lock(),), 1, join=False)
     assert group.join()
 
@@ -153,7 +153,7 @@ class Bomb:
 
 
 def test_a_result_that_cannot_be_pickled(mp_context):
-    with pytest.raises(mph.ProcessRaisedException, match="result, a lock, cannot be sent to the launcher"):
+    with pytest.raises(mph.ProcessRaisedException, match="result, a lock, cannot be sent to the controller"):
         mp_context.start_processes(lambda rank: threading.Lock())
 
 

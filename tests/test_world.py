@@ -58,7 +58,7 @@ def test_one_rank(mp_world):
     assert results == (1, [2], [3], 4)
 
 
-def test_a_hundred_megabytes_pass_the_launcher_by(project):
+def test_a_hundred_megabytes_pass_the_controller_by(project):
     result = project.python("""
         import psutil, resource
 

@@ -22,7 +22,7 @@ class _Changes:
 
 
 class Baseline:
-    """The launcher's at that turn, with the changes of imports and of whatever else lasts."""
+    """The controller's at that turn, with the changes of imports and of whatever else lasts."""
 
     def __init__(self, begin: Begin) -> None:
         self._begin = begin
@@ -45,7 +45,7 @@ class Baseline:
         sys.stdout, sys.stderr = self._streams
 
     def loaded(self) -> None:
-        """What the launcher has set since its own imports outranks the rank's."""
+        """What the controller has set since its own imports outranks the rank's."""
         if self._begin.lasts:
             self._imported.environ |= changes_in(environment.current(), self._before_load)
             self._imported.sys_path += [entry for entry in sys.path if entry not in self._path_before_load]

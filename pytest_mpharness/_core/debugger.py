@@ -1,4 +1,4 @@
-"""pdb in a rank. For each prompt it borrows the user's terminal from the launcher."""
+"""pdb in a rank. For each prompt it borrows the user's terminal from the controller."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """The harness's open files, which no forked child may keep.
 
-A stray copy of a lifeline's write end would let ranks outlive their launcher, whoever forked.
+A stray copy of a lifeline's write end would let ranks outlive their controller, whoever forked.
 """
 
 from __future__ import annotations

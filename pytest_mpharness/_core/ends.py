@@ -11,7 +11,7 @@ from . import system
 
 class Ends(NamedTuple):
     channel: system.wires.Wire
-    lifeline: FileIO  # the read end of a pipe that the launcher holds open for as long as it lives
+    lifeline: FileIO  # the read end of a pipe that the controller holds open for as long as it lives
     stacks: FileIO  # where faulthandler writes
     stdout: FileIO
     stderr: FileIO

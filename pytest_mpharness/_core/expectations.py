@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from .signal_names import parse_signal, signal_name
 
-Pattern = str | re.Pattern[str]
+Regex = str | re.Pattern[str]
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Exits:
     """The rank exits with ``code``, through ``sys.exit`` or ``os._exit``."""
 
     code: int
-    stderr: Pattern | None = None
+    stderr: Regex | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.code, bool) or not isinstance(self.code, int):
@@ -33,7 +33,7 @@ class Killed:
     """The rank dies of ``signal``: a name, a number or an enum member. The harness's stop does not count."""
 
     signal: int | str
-    stderr: Pattern | None = None
+    stderr: Regex | None = None
 
     def __post_init__(self) -> None:
         try:
@@ -52,7 +52,7 @@ class Raises:
     """The rank raises ``exception`` or a subclass, with a message in which ``match`` is found."""
 
     exception: type[BaseException]
-    match: Pattern | None = None
+    match: Regex | None = None
 
     def __post_init__(self) -> None:
         if not (isinstance(self.exception, type) and issubclass(self.exception, BaseException)):
@@ -78,7 +78,7 @@ class Stopped:
 Expectation = Exits | Killed | Raises | Stopped
 
 
-def _check_pattern(owner: str, name: str, pattern: Pattern | None) -> None:
+def _check_pattern(owner: str, name: str, pattern: Regex | None) -> None:
     if pattern is None:
         return
     if not isinstance(getattr(pattern, "pattern", pattern), str):
@@ -89,5 +89,5 @@ def _check_pattern(owner: str, name: str, pattern: Pattern | None) -> None:
         raise ValueError(f"{owner}({name}={pattern!r}): not a regular expression: {error}.") from None
 
 
-def _matching(subject: str, pattern: Pattern | None) -> str:
+def _matching(subject: str, pattern: Regex | None) -> str:
     return "" if pattern is None else f"{subject} matching {re.compile(pattern).pattern!r}"

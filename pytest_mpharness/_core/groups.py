@@ -169,9 +169,6 @@ class Group:
     def all_loaded(self) -> bool:
         return all(rank.history.stage != "load" or not rank.running for rank in self.ranks)
 
-    def all_started(self) -> bool:
-        return not any(map(_is_starting, self.ranks))
-
     def error(self) -> ProcessException | None:
         """Of a group that has ended: its failure, as an exception."""
         if not (failures := self.failures()):

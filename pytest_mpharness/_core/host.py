@@ -48,4 +48,4 @@ class Host:
 
 
 current = Host()
-rewriter: Rewriter | None = None  # a rank takes over its launcher's
+rewriter: Rewriter | None = None  # a rank takes over its controller's

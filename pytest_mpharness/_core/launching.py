@@ -9,7 +9,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field
 from functools import cached_property, partial
 
-from . import commands, host, interruptions, open_groups, pinning, processes, system, templates, warden
+from . import (
+    commands,
+    host,
+    interruptions,
+    open_groups,
+    pinning,
+    processes,
+    system,
+    template_pool,
+    templates,
+    warden,
+)
 from .collectives import Hub
 from .errors import ProcessException, ProcessStartException
 from .groups import Group
@@ -50,12 +61,12 @@ class Work:
 
     job: Job
     parcel: Parcel  # the values inside the job
-    preload: templates.Preload | None = None
+    preload: template_pool.Preload | None = None
     warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
     listeners: Mapping[type, Listener] = field(default_factory=dict)
     meter: Meter | None = field(default_factory=current_meter)
     import_environ: Mapping[str, str] | None = None  # see Surroundings
-    is_unattended: bool = False  # the launcher may do other things while the ranks run
+    is_unattended: bool = False  # the controller may do other things while the ranks run
     daemon: bool = False
     lasts: bool = False  # it is a crew's turn, and not the last
     has_world: bool = True
@@ -238,7 +249,7 @@ class Launch:
         preloads = self.group.options.preload and not (work.meter and surroundings.env_option)
         warm = [*work.warm, "coverage"] if work.meter else work.warm
         preload = work.preload if preloads else None
-        return templates.acquire(surroundings, preload, warm, self._supervisor.deadline, stack)
+        return template_pool.acquire(surroundings, preload, warm, self._supervisor.deadline, stack)
 
     def _wait_for_a_turn(self) -> bool:
         if not self._is_parallel:

@@ -126,14 +126,14 @@ class Link:
     def ask(
         self, question: Question, fds: Sequence[int] = (), *, ring: bool = False
     ) -> tuple[Any, list[int]]:
-        """The answer, and the descriptors that came with it. ``ring`` calls a launcher that is busy."""
+        """The answer, and the descriptors that came with it. ``ring`` calls a controller that is busy."""
         if self._stacks.closed:
             raise RuntimeError("only a rank can ask its controller, and this is a child of one")
         with self._ask_lock:
             self.send(question, fds)
             answer, received = self._await(
                 lambda message: isinstance(message, Answer) and message.serial == question.serial,
-                ring=ring and self.begin.launcher_listens,
+                ring=ring and self.begin.controller_listens,
             )
         return answer.value, received
 

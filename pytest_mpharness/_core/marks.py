@@ -45,7 +45,7 @@ by_limit = _can_use_the_limit()
 
 
 def new_range() -> range:
-    """The marks of one launcher: too large to limit anything, and random enough to be nobody else's."""
+    """The marks of one controller: too large to limit anything, and random enough to be nobody else's."""
     start = 1 << 62 | int.from_bytes(system.bare_os.urandom(5), "big") << 22
     return range(start, start + (1 << 22) - 1)
 

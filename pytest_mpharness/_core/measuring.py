@@ -1,6 +1,6 @@
-"""Line coverage of ranks, wherever coverage.py measures their launcher.
+"""Line coverage of ranks, wherever coverage.py measures their controller.
 
-A rank measures in memory and sends what it found, which joins the launcher's own data. So there is nothing
+A rank measures in memory and sends what it found, which joins the controller's own data. So there is nothing
 to configure or to combine. All use of coverage.py's private state is here.
 """
 
@@ -23,7 +23,7 @@ _CORES = {"CTracer": "ctrace", "PyTracer": "pytrace", "SysMonitor": "sysmon"}
 class Plan:
     settings: dict[str, Any]
     folder: str  # that the paths in the settings are relative to
-    unimported: bool  # the launcher has not imported all packages that it measures
+    unimported: bool  # the controller has not imported all packages that it measures
 
 
 @record
@@ -35,7 +35,7 @@ class Measured:
 
 
 class Meter:
-    """The launcher's side."""
+    """The controller's side."""
 
     def __init__(self, coverage: Any) -> None:
         self._coverage = coverage
@@ -101,7 +101,7 @@ def _running() -> Any:
 
 @contextlib.contextmanager
 def _quietly_in(folder: str) -> Iterator[None]:
-    """The launcher has given the warnings that the settings deserve."""
+    """The controller has given the warnings that the settings deserve."""
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore")
         with contextlib.suppress(OSError):

@@ -32,8 +32,8 @@ class Begin:
     authkey: bytes
     daemon: bool
     stop_signal: int
-    parent: tuple[str, int]  # the launcher's name and pid
-    launcher_listens: bool  # for system.signals.ALARM
+    parent: tuple[str, int]  # the controller's name and pid
+    controller_listens: bool  # for system.signals.ALARM
     job: bytes | None  # None under fork, where the rank has inherited it
     with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
     coverage: Plan | None

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 
-from . import alarms, system, templates, warden
+from . import alarms, system, template_pool, warden
 from .groups import Group
 
 _groups: list[Group] = []
@@ -42,14 +42,14 @@ def pausing_timeouts() -> contextlib.AbstractContextManager[None]:
 
 def rest() -> None:
     """End the helpers that nothing needs any more."""
-    templates.retire_all()
+    template_pool.retire_all()
     if all(group.is_spent() for group in _groups) and warden.current.is_idle():
         warden.dismiss()
 
 
 def _close_all() -> None:
     with contextlib.ExitStack() as stack:
-        stack.callback(templates.retire_all)
+        stack.callback(template_pool.retire_all)
         for group in _groups:
             stack.callback(group.tell_of_leaks, may_raise=False)
             stack.callback(group.close, "cancel")

@@ -18,7 +18,7 @@ T = TypeVar("T")
 EXCERPT_LIMIT = 1 << 20
 _CATCH_UP_LIMIT = 1 << 14
 
-# Whether output is also copied to the launcher's own streams, and whether each line names its rank.
+# Whether output is also copied to the controller's own streams, and whether each line names its rank.
 # "cut" is plain, but leaves out the middle of a long one.
 Echo = Literal["off", "plain", "cut", "labelled"]
 

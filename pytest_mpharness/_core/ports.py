@@ -1,4 +1,4 @@
-"""Free TCP ports, each reserved against every other launcher on the machine."""
+"""Free TCP ports, each reserved against every other controller on the machine."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ def _live(ends: Ends, job: Job | None, *, is_forked: bool) -> Report:
     lifeline = os.dup(ends.lifeline.fileno())  # open for good: no object closes it at finalisation
     ends.lifeline.close()
 
-    # The launcher sends this once the lifeline is armed. If it dies sooner, the channel ends.
+    # The controller sends this once the lifeline is armed. If it dies sooner, the channel ends.
     received = link.channel.receive(wait=True)
     assert received is not None
     begin, fds = received

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .expectations import Regex
 from .output import Stream
 
 _WINDOW = 1 << 20
@@ -60,7 +61,7 @@ class LineReader:
             yield from text.removesuffix("\n").split("\n")
 
 
-def holds(stream: Stream, regex: str | re.Pattern[str]) -> bool:
+def holds(stream: Stream, regex: Regex) -> bool:
     return Search(stream, re.compile(regex)).find() is not None
 
 

@@ -1,4 +1,4 @@
-"""What a rank takes over from its launcher: the environment, the working directory and the import path."""
+"""What a rank takes over from its controller: the environment, the working directory and the import path."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Surroundings:
     env_option: Mapping[str, str | None]
     cwd: str
     sys_path: list[str]
-    import_environ: Mapping[str, str] | None  # the launcher's after its imports, and before any test
+    import_environ: Mapping[str, str] | None  # the controller's after its imports, and before any test
     mark: int = 0
 
     @classmethod
@@ -39,7 +39,7 @@ class Surroundings:
     @classmethod
     def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
         cwd = os.path.abspath(options.cwd or ".")
-        # The launcher's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
+        # The controller's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
         added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
         sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
         return cls(updated(environment.current(), options.env), options.env, cwd, sys_path, import_environ)
@@ -67,7 +67,7 @@ class Surroundings:
         return replace(self, environ={**self.environ, **marks.variables(mark)}, mark=mark)
 
     def _late_environ(self) -> dict[str, str | None]:
-        """What a test has set came after the launcher's imports, so it must outlast the rank's too."""
+        """What a test has set came after the controller's imports, so it must outlast the rank's too."""
         since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
         return {**since_import, **self.env_option}
 
@@ -88,7 +88,7 @@ class Surroundings:
         may_ring: bool = False,
     ) -> tuple[Begin, list[int]]:
         """With its descriptors. A rank that inherits its job gets none, and a template no ``options``."""
-        launcher = multiprocessing.current_process()
+        controller = multiprocessing.current_process()
         # One tracker for all, as in multiprocessing: a rank's own would unlink shared memory at its exit.
         tracker = system.processes.resource_tracker() if job is not None and is_new else None
         message = Begin(
@@ -102,11 +102,11 @@ class Surroundings:
             cwd=self.cwd,
             sys_path=self.sys_path,
             argv=list(sys.argv),
-            authkey=bytes(launcher.authkey),
+            authkey=bytes(controller.authkey),
             daemon=daemon,
             stop_signal=int((options or Options).stop_signal),
-            parent=(launcher.name, system.getpid()),
-            launcher_listens=alarms.listen() and may_ring and system.HAS_SIGNALS,
+            parent=(controller.name, system.getpid()),
+            controller_listens=alarms.listen() and may_ring and system.HAS_SIGNALS,
             job=job,
             with_tracker=tracker is not None,
             coverage=coverage,

@@ -95,8 +95,8 @@ def _handover(process_group: int) -> contextlib.AbstractContextManager[None]:
 
         if not os.isatty(0):
             raise NoTerminal(
-                "the launcher's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
+                "the controller's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
             )
         if job_control.is_in_the_background():
-            raise NoTerminal("the launcher runs in the background. Run it in the foreground")
+            raise NoTerminal("the controller runs in the background. Run it in the foreground")
         return job_control.in_the_foreground(process_group)

@@ -31,7 +31,7 @@ received_fds: list[int] = []
 # In a rank: its own copies of the modules that a parcel names by path.
 modules_by_path: dict[str, ModuleType] = {}
 
-# In a rank: for each class that came by value, the id of the launcher's original.
+# In a rank: for each class that came by value, the id of the controller's original.
 _originals: dict[type, int] = {}
 
 
@@ -196,7 +196,7 @@ def _from_module_at(path: str, qualname: str) -> object:
 
 
 class _ResultPickler(_Pickler):
-    """Sends a local class home as the class that the launcher has, so that isinstance and == hold."""
+    """Sends a local class home as the class that the controller has, so that isinstance and == hold."""
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
@@ -206,7 +206,7 @@ class _ResultPickler(_Pickler):
         copy = None
         with contextlib.suppress(Exception):
             copy = _Pickler().pack(obj)
-        # Under fork a class has the id that it had in the launcher.
+        # Under fork a class has the id that it had in the controller.
         return _same_class, (obj.__bases__[0], obj.__name__, _originals.get(obj, id(obj)), copy)
 
 

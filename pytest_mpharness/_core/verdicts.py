@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from .expectations import Exits, Expectation, Killed, Raises, Stopped
+from .expectations import Exits, Expectation, Killed, Raises, Regex, Stopped
 from .messages import Stage
 from .outcomes import History
 from .records import record
@@ -21,7 +21,7 @@ _STAGES: dict[Stage, str] = {
     "exit": " on its way out",
 }
 
-Finder = Callable[[str | re.Pattern[str]], bool]
+Finder = Callable[[Regex], bool]
 
 
 @record

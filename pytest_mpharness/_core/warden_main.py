@@ -1,7 +1,7 @@
-"""The warden's own process. It sleeps on a socket to its launcher, and acts when that closes.
+"""The warden's own process. It sleeps on a socket to its controller, and acts when that closes.
 
 A lifeline kills a rank's process group. The warden kills those that have left the group.
-It is also the launcher's alarm clock, which so needs neither a thread nor SIGALRM.
+It is also the controller's alarm clock, which so needs neither a thread nor SIGALRM.
 """
 
 from __future__ import annotations
@@ -27,23 +27,23 @@ _LOOK_UP = 0.25  # for the overseer
 
 
 def main() -> None:
-    launcher, overseer, alarm, by_limit, *span = map(int, sys.argv[4:])
+    controller, overseer, alarm, by_limit, *span = map(int, sys.argv[4:])
     marks.by_limit, own_marks = bool(by_limit), range(*span)
-    # What ends the launcher's job, session or service must leave this process to clean up.
+    # What ends the controller's job, session or service must leave this process to clean up.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
     os.setsid()
     os.chdir("/")
     os.closerange(SOCKET_FD + 1, 1 << 12)
     try:
-        _serve(launcher, overseer, alarm, own_marks)
+        _serve(controller, overseer, alarm, own_marks)
     finally:
         _sweep(own_marks)
         _remove_folders(*os.path.split(sys.argv[3]))
     os._exit(0)
 
 
-def _serve(launcher: int, overseer: int, alarm: int, own_marks: range) -> None:
-    """Until the launcher ends. Its pid is safe to signal for as long as its socket is open."""
+def _serve(controller: int, overseer: int, alarm: int, own_marks: range) -> None:
+    """Until the controller ends. Its pid is safe to signal for as long as its socket is open."""
     wake_at = math.inf
     while True:
         seconds = min(max(0, wake_at - system.now()), _LOOK_UP if overseer else system.LONGEST_WAIT)
@@ -52,12 +52,12 @@ def _serve(launcher: int, overseer: int, alarm: int, own_marks: range) -> None:
                 if not (data := os.read(SOCKET_FD, MOMENT.size << 9)):
                     return
                 (wake_at,) = MOMENT.unpack(data[-MOMENT.size :])
-            elif overseer and _parent_of(launcher) != overseer:
+            elif overseer and _parent_of(controller) != overseer:
                 overseer = 0
-                system.processes.kill(launcher, signal.SIGINT)  # as xdist itself would, five seconds later
+                system.processes.kill(controller, signal.SIGINT)  # as xdist itself would, five seconds later
                 _sweep(own_marks)
             elif system.now() >= wake_at:
-                system.processes.kill(launcher, alarm)
+                system.processes.kill(controller, alarm)
                 wake_at = system.now() + _REPEAT
 
 

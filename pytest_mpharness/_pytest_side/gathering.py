@@ -14,7 +14,7 @@ from . import internals, paths, properties, rank_warnings, setup_show, subtests
 from .folding import fold
 from .logs import Logged, Logs
 from .merging import Merger, Result
-from .phases import Phase, SessionExit
+from .phases import Phase, SessionExit, SessionStop
 from .placement import Placement
 
 __tracebackhide__ = True
@@ -61,6 +61,8 @@ class Gathering:
         for measured in (each for sent in self.group.notes(Measured).values() for each in sent):
             assert self.meter is not None
             self.meter.add(measured)
+        for stop in (each for sent in self.group.notes(SessionStop).values() for each in sent):
+            item.session.shouldstop = stop.reason
         rank_warnings.record(item, self.group.notes(rank_warnings.Warned))
         properties.record(item, self.group.notes(properties.Property))
 

@@ -45,3 +45,10 @@ class SessionExit:
 
     reason: str
     returncode: int | None
+
+
+@record
+class SessionStop:
+    """The rank has set ``session.shouldstop``."""
+
+    reason: bool | str

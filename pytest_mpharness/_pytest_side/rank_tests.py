@@ -17,7 +17,7 @@ from .._core.expectations import Exits, Raises
 from .._core.groups import WITHDRAWAL_GRACE, Group
 from .._core.launching import Work, launch
 from .._core.options import Options
-from .._core.templates import Preload
+from .._core.template_pool import Preload
 from .._core.travel import Parcel
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
@@ -28,11 +28,12 @@ from .gathering import Gathering
 from .keys import FAILED_IN_RANKS, IMPORT_ENVIRON
 from .merging import Result
 from .placement import Choices, Fixture, Placement
+from .rank_jobs import TestJob, preload, prepare_to_fork
 from .refusals import refuse
 from .reuse import Keeper
 from .runs import Run
 from .supplies import Supplier
-from .worker import TestJob, preload, prepare_to_fork
+from .worker import Brief
 
 __tracebackhide__ = True
 
@@ -87,7 +88,9 @@ class RankRun(Run):
             if self._keeper is None:
                 group = launch(work, self.options, rules, self.echo)
             else:
-                group = self._keeper.crew.launch(work, self.options, rules, self.echo, lasts=bool(job.stay))
+                group = self._keeper.crew.launch(
+                    work, self.options, rules, self.echo, lasts=bool(job.brief.stay)
+                )
         except ProcessStartException as error:
             self._verdict = Result("call", "failed", f"{type(error).__name__}: {error}", error=error)
             return None
@@ -165,19 +168,17 @@ class RankRun(Run):
             test = id(item)
         else:
             prepare_to_fork(item.config)
-        return TestJob(
-            test,
-            None if test is item else Additions.of(item, item.own_markers[self._collected_marks :]),
+        brief = Brief(
             self.options.nested(),
             self._choices,
-            tuple(sent),
-            parcel,
             seed=int.from_bytes(os.urandom(8), "big"),
             may_raise=frozenset(i for i, r in enumerate(rules) if isinstance(r.expectation, Raises | Exits)),
             shows_setup=item.config.getoption("setupshow", False),
             sends_records=gathering.logs.has_outlets,
             stay=keeper.book(placement, self.options, self.echo, self._nextitem) if keeper else None,
         )
+        additions = None if test is item else Additions.of(item, item.own_markers[self._collected_marks :])
+        return TestJob(test, additions, tuple(sent), parcel, brief)
 
     def _cargo(self, placement: Placement, supplier: Supplier) -> tuple[Sequence[Fixture], Parcel]:
         """The fixtures whose values are sent. Fresh fork ranks inherit them with the fixtures themselves."""

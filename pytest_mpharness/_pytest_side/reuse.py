@@ -25,8 +25,9 @@ from .markers import is_rank_test, read_markers
 from .merging import Merger
 from .phases import Phase
 from .placement import Fixture, Placement
+from .rank_jobs import TearDownJob
 from .sides import Lists
-from .worker import Stay, TearDownJob
+from .worker import Stay
 
 __tracebackhide__ = True
 

@@ -12,18 +12,16 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import pytest
 
-from .._core import debugger, system, travel
+from .._core import debugger, system
 from .._core.link import Link
 from .._core.options import Options
 from .._core.records import record
 from .._toolkit import torch_groups
-from . import internals, neighbours, sessions
-from .addresses import Additions, Address, Source
-from .amending import amend_reports
+from . import internals, neighbours
 from .keys import RANK, RUN
 from .logs import SendingHandler
 from .paths import PathsGiven, paths_in
-from .phases import Phase, SessionExit
+from .phases import Phase, SessionExit, SessionStop
 from .placement import Choices, Fixture, Placement
 from .properties import SentProperties
 from .rank_warnings import forward_warnings
@@ -52,56 +50,16 @@ class Stay:
 
 
 @record
-class TestJob:
-    test: pytest.Function | int | Address  # under fork the item itself or, in a reused rank, its id
-    additions: Additions | None
+class Brief:
+    """How a rank is to run its test."""
+
     nested_options: Options
     choices: Choices
-    sent: tuple[Fixture, ...]
-    parcel: travel.Parcel  # their values, in that order
     seed: int
     may_raise: frozenset[int]  # the ranks that are expected to
     shows_setup: bool
     sends_records: bool  # for the controller's live log or log file
     stay: Stay | None
-
-    def run(self, link: Link) -> None:
-        with link.interruptible():
-            item = self._load(link)
-            if self.additions is not None:
-                self.additions.put_on(item)
-            travel.modules_by_path.update(
-                {str(module.__file__): module for module in internals.conftests(item)}
-            )
-            values = dict(zip(self.sent, self.parcel.unpack().values(), strict=True))
-        if link not in _workers:
-            _workers[link] = _Wiring.of(item.config).engage(self, item, link)
-        _workers[link].run(self, item, values)
-
-    def _load(self, link: Link) -> pytest.Function:
-        if isinstance(self.test, Address):
-            return self.test.find()
-        if isinstance(self.test, int):
-            return _workers[link].inherited_items[self.test]
-        self.test.stash[RUN].hand_back()
-        internals.forget_controller(self.test)
-        internals.detach_log_outlets(self.test.config)
-        neighbours.forget_controller()
-        sessions.mute(self.test.config, _Wiring.of(self.test.config).muted)
-        return self.test
-
-
-@record
-class TearDownJob:
-    """For a reused rank whose next test has not come."""
-
-    stay: Stay | None
-
-    def run(self, link: Link) -> None:
-        link.enter("teardown")
-        if link in _workers:  # else it has never loaded a test
-            _workers[link].tear_down(self.stay)
-        link.returned()
 
 
 class _InterruptibleRun(Run):
@@ -126,48 +84,9 @@ class _InterruptibleRun(Run):
             super().run_case()
 
 
-class _Wiring:
-    """How a rank's hooks differ from its parent's. The parent works that out once, for all that it forks."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        amend_reports(config)
-        self._worker = _Worker()
-        config.pluginmanager.register(self._worker)
-        self._hooks = internals.hooks_of(config, self._worker)
-        internals.unhook(self._hooks)
-        self.muted = sessions.hooks_to_mute(config)
-        self.plugins = config.pluginmanager.get_plugins()
-
-    @classmethod
-    def of(cls, config: pytest.Config) -> _Wiring:
-        if _WIRING not in config.stash:
-            config.stash[_WIRING] = cls(config)
-        return config.stash[_WIRING]
-
-    def engage(self, job: TestJob, item: pytest.Function, link: Link) -> _Worker:
-        self._worker.begin(job, item, link)
-        internals.hook_up(self._hooks)
-        return self._worker
-
-
-_WIRING: pytest.StashKey[_Wiring] = pytest.StashKey()
-
-
-def prepare_to_fork(config: pytest.Config) -> None:
-    if _Wiring.of(config).plugins != config.pluginmanager.get_plugins():
-        config.stash[_WIRING] = _Wiring(config)
-
-
-def preload(source: Source) -> None:
-    """In a template."""
-    for items in source.collect().values():
-        prepare_to_fork(items[0].config)
-        break
-
-
-class _Worker:
-    def begin(self, job: TestJob, item: pytest.Function, link: Link) -> None:
-        self._job = job
+class Worker:
+    def begin(self, brief: Brief, item: pytest.Function, link: Link) -> None:
+        self._brief = brief
         self._item = item
         self._stand_ins = StandIns(link)
         self._link = link
@@ -175,7 +94,7 @@ class _Worker:
         self._patch: pytest.MonkeyPatch  # undone after each test
         self._log_handler: logging.Handler = logging.NullHandler()
         if handlers := internals.log_handlers(item.config):
-            self._log_handler = SendingHandler(handlers.report, link, with_fields=job.sends_records)
+            self._log_handler = SendingHandler(handlers.report, link, with_fields=brief.sends_records)
             if handlers.root_level < logging.root.level:  # setLevel visits every logger
                 logging.root.setLevel(handlers.root_level)
         item.config.stash[RANK] = link.rank
@@ -184,21 +103,24 @@ class _Worker:
     def inherited_items(self) -> dict[int, pytest.Function]:
         return {id(item): item for item in self._item.session.items if isinstance(item, pytest.Function)}
 
-    def run(self, job: TestJob, item: pytest.Function, values: Mapping[Fixture, object]) -> None:
-        self._job, self._item, stand_ins = job, item, self._stand_ins
+    def run(self, brief: Brief, item: pytest.Function, values: Mapping[Fixture, object]) -> None:
+        self._brief, self._item, stand_ins = brief, item, self._stand_ins
         _ = item.location  # cached, as in pytest's own protocol, before a fixture can mock the file system
-        with stand_ins.installed(Placement(item, job.choices), values), pytest.MonkeyPatch.context() as patch:
+        with (
+            stand_ins.installed(Placement(item, brief.choices), values),
+            pytest.MonkeyPatch.context() as patch,
+        ):
             patch.setattr(item, "user_properties", SentProperties(item.user_properties, self._link))
             self._patch = patch
             run = item.stash[RUN] = _InterruptibleRun(
-                item, job.nested_options, self._link, self._end_outdated
+                item, brief.nested_options, self._link, self._end_outdated
             )
             run.take_over()
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
 
     def _end_outdated(self) -> None:
         """The fixtures of wider scope that the next test must set up again."""
-        if stay := self._job.stay:
+        if stay := self._brief.stay:
             self._stand_ins.finish([*stay.changing, *["mp_torch"] * torch_groups.is_missing()])
 
     def tear_down(self, stay: Stay | None) -> None:
@@ -215,7 +137,7 @@ class _Worker:
         link = self._link
         if item.config.pluginmanager.has_plugin("warnings"):
             forward_warnings(link)
-        neighbours.seed_hypothesis(item, self._job.seed, self._patch)
+        neighbours.seed_hypothesis(item, self._brief.seed, self._patch)
         link.enter("setup")
         self._run_phase("setup")
         if link.report is None and not item.config.getoption("setuponly", False):
@@ -225,7 +147,7 @@ class _Worker:
                 link.enter("body")
             self._run_phase("call")
         link.enter("teardown")
-        self._run_phase("teardown", nextitem=Stay.node(self._job.stay, item))
+        self._run_phase("teardown", nextitem=Stay.node(self._brief.stay, item))
         return True
 
     @pytest.hookimpl(wrapper=True)
@@ -236,7 +158,7 @@ class _Worker:
         if (fixture := stand_ins.own.get(fixturedef)) is None:
             return (yield)
         stand_ins.before_set_up(fixturedef)
-        if self._job.shows_setup:
+        if self._brief.shows_setup:
             link.send(FixtureAction.of("SETUP", fixturedef, request, link.stage))
             request.addfinalizer(
                 lambda: link.send(FixtureAction.of("TEARDOWN", fixturedef, request, link.stage))
@@ -297,9 +219,11 @@ class _Worker:
         if isinstance(error, pytest.exit.Exception):
             link.send(SessionExit(error.msg, error.returncode))
         elif internals.is_worth_debugging(call, report) and not (
-            when == "call" and link.rank in self._job.may_raise
+            when == "call" and link.rank in self._brief.may_raise
         ):
             self._debug(call, report)  # before the report, on which the peers are stopped
+        if reason := item.session.shouldstop:
+            link.send(SessionStop(reason), more=True)
         # A TestCase's setUp comes before its next message, and may crash.
         more = report.passed and link.report is None and not isinstance(item.instance, unittest.TestCase)
         link.send(Phase.of(report, raised=error is not None, error=error), more=more)
@@ -319,6 +243,3 @@ class _Worker:
             self.pytest_exception_interact(call, report)
         except pytest.exit.Exception as error:
             self._link.send(SessionExit(error.msg, error.returncode))
-
-
-_workers: dict[Link, _Worker] = {}  # by link, since a nested rank inherits its launcher's

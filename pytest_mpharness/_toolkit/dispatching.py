@@ -31,7 +31,7 @@ __tracebackhide__ = True
 
 
 @dataclass(eq=False)
-class Job:
+class Submission:
     future: Future[Any]
     parcel: Parcel
     has_started: bool = False  # as a future
@@ -52,7 +52,7 @@ class _Worker:
     deadline: float  # of its start, or of its job
     tally: FileIO | None = None  # once it has started
     given: int = 0
-    job: Job | None = None
+    job: Submission | None = None
     question: Idle | None = None
     modules: set[str] = field(default_factory=set)
 
@@ -70,7 +70,7 @@ class Dispatcher:
         self.is_shut_down = False
         self.lock = threading.RLock()  # keeps a job from being queued after either
         self._timeout, self._job_timeout, self._loads = options.timeout, job_timeout, loads
-        self._queue: deque[Job] = deque()
+        self._queue: deque[Submission] = deque()
         self._workers: dict[Rank, _Worker] = {}
         self._mail: deque[tuple[Rank, Hello | Idle]] = deque()
         self._idle: deque[_Worker] = deque()
@@ -92,7 +92,7 @@ class Dispatcher:
             self.thread.start()
         self.group.launching = True  # for as long as it may start another worker
 
-    def add(self, job: Job) -> None:
+    def add(self, job: Submission) -> None:
         self._queue.append(job)
         if self._idle:
             self._supervisor.wake()

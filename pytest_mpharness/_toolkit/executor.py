@@ -18,7 +18,7 @@ from .._core.errors import CannotTravel
 from .._core.modules import Modules
 from .._core.options import PACKAGE_DEFAULTS, check_option
 from .._core.travel import Parcel, Unsendable
-from .dispatching import Dispatcher, Job
+from .dispatching import Dispatcher, Submission
 from .launcher import Launcher, check_target, refuse_retries
 from .workers import Pickler, serve
 
@@ -71,7 +71,8 @@ class Executor(concurrent.futures.Executor):
             raise TypeError(f"Executor: pickler={pickler!r}: give an object that has dumps and loads.")
 
         self._pickler = None if pickler is cloudpickle else pickler
-        self._max_workers, self._pid = options.nprocs, system.getpid()
+        self._max_workers = options.nprocs  # which libraries read, as of the standard executors
+        self._pid = system.getpid()
         work = launcher.work(serve, (self._pickler, initializer, *initargs), {}, options)
         loads = pickle.loads if self._pickler is None else pickler.loads
         self._dispatcher = Dispatcher(work, options, launcher.echo, loads, job_timeout)
@@ -92,7 +93,7 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("only the process that made an Executor can use it")
         job = None
         try:
-            job = Job(future, self._pack(fn, args, kwargs))
+            job = Submission(future, self._pack(fn, args, kwargs))
         except Exception as error:
             future.set_exception(error)
         with dispatcher.lock:

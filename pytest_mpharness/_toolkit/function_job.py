@@ -55,6 +55,6 @@ def _pack(result: object) -> bytes:
         return pack_result(result)
     except Exception as error:
         raise pickle.PicklingError(
-            f"the function's result, a {type(result).__name__}, cannot be sent to the launcher: {error}. "
+            f"the function's result, a {type(result).__name__}, cannot be sent to the controller: {error}. "
             "Return plain data instead."
         ) from None

@@ -16,7 +16,7 @@ from .._core.modules import Modules
 from .._core.options import Options
 from .._core.output import Echo
 from .._core.records import record
-from .._core.templates import Preload
+from .._core.template_pool import Preload
 from .._core.travel import Unsendable
 from .._core.verdicts import Rule
 from .function_job import FunctionJob

@@ -10,13 +10,14 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from .._core import leftovers, system
+from .._core.expectations import Regex
 from .._core.groups import Group, State
 from .._core.options import check_seconds
 from .._core.outcomes import Outcome
 from .._core.ranks import Rank
 from .._core.signal_names import SIGKILL, parse_signal
 from .._core.wording import name_ranks, suggest
-from .watching import Regex, Watcher
+from .watching import Watcher
 
 __tracebackhide__ = True
 

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from .._core import pinning
-from .._core.expectations import Expectation, Raises
+from .._core.expectations import Expectation, Raises, Regex
 from .._core.launching import Seat
 from .._core.options import MAX_RANKS, Options, check_option
 from .._core.surroundings import Surroundings
 from .._core.verdicts import Rule
 from .launcher import check_target
-from .watching import Regex, compile_pattern
+from .watching import compile_pattern
 
 __tracebackhide__ = True
 

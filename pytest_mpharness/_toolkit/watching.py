@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .._core import leftovers, system
 from .._core.errors import ProcessException
+from .._core.expectations import Regex
 from .._core.groups import Group
 from .._core.ranks import Rank
 from .._core.searching import LineReader, Search
@@ -20,7 +21,6 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True
 
-Regex = str | re.Pattern[str]
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
 _LINE_PATIENCE = 0.25  # print writes a line in pieces, and half a port number would match too

@@ -1,0 +1,106 @@
+"""What the ranks of a rank test are sent, and how each finds its test and its worker."""
+
+from __future__ import annotations
+
+import pytest
+
+from .._core import travel
+from .._core.link import Link
+from .._core.records import record
+from . import internals, neighbours, sessions
+from .addresses import Additions, Address, Source
+from .amending import amend_reports
+from .keys import RUN
+from .placement import Fixture
+from .worker import Brief, Stay, Worker
+
+__tracebackhide__ = True
+
+
+@record
+class TestJob:
+    test: pytest.Function | int | Address  # under fork the item itself or, in a reused rank, its id
+    additions: Additions | None
+    sent: tuple[Fixture, ...]
+    parcel: travel.Parcel  # their values, in that order
+    brief: Brief
+
+    def run(self, link: Link) -> None:
+        with link.interruptible():
+            item = self._load(link)
+            if self.additions is not None:
+                self.additions.put_on(item)
+            travel.modules_by_path.update(
+                {str(module.__file__): module for module in internals.conftests(item)}
+            )
+            values = dict(zip(self.sent, self.parcel.unpack().values(), strict=True))
+        if link not in _workers:
+            _workers[link] = _Wiring.of(item.config).engage(self.brief, item, link)
+        _workers[link].run(self.brief, item, values)
+
+    def _load(self, link: Link) -> pytest.Function:
+        if isinstance(self.test, Address):
+            return self.test.find()
+        if isinstance(self.test, int):
+            return _workers[link].inherited_items[self.test]
+        self.test.stash[RUN].hand_back()
+        internals.forget_controller(self.test)
+        internals.detach_log_outlets(self.test.config)
+        neighbours.forget_controller()
+        sessions.mute(self.test.config, _Wiring.of(self.test.config).muted)
+        return self.test
+
+
+@record
+class TearDownJob:
+    """For a reused rank whose next test has not come."""
+
+    stay: Stay | None
+
+    def run(self, link: Link) -> None:
+        link.enter("teardown")
+        if link in _workers:  # else it has never loaded a test
+            _workers[link].tear_down(self.stay)
+        link.returned()
+
+
+class _Wiring:
+    """How a rank's hooks differ from its parent's. The parent works that out once, for all that it forks."""
+
+    def __init__(self, config: pytest.Config) -> None:
+        amend_reports(config)
+        self._worker = Worker()
+        config.pluginmanager.register(self._worker)
+        self._hooks = internals.hooks_of(config, self._worker)
+        internals.unhook(self._hooks)
+        self.muted = sessions.hooks_to_mute(config)
+        self.plugins = config.pluginmanager.get_plugins()
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> _Wiring:
+        if _WIRING not in config.stash:
+            config.stash[_WIRING] = cls(config)
+        return config.stash[_WIRING]
+
+    def engage(self, brief: Brief, item: pytest.Function, link: Link) -> Worker:
+        self._worker.begin(brief, item, link)
+        internals.hook_up(self._hooks)
+        return self._worker
+
+
+_WIRING: pytest.StashKey[_Wiring] = pytest.StashKey()
+
+
+def prepare_to_fork(config: pytest.Config) -> None:
+    if _Wiring.of(config).plugins != config.pluginmanager.get_plugins():
+        config.stash[_WIRING] = _Wiring(config)
+
+
+def preload(source: Source) -> None:
+    """In a template."""
+    for items in source.collect().values():
+        prepare_to_fork(items[0].config)
+        break
+
+
+_workers: dict[Link, Worker] = {}  # by link, since a nested rank inherits its controller's
