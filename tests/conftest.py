@@ -20,6 +20,7 @@ import pytest_mpharness as mph
 mph.get_context().assert_dead([])
 
 pytest_plugins = ["thinning"]
+collect_ignore = ["portable"]  # test_without_posix.py runs those
 
 HEADER = """\
 import atexit, os, signal, subprocess, sys, threading, unittest

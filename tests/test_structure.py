@@ -61,8 +61,10 @@ def loaded_by(code):
     return set(subprocess.check_output([sys.executable, "-c", code], text=True).split())
 
 
-def test_loading_the_plugin_imports_nothing_heavy():
-    heavy = {"psutil", "cloudpickle", "multiprocessing", "pytest_mpharness._core.supervisor"}
+def test_loading_the_plugin_imports_nothing_heavy(tmp_path, monkeypatch):
+    (tmp_path / "torch.py").touch()  # so that an import which may fail shows too
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    heavy = {"psutil", "cloudpickle", "torch", "multiprocessing", "pytest_mpharness._core.supervisor"}
     assert loaded_by("import pytest_mpharness.plugin") & heavy == set()
 
 

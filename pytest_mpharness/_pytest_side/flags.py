@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 # option: (its value's name on the command line, if that has it too; help)
 DECLARED = {
-    "start_methods": ("LIST", "start methods to run tests under: fork, spawn, forkserver or all"),
+    "start_methods": (
+        "LIST",
+        f"start methods for tests: fork, spawn, forkserver or all (default: {defaults.START_METHOD})",
+    ),
     "nprocs": ("N", f"ranks in a group (default: {defaults.NPROCS})"),
     "timeout": (
         "SECONDS",

@@ -1,0 +1,40 @@
+name: tests
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+
+permissions:
+  contents: read
+
+jobs:
+  tox:
+    name: ${{ matrix.envs }} on ${{ matrix.os }}, Python ${{ matrix.python }}
+    runs-on: ${{ matrix.os }}
+    timeout-minutes: 45
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { os: ubuntu-latest, python: "3.14", envs: "lint,docs,installs" }
+          - { os: ubuntu-latest, python: "3.11", envs: torch }
+          - { os: ubuntu-latest, python: "3.10", envs: "py310-pytest84,py310-pytestlatest" }
+          - { os: ubuntu-latest, python: "3.11", envs: "py311-pytest84,py311-pytestlatest" }
+          - { os: ubuntu-latest, python: "3.12", envs: "py312-pytest84,py312-pytestlatest" }
+          - { os: ubuntu-latest, python: "3.13", envs: "py313-pytest84,py313-pytestlatest" }
+          - { os: ubuntu-latest, python: "3.14", envs: "py314-pytest84,py314-pytestlatest" }
+          # The other tests check what only Linux guarantees.
+          - { os: macos-latest, python: "3.10", envs: portable }
+          - { os: macos-latest, python: "3.14", envs: portable }
+          - { os: windows-latest, python: "3.10", envs: portable }
+          - { os: windows-latest, python: "3.14", envs: portable }
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # one test installs from the git URL
+      - uses: actions/setup-python@v5
+        with:
+          python-version: ${{ matrix.python }}
+      - run: python -m pip install tox
+      - run: python -m tox -e "${{ matrix.envs }}"

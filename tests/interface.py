@@ -1,0 +1,17 @@
+"""What the plugin offers, read from the plugin itself, for the tests of its help and its manual."""
+
+import pytest
+
+from pytest_mpharness import plugin
+from pytest_mpharness._core import options
+from pytest_mpharness._pytest_side import markers, sides
+
+_parser = pytest.Parser(_ispytest=True)
+plugin.pytest_addoption(_parser)
+
+FLAGS = [option.names()[0] for option in _parser.getgroup("mpharness").options]
+INI_KEYS = list(_parser._inidict)
+FIXTURES = [name for name in vars(plugin) if name.startswith("mp_")]
+MARKER_OPTIONS = [*options._CHECKS, *markers._FLAGS, *sides.SIDES]
+
+assert all((FLAGS, INI_KEYS, FIXTURES))
