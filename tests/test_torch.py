@@ -3,6 +3,7 @@
 import os
 import socket
 
+import manual
 import pytest
 from support import kinds
 
@@ -155,3 +156,8 @@ def test_two_hundred_tests_on_four_workers(project):
         """,
         *("-pxdist", "-n4"),
     ).assert_outcomes(passed=200)
+
+
+@pytest.mark.parametrize("page", manual.pages(with_torch=True))
+def test_the_examples_of(page, project):
+    manual.check(page, project)
