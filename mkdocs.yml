@@ -39,10 +39,10 @@ nav:
       - collectives.md
       - reuse.md
       - roles.md
-      - executor.md
+      - The executor: executor.md
       - logs.md
   - Background:
-      - guarantees.md
+      - Guarantees: guarantees.md
       - platforms.md
       - limits.md
       - speed.md
