@@ -94,7 +94,7 @@ def mp_start_method(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def mp_context(request: pytest.FixtureRequest) -> Iterator[Context]:
     """A multiprocessing context for the test's start method, with start_processes(), launch() and
-    executor(). The body of a test that takes it runs once, and whatever it has started is gone afterwards.
+    executor(). The body of a test that takes it runs once, and what these start is gone afterwards.
     """
     from ._pytest_side.planning import run_of
 

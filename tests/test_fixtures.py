@@ -274,3 +274,22 @@ def test_the_environment_of_the_launch_outlasts_the_ranks_imports(project):
         def test_driver(database, mp_context):
             assert mp_context.start_processes(seen).results[0] == ["fixture", "marker", None]
     """).assert_outcomes(passed=6)
+
+
+def test_no_rank_is_told_to_build_its_own_lock(project):
+    result = project.run("""
+        import multiprocessing
+
+        @pytest.fixture(scope="module", params=["Lock", "Queue", "Value"])
+        def lock(request):
+            make = getattr(multiprocessing.get_context("fork"), request.param)
+            return make("i") if request.param == "Value" else make()
+
+        @pytest.mark.mp
+        def test_a(lock): pass
+    """)
+    result.assert_outcomes(errors=3)
+    result.stdout.fnmatch_lines(
+        ["fixture 'lock' *: it holds a lock of the fork start method.", "Make it with *"] * 3
+    )
+    result.stdout.no_fnmatch_line("*per_rank*")

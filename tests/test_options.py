@@ -92,3 +92,8 @@ def test_a_wrong_expectation_is_named(make, says):
 )
 def test_ranks_are_folded(ranks, text):
     assert name_ranks(ranks) == text
+
+
+def test_other_harnesses_word_for_nprocs_gets_a_hint():
+    with pytest.raises(TypeError, match="Did you mean 'nprocs'"):
+        Options().overridden({"world_size": 3}, "here")

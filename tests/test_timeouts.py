@@ -282,3 +282,14 @@ def test_the_users_signals_stay_theirs(mp_context):
 
     expected = [*[signal.SIG_DFL] * 3, (0, 0)]
     assert [handlers(0), *mp_context.start_processes(handlers, nprocs=1).results] == [expected] * 2
+
+
+def test_a_blocked_driver_is_not_blamed_on_an_earlier_tests_ranks(project):
+    result = project.run("""
+        @pytest.mark.mp(nprocs=1, start_method="fork")
+        def test_a(): os.abort()
+
+        @pytest.mark.mp(timeout=0.1)
+        def test_b(mp_context): block()
+    """)
+    result.stdout.fnmatch_lines(["FAILED *test_b* - the test's body timed out after 0.1 s"])

@@ -84,3 +84,22 @@ def test_a_rank_that_is_stopped_as_it_sets_up_has_no_teardown_error(project):
         class Case(unittest.TestCase):
             def test_a(self): self.fail()
     """).assert_outcomes(failed=1)
+
+
+def test_a_test_case_that_never_reaches_ranks_is_torn_down_cleanly(project):
+    source = """
+        @pytest.fixture(scope="module")
+        def broken(): raise ValueError
+
+        class TestIt(unittest.TestCase):
+            @pytest.mark.mp(start_method="fork")
+            def test_skipped(self): pass
+
+            @pytest.mark.mp(nproc=2)
+            def test_refused(self): pass
+
+            @pytest.mark.mp
+            @pytest.mark.usefixtures("broken")
+            def test_broken_fixture(self): pass
+    """
+    project.run(source, "--mp-start-methods=spawn").assert_outcomes(skipped=1, errors=2)

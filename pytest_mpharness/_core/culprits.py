@@ -28,6 +28,8 @@ def find_culprit(
             try:
                 pack(part)
             except Exception as its_error:
+                if depth and type(its_error) is not type(error):
+                    continue  # such as the raw lock inside one that has said why it cannot travel
                 error = its_error
                 seen.add(id(part))
                 label, steps = (label, [*steps, name]) if depth else (name, steps)

@@ -24,6 +24,10 @@ AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
 _LEAK_POLICIES = ("warn", "fail", "ignore")
+_HINTS = {
+    "reuse": "It is for the marker of a rank test. For functions, use RankPool.",
+    "world_size": "Did you mean 'nprocs'?",
+}
 _AGES = 1e12  # seconds: as good as any more, and safe to add to a clock
 
 
@@ -88,9 +92,7 @@ def check_options(given: Mapping[str, object], source: str, also: Collection[str
     checked = {}
     for name, value in given.items():
         if name not in _CHECKS:
-            hint = suggest(name, [*_CHECKS, *also])
-            if name == "reuse":
-                hint = "It is for the marker of a rank test. For functions, use RankPool."
+            hint = _HINTS.get(name) or suggest(name, [*_CHECKS, *also])
             raise TypeError(f"{source}: unknown option {name}={value!r}. {hint}")
         if value is not None or name not in ("nprocs", "start_method"):
             checked[name] = check_option(name, value, f"{source}: {name}={value!r}")

@@ -36,9 +36,14 @@ _originals: dict[type, int] = {}
 
 
 class Unsendable(Exception):
-    def __init__(self, label: str, explanation: str) -> None:
-        super().__init__(label, explanation)
-        self.label, self.explanation = label, explanation
+    def __init__(self, label: str, explanation: str, advice: str | None) -> None:
+        """With ``advice`` the value is a lock, of which no rank must be told to build its own."""
+        super().__init__(label, explanation, advice)
+        self.label, self.explanation, self.advice = label, explanation, advice
+
+
+class _LockOfFork(pickle.PicklingError):
+    ADVICE = "Make it with mp_context or, in a fixture of wider scope, with pytest_mpharness.get_context()."
 
 
 @record
@@ -64,7 +69,8 @@ class Parcel:
         except Exception as error:
             label, path, cause = find_culprit(values, lambda x: _OutboundPickler(by_path).pack(x), error)
             reason = str(cause).rstrip(".") or type(cause).__name__
-            raise Unsendable(label, f"{reason}, in {path}" if path else reason) from None
+            advice = cause.ADVICE if isinstance(cause, _LockOfFork) else None
+            raise Unsendable(label, f"{reason}, in {path}" if path else reason, advice) from None
         modules = Modules.locate(pickler.modules)
         # The values stay alive with the parcel: a lock that is collected is gone for the ranks too.
         return cls(values, data, modules, tuple(pickler.fds))
@@ -163,9 +169,7 @@ class _OutboundPickler(_Pickler):
         kind = type(obj)
         locks = sys.modules.get("multiprocessing.synchronize")
         if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None and not _WINDOWS_PIPE:
-            raise pickle.PicklingError(
-                "it holds a lock of the fork start method (make it with mp_context instead)"
-            )
+            raise _LockOfFork("it holds a lock of the fork start method")
         if kind is _WINDOWS_PIPE:  # whose own reducer serves only one receiver
             return kind, (self.duplicate_for_child(obj.fileno()), obj.readable, obj.writable)
         if issubclass(kind, type | FunctionType) and (path := _home_among(self._by_path, obj)):

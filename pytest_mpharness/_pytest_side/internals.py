@@ -184,12 +184,16 @@ def end_test(function: str, reason: str) -> NoReturn:
 
 
 def set_up_without_fixtures(item: Any) -> None:
-    """What ``item.teardown`` and other plugins need ``item.setup`` to have done. Missing values are None."""
+    """What other plugins need ``item.setup`` to have done. Missing values are None."""
     for name in item.fixturenames:
         if name not in item.funcargs and (definitions := item._fixtureinfo.name2fixturedefs.get(name)):
             blank = item._request._fixture_defs[name] = fresh_definition(definitions[-1])
             blank.cached_result = (None, None, None)
         item.funcargs.setdefault(name, None)
+
+
+def prepare_for_teardown(item: Any) -> None:
+    """That of a TestCase needs these, and ``item.setup`` may never get to set them."""
     item._instance = item.instance
     item._explicit_tearDown = None
 
@@ -214,6 +218,7 @@ def _raise(error: BaseException) -> NoReturn:
 def begin_case(item: Any) -> None:
     __tracebackhide__ = True
     item._initrequest()
+    prepare_for_teardown(item)
     item.session._setupstate.setup(item)
 
 

@@ -62,7 +62,7 @@ class BodyLimit(TimeLimit):
         for group in self._groups:
             group.time_out(self._seconds)
         for group in open_groups.every():  # those of wider fixtures run on
-            if group not in self._groups and not group.observed:
+            if not (group.observed or group.is_ending):
                 group.supervisor.attend()
                 self._note_failures(
                     group, [f for f in group.failures() if f.history.ended_at], " of a fixture"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import pytest
 
 from .._core.expectations import Stopped
+from . import internals
 from .amending import amend_reports
 from .cases import cases_of
 from .flags import settings_of
@@ -21,6 +22,7 @@ __tracebackhide__ = True
 
 def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None:
     amend_reports(item.config)
+    internals.prepare_for_teardown(item)
     try:
         run = item.stash[RUN] = _plan(item, nextitem)
     except (TypeError, ValueError) as error:

@@ -74,10 +74,12 @@ class Supplier:
         except Unsendable as error:
             if self._start_method == "fork":
                 return None
-            refuse(
-                f"{error.label} cannot be sent to {self._start_method} ranks: {error.explanation}.\n"
+            advice = error.advice or (
                 "Put @pytest_mpharness.per_rank above it to build one in each rank, "
                 "or use a fixture that returns plain data, such as its address."
+            )
+            refuse(
+                f"{error.label} cannot be sent to {self._start_method} ranks: {error.explanation}.\n{advice}"
             )
 
     def _pack(self, values: dict[Fixture, object]) -> Parcel:
@@ -105,10 +107,10 @@ class Supplier:
         except pytest.exit.Exception:
             raise
         except Unsendable as error:
+            advice = error.advice or "Put @pytest_mpharness.per_rank above it to build one in each rank."
             reason = (
                 f"{error.label} cannot be sent to ranks that already run: {error.explanation}.\n"
-                "Put @pytest_mpharness.per_rank above it to build one in each rank. "
-                "Or make it an argument of the test, which fork ranks inherit."
+                f"{advice} Or make it an argument of the test, which fork ranks inherit."
             )
             rank.answer(question, Ending("fail", reason))
         except pytest.FixtureLookupError as error:

@@ -136,8 +136,6 @@ class Executor(concurrent.futures.Executor):
         try:
             return Parcel.pack({"the job": (fn, args, kwargs)}, "spawn")
         except Unsendable as error:
-            hint = (
-                " Under fork, give queues and locks through initargs." if "fork" in error.explanation else ""
-            )
-            reason = error.explanation.replace(" (make it with mp_context instead)", "")
-            raise CannotTravel(f"the job cannot be sent to a worker: {reason}.{hint}", 0, None) from None
+            hint = " Under fork, give queues and locks through initargs." if error.advice else ""
+            message = f"the job cannot be sent to a worker: {error.explanation}.{hint}"
+            raise CannotTravel(message, 0, None) from None

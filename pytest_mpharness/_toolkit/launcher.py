@@ -102,11 +102,9 @@ class Launcher:
         try:
             job = FunctionJob.pack(fn, args, kwargs, options.start_method)
         except Unsendable as error:
-            message = (
-                f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}.\n"
-                "Build it inside the function, or pass plain data to build it from."
-            )
-            raise CannotTravel(message, 0, None) from None
+            advice = error.advice or "Build it inside the function, or pass plain data to build it from."
+            news = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
+            raise CannotTravel(f"{news}\n{advice}", 0, None) from None
         preload = None
         if options.start_method == "forkserver" and options.preload and job.parcel.modules:
             # A lambda travels without its module, but that module's imports are what a rank will use.
