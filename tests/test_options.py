@@ -97,3 +97,13 @@ def test_ranks_are_folded(ranks, text):
 def test_other_harnesses_word_for_nprocs_gets_a_hint():
     with pytest.raises(TypeError, match="Did you mean 'nprocs'"):
         Options().overridden({"world_size": 3}, "here")
+
+
+def test_every_signal_is_taken_by_the_name_that_reports_give_it():
+    for number in signal.valid_signals():
+        assert mph.Killed(mph.Killed(number).signal) == mph.Killed(number)
+
+
+def test_keyword_arguments_are_a_dict():
+    with pytest.raises(TypeError, match="give a dict of keyword arguments"):
+        mph.spawn(print, kwargs=[("end", "")])

@@ -202,16 +202,28 @@ def test_pytest_exit_in_a_rank_ends_the_session(project):
     assert (result.ret, (project.path / "notes").exists()) == (7, False)
 
 
-def test_a_rank_can_ask_the_session_to_stop(project, method):
-    source = """
+@pytest.mark.parametrize("flag", ["shouldstop", "shouldfail"])
+def test_a_rank_can_ask_the_session_to_stop(project, method, flag):
+    source = f"""
         @pytest.mark.mp
         def test_a(request, mp_rank):
-            request.session.shouldstop = mp_rank and "enough"
+            request.session.{flag} = mp_rank and "enough"
         def test_b(): pass
     """
     result = project.run(source, f"--mp-start-methods={method}")
     result.assert_outcomes(passed=1)
-    result.stdout.fnmatch_lines(["*Interrupted: enough*"])
+    result.stdout.fnmatch_lines(["!* enough !*"])
+
+
+def test_an_expectation_does_not_excuse_a_nested_group_that_nobody_joined(project):
+    result = project.run("""
+        @pytest.mark.mp(nprocs=1, start_method="fork", expect=mph.Raises(ValueError))
+        def test_a(mp_rank, mp_context):
+            mp_context.start_processes(lambda rank: 1 / 0, join=False)[0].join()
+            raise ValueError
+    """)
+    result.assert_outcomes(passed=1, errors=1)
+    result.stdout.fnmatch_lines(["*ERROR at teardown*", "*ZeroDivisionError*"])
 
 
 def test_reporters_act_in_the_controller_alone(project):

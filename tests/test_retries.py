@@ -70,3 +70,18 @@ def test_what_is_refused():
         mph.start_processes(abs, join=False, retries=1)
     with pytest.raises(ValueError, match="retries=-1: give a whole number"):
         mph.start_processes(abs, retries=-1)
+
+
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests came with pytest 9")
+def test_a_timeout_after_a_failed_subtest_is_not_retried(project):
+    result = project.run("""
+        @pytest.mark.mp(nprocs=1, start_method="fork", timeout=2, retries=1)
+        def test_a(subtests, tmp_path):
+            if not (tmp_path / "tried").exists():
+                (tmp_path / "tried").touch()
+                with subtests.test():
+                    assert 0
+                block()
+    """)
+    assert result.ret == 1
+    result.stdout.no_fnmatch_line("*fresh ranks try again*")

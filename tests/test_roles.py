@@ -257,3 +257,8 @@ def test_commands_and_their_files_end_with_a_killed_controller(project, tmp_path
         process.kill()
     project.assert_nothing_is_left()
     assert not list(tmp_path.iterdir())
+
+
+def test_a_probe_that_blocks_ends_at_the_timeout():
+    with pytest.raises(mph.ProcessTimeoutException, match="not ready within the timeout"):
+        mph.launch(Role("server", ["sleep", "600"], ready=lambda: block()), timeout=0.5)

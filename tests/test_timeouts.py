@@ -293,3 +293,17 @@ def test_a_blocked_driver_is_not_blamed_on_an_earlier_tests_ranks(project):
         def test_b(mp_context): block()
     """)
     result.stdout.fnmatch_lines(["FAILED *test_b* - the test's body timed out after 0.1 s"])
+
+
+def test_a_mocked_platform_changes_nothing(project):
+    result = project.run("""
+        @pytest.mark.mp(timeout=None, start_method="fork")
+        def test_a(mp_context, monkeypatch):
+            monkeypatch.setattr(sys, "platform", "win32")
+            group = mp_context.start_processes(lambda rank: os.getenv("a"), env={"a": "1"}, cpus="auto")
+            assert group.results == ["1", "1"]
+
+        @pytest.mark.mp(timeout=0.1)
+        def test_b(mp_context): block()
+    """)
+    result.assert_outcomes(passed=1, failed=1)

@@ -12,7 +12,8 @@ _REPEAT = 0.05
 
 
 class AlarmThread:
-    def __init__(self) -> None:
+    def __init__(self, own_marks: range, folders: str, *, is_a_fork: bool) -> None:
+        """It dies with the controller, and so cannot clean up after it."""
         self._moments: SimpleQueue[float] = SimpleQueue()
         _thread.start_new_thread(self._run, ())  # not a threading.Thread, which the user's code would see
 

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import os
-import signal
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import host, link
+from . import host, link, system
 from .interpreter import flush_streams
 from .messages import Question
 from .records import record
@@ -112,9 +111,8 @@ def _borrow(stack: contextlib.ExitStack) -> None:
     stack.callback(setattr, _loan, "fds", None)
     for fd in fds:
         stack.callback(os.close, fd)
-    if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
-        # Ctrl-Z would suspend this rank alone, where no shell can resume it.
-        stack.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, signal.SIG_IGN))
+    if threading.current_thread() is threading.main_thread():
+        stack.enter_context(system.terminal.ignoring_ctrl_z())
 
 
 def _steps(debugger: Pdb) -> bool:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import _thread
-import os
 
 from . import system
 
@@ -17,7 +16,7 @@ def watch(read_end: int, mark: int) -> None:
 def _watch(read_end: int, mark: int) -> None:
     with system.signals.blocked(system.signals.ALL):
         try:
-            while request := os.read(read_end, 1):
+            while request := system.bare_os.read(read_end, 1):
                 system.signals.deliver(request[0])
             if not system.HAS_SIGNALS:  # and so no warden
                 from . import families

@@ -24,6 +24,7 @@ AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
 _LEAK_POLICIES = ("warn", "fail", "ignore")
+_spell_name: Callable[[str], str] = str.upper if sys.platform == "win32" else str  # as os.environ does
 _HINTS = {
     "reuse": "It is for the marker of a rank test. For functions, use RankPool.",
     "world_size": "Did you mean 'nprocs'?",
@@ -184,7 +185,7 @@ def _env(value: object) -> dict[str, str | None]:
             raise ValueError(f"{name!r} cannot be the name of a variable.")
         if text is not None and not isinstance(text, str | os.PathLike):
             raise TypeError(f"the value of {name} must be text, or None to remove it. Use {str(text)!r}.")
-        key = name.upper() if sys.platform == "win32" else name  # as in os.environ
+        key = _spell_name(name)
         env[key] = None if text is None else os.fsdecode(text)
         if "\0" in (env[key] or ""):
             raise ValueError(f"the value of {name} holds a null character.")

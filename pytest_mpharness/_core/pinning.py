@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-import sys
 from collections.abc import Iterable
-from typing import Literal
+from typing import Any, Literal
 
 __tracebackhide__ = True
 
@@ -14,6 +13,7 @@ Cpus = Literal["auto"] | tuple[frozenset[int], ...] | None
 
 _FORM = """give "auto", or one list of CPUs for each rank, such as ["0-1", "2,3"]."""
 _MOST_CPUS = 1 << 16
+_os: Any = os  # only Linux has these calls
 
 
 def parse(value: object) -> Cpus:
@@ -40,9 +40,9 @@ def share_out(cpus: Cpus, count: int) -> list[frozenset[int] | None]:
     """For each of ``count`` ranks. Raises ValueError."""
     if cpus is None:
         return [None] * count
-    if sys.platform != "linux":
+    if not hasattr(_os, "sched_setaffinity"):
         raise ValueError("cpus: this platform cannot pin processes. Leave the option out here.")
-    usable = sorted(os.sched_getaffinity(0))
+    usable = sorted(_os.sched_getaffinity(0))
     if cpus == "auto":
         if count > len(usable):
             return [frozenset([usable[rank % len(usable)]]) for rank in range(count)]
@@ -58,5 +58,5 @@ def share_out(cpus: Cpus, count: int) -> list[frozenset[int] | None]:
 
 
 def pin(cpus: frozenset[int] | None) -> None:
-    if sys.platform == "linux" and cpus is not None:
-        os.sched_setaffinity(0, cpus)
+    if cpus is not None:
+        _os.sched_setaffinity(0, cpus)

@@ -6,7 +6,6 @@ import contextlib
 import errno
 import os
 import socket
-import sys
 from _socket import socket as raw_socket  # whatever a test has patched in `socket`
 
 from . import descriptors, system
@@ -50,8 +49,8 @@ def _claim(port: int) -> raw_socket:
     """A socket that only one process can hold, and that leaves no file. The TCP port itself stays free."""
     family = socket.AF_INET
     address: str | tuple[str, int] = "127.0.0.1", port
-    if sys.platform != "win32" and system.HAS_ABSTRACT_SOCKETS:
-        family, address = socket.AF_UNIX, f"\0pytest-mpharness port {port}"
+    if system.HAS_ABSTRACT_SOCKETS:
+        family, address = vars(socket)["AF_UNIX"], f"\0pytest-mpharness port {port}"
     claim = raw_socket(family, socket.SOCK_DGRAM)
     try:
         claim.bind(address)

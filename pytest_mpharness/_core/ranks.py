@@ -187,8 +187,8 @@ class Rank:
         )
 
     def end(self, exit_code: int | None, at: float) -> None:
-        if exit_code == 3 and b"Fatal Python error: Aborted" in self._dump:
-            exit_code = -signal.SIGABRT  # on Windows, abort() is an exit
+        if exit_code and exit_code == system.processes.ABORT_CODE and b"error: Aborted" in self._dump:
+            exit_code = -signal.SIGABRT
         self.history.exit_code, self.history.ended_at = exit_code, at
         if self._dump:
             self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))

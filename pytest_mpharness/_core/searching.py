@@ -33,12 +33,12 @@ class Search:
         while True:
             lead = min(self._position, 1)  # so that ^ and \b see what came before
             start, end = self._position - lead, min(size, self._position + _WINDOW)
-            text = self._stream.read(start, end - start).decode("utf-8", "surrogateescape")
-            text = text.replace(os.linesep, "\n" * len(os.linesep))  # so that $ matches, and places hold
+            raw = self._stream.read(start, end - start).decode("utf-8", "surrogateescape")
+            text = raw.replace(os.linesep, "\n")
             match = self._pattern.search(text, lead)
-            if match and (end == size or start + _length(text[: match.start()]) < end - _OVERLAP):
+            if match and (end == size or start + _offset(raw, text, match.start()) < end - _OVERLAP):
                 is_open = end == size and match.end() > text.rfind("\n") + 1
-                return Found(match, start + _length(text[: match.end()]), is_open)
+                return Found(match, start + _offset(raw, text, match.end()), is_open)
             self._position = max(self._position, end - _OVERLAP)
             if end == size:
                 return None
@@ -65,5 +65,8 @@ def holds(stream: Stream, regex: Regex) -> bool:
     return Search(stream, re.compile(regex)).find() is not None
 
 
-def _length(text: str) -> int:
-    return len(text.encode("utf-8", "surrogateescape"))
+def _offset(raw: str, text: str, index: int) -> int:
+    """In bytes, of a place in ``text``, which is ``raw`` with each line's end made one character."""
+    line_start = len(raw) - len(raw.split("\n", text.count("\n", 0, index))[-1])
+    column = index - text.rfind("\n", 0, index) - 1
+    return len(raw[: line_start + column].encode("utf-8", "surrogateescape"))

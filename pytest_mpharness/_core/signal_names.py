@@ -18,7 +18,8 @@ def parse_signal(value: object) -> int:
             raise ValueError(f"no signal has the number {value}.")
         return int(value)
     name = "SIG" + value.strip().upper().removeprefix("SIG")
-    known = {**signal.Signals.__members__, "SIGKILL": SIGKILL}
+    known: dict[str, int] = {**signal.Signals.__members__, "SIGKILL": SIGKILL}
+    known |= {signal_name(number): number for number in signal.valid_signals()}  # such as SIGRTMIN+1
     if name not in known:
         raise ValueError(f"there is no signal {value!r}. {suggest(name, known)}")
     return int(known[name])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import sys
 from collections import deque
 from collections.abc import Callable
 
@@ -64,7 +63,8 @@ class Lender:
         assert history.pid is not None
         self._receipt = None
         with host.current.own_streams() if link.current is None else borrowed_terminal():
-            handover = _handover(history.pid)
+            if reason := system.terminal.why_not_to_lend():
+                raise NoTerminal(reason)
             if rank is not self._holder:
                 self._holder = rank
                 os.write(
@@ -72,7 +72,7 @@ class Lender:
                 )
             rank.stdout.catch_up()
             rank.stderr.catch_up()
-            with host.current.debugging(), handover:
+            with host.current.debugging(), system.terminal.in_the_foreground(history.pid):
                 rank.answer(question, None, (0, 1, 2))
                 run_until(lambda: self._receipt is not None or not rank.running)
 
@@ -84,19 +84,3 @@ class Lender:
 
     def _is_next(self, rank: Rank) -> bool:
         return bool(self._line) and self._line[0][0] is rank
-
-
-def _handover(process_group: int) -> contextlib.AbstractContextManager[None]:
-    """Raises NoTerminal."""
-    if sys.platform == "win32" or not system.HAS_SIGNALS:
-        raise NoTerminal("this platform cannot lend it to a rank. Print, or attach a remote debugger")
-    else:  # noqa: RET506 - mypy leaves out a branch for another platform, but not what follows it
-        from .system import job_control
-
-        if not os.isatty(0):
-            raise NoTerminal(
-                "the controller's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
-            )
-        if job_control.is_in_the_background():
-            raise NoTerminal("the controller runs in the background. Run it in the foreground")
-        return job_control.in_the_foreground(process_group)

@@ -9,20 +9,14 @@ import os
 import sys
 import tempfile
 import threading
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from . import marks, system
 
-if sys.platform != "win32" and system.HAS_SIGNALS:
-    from .warden_process import WardenProcess  # now, since a test may mock the file system
-
-
-class _Helper(Protocol):
-    def is_running(self) -> bool: ...
-
-    def wake_at(self, moment: float) -> None: ...
-
-    def dismiss(self) -> None: ...
+if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
+    from .warden_process import WardenProcess as _Helper
+else:
+    from .alarm_thread import AlarmThread as _Helper
 
 
 class _Warden:
@@ -56,7 +50,7 @@ class _Warden:
                 self._has_exit_handler = True
                 atexit.register(dismiss)
             self._folders = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._marks.start:x}-")
-            self._helper = _start_helper(self._marks, self._folders)
+            self._helper = _Helper(self._marks, self._folders, is_a_fork=_is_a_fork)
             self._helper.wake_at(self._wakes_at)
 
     def wake_at(self, moment: float) -> None:
@@ -76,14 +70,6 @@ class _Warden:
             helper, self._helper = self._helper, None
         if helper is not None:
             helper.dismiss()
-
-
-def _start_helper(own_marks: range, folders: str) -> _Helper:
-    if sys.platform != "win32" and system.HAS_SIGNALS:
-        return WardenProcess(own_marks, folders, is_a_fork=_is_a_fork)
-    from .alarm_thread import AlarmThread
-
-    return AlarmThread()
 
 
 def _temporary_folder() -> str:

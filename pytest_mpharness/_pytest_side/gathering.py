@@ -48,10 +48,17 @@ class Gathering:
     def verdict(self) -> Result | None:
         for note in (note for notes in self.group.notes(SessionExit).values() for note in notes):
             pytest.exit(note.reason, note.returncode)
-        phases = {
-            rank: [each.phase for each in sent] for rank, sent in self.group.notes(subtests.Subtest).items()
-        }
-        return self.merger().verdict(self.group.failures(), phases)
+        return self.merger().verdict(self.group.failures(), self._subtests())
+
+    def has_only_timed_out(self) -> bool:
+        """Whether a timeout is the first failure."""
+        failures = self.group.failures()
+        has_failed = any(phase.outcome == "failed" for own in self._subtests().values() for phase in own)
+        return bool(failures) and failures[0].history.kind == "timed_out" and not has_failed
+
+    def _subtests(self) -> dict[int, list[Phase]]:
+        by_rank = self.group.notes(subtests.Subtest)
+        return {rank: [each.phase for each in sent] for rank, sent in by_rank.items()}
 
     def close(self) -> None:
         """All ranks have ended."""
@@ -62,7 +69,7 @@ class Gathering:
             assert self.meter is not None
             self.meter.add(measured)
         for stop in (each for sent in self.group.notes(SessionStop).values() for each in sent):
-            item.session.shouldstop = stop.reason
+            setattr(item.session, stop.flag, stop.reason)
         rank_warnings.record(item, self.group.notes(rank_warnings.Warned))
         properties.record(item, self.group.notes(properties.Property))
 

@@ -49,6 +49,7 @@ class SessionExit:
 
 @record
 class SessionStop:
-    """The rank has set ``session.shouldstop``."""
+    """The rank has set ``session.shouldstop`` or ``session.shouldfail``."""
 
+    flag: str
     reason: bool | str

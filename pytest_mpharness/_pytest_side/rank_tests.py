@@ -209,8 +209,7 @@ class RankRun(Run):
         assert gathering is not None
         while not gathering.is_closed:
             self._settle_attempt(gathering)
-            verdict, failures = self._verdict, gathering.group.failures()
-            if verdict and failures and failures[0].history.kind == "timed_out" and self._attempts.has_more():
+            if (verdict := self._verdict) and self._attempts.has_more() and gathering.has_only_timed_out():
                 gathering.group.tell_of_leaks(may_raise=False)
                 self._attempts.try_again(str(verdict.error or verdict.longrepr))
                 gathering = self._launch() or gathering

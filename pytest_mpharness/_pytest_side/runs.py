@@ -38,6 +38,7 @@ class Run:
         self.item = item
         self.options = cases[0]
         self.echo: Echo = "labelled" if item.config.getoption("capture", "no") in _LIVE else "off"
+        self.may_raise = False  # an expectation may excuse its failure, and drop that report
         self._cases = cases
         self._must_launch = must_launch
         self._is_bounded = is_bounded
@@ -116,7 +117,7 @@ class Run:
             if notes := [note for group in self.groups() if (note := group.log_note())]:
                 report.sections.append(("Logs", "\n".join(notes)))
             # The test's own failure, such as an empty queue, may only follow from a rank's.
-            for failure in _unseen_failures(self._scope.groups):
+            for failure in () if self.may_raise else _unseen_failures(self._scope.groups):
                 text = f"{failure}\n\n{failure.__cause__ or ''}".rstrip()
                 report.sections.insert(0, ("Failure of a group that was not joined", text))
 

@@ -115,6 +115,7 @@ class Worker:
             run = item.stash[RUN] = _InterruptibleRun(
                 item, brief.nested_options, self._link, self._end_outdated
             )
+            run.may_raise = self._link.rank in brief.may_raise
             run.take_over()
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
 
@@ -222,8 +223,9 @@ class Worker:
             when == "call" and link.rank in self._brief.may_raise
         ):
             self._debug(call, report)  # before the report, on which the peers are stopped
-        if reason := item.session.shouldstop:
-            link.send(SessionStop(reason), more=True)
+        for flag in () if link.interrupted else ("shouldstop", "shouldfail"):
+            if reason := getattr(item.session, flag):
+                link.send(SessionStop(flag, reason), more=True)
         # A TestCase's setUp comes before its next message, and may crash.
         more = report.passed and link.report is None and not isinstance(item.instance, unittest.TestCase)
         link.send(Phase.of(report, raised=error is not None, error=error), more=more)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NoReturn
 
 from .._core import alarms, system
@@ -15,6 +16,7 @@ from .._core.launching import Launch
 from .._core.ports import Ports
 from .._core.ranks import Rank
 from .._core.searching import Search
+from .._core.time_limits import Overtime, TimeLimit
 from .._core.verdicts import describe
 from .._core.wording import name_with_role
 from .calling import call_with_or_without
@@ -115,9 +117,21 @@ def _check(group: Group, role: Role, rank: Rank) -> Callable[[], object]:
         return lambda: not rank.history.is_command or has_loaded()
     if callable(ready):
         process = RankProcess(group, rank)
-        return lambda: has_loaded() and call_with_or_without(ready, process)
+        return lambda: has_loaded() and _ask_in_time(group, partial(call_with_or_without, ready, process))
     searches = [Search(stream, compile_pattern(ready, "ready")) for stream in (rank.stdout, rank.stderr)]
     return lambda: has_loaded() and any(search.find() for search in searches)
+
+
+def _ask_in_time(group: Group, ask: Callable[[], object]) -> bool:
+    """A probe that blocks must not outlast the timeout."""
+    answers = []
+    limit = TimeLimit(group.supervisor.deadline - system.now())
+    try:
+        limit.run(lambda: answers.append(ask()))
+    except Overtime:
+        if limit.interruption is None:
+            raise
+    return any(answers)
 
 
 def _raise_failure(group: Group) -> NoReturn:

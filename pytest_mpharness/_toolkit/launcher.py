@@ -62,6 +62,8 @@ class Launcher:
         options = self.defaults.overridden(given, _SOURCE)
         rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
         check_target(fn, args, _SOURCE)
+        if kwargs and not isinstance(kwargs, Mapping):
+            raise TypeError(f"{_SOURCE}: kwargs={kwargs!r}: give a dict of keyword arguments.")
         work = replace(self.work(fn, args, kwargs or {}, options), is_unattended=not join, daemon=daemon)
         if not join:
             refuse_retries(given, f"{_SOURCE}(join=False)")

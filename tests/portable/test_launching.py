@@ -103,16 +103,21 @@ def test_a_timeout_shows_the_stack(mp_context):
     assert "[time.sleep(600)]" in str(error)
 
 
-def leave_child(rank):
-    child = subprocess.Popen(SLEEPER, start_new_session=True, stdout=subprocess.PIPE)
+def leave_child(rank, options):
+    child = subprocess.Popen(SLEEPER, stdout=subprocess.PIPE, **options)
     with child.stdout:
         child.stdout.readline()
     child.returncode = 0  # left on purpose
     return child.pid
 
 
-def test_a_leak_is_named_and_killed(mp_context):
-    group = mp_context.start_processes(leave_child, nprocs=1, leaks="fail")
+DETACHED = {"start_new_session": True}
+WIPED = {"env": {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if name in os.environ}}
+
+
+@pytest.mark.parametrize("options", [DETACHED, WIPED], ids=["detached", "wiped"])
+def test_a_leak_is_named_and_killed(mp_context, options):
+    group = mp_context.start_processes(leave_child, (options,), nprocs=1, leaks="fail")
     with pytest.raises(mph.ProcessException, match=f"pid {group.results[0]} .*asleep"):
         group.cancel()
     mp_context.assert_dead(group.results)
@@ -120,7 +125,7 @@ def test_a_leak_is_named_and_killed(mp_context):
 
 def test_nested_ranks_and_their_children_die_with_a_killed_controller(mp_context):
     def inner(rank):
-        print("pids", os.getpid(), leave_child(rank))
+        print("pids", os.getpid(), leave_child(rank, DETACHED))
         sleep()
 
     script = mp_context.start_processes(lambda r: mph.spawn(inner), nprocs=1, join=False, leaks="ignore")
@@ -143,6 +148,12 @@ def test_a_command_beside_a_function_with_logs(mp_context, tmp_path):
     manifest = json.loads((group.log_dir / "manifest.json").read_text())
     assert manifest["state"] == "succeeded"
     assert (group.log_dir / manifest["ranks"][0]["files"]["stdout"]).read_text() == "asleep\n"
+
+
+def test_a_search_of_a_commands_lines_resumes_after_its_match(mp_context):
+    group = mp_context.launch(mph.Role("it", [sys.executable, "-c", "print('a1\\nb1\\na2\\nb2')"]))
+    assert [group.wait_for_output(r"^a(.)\nb.$")[1] for _ in range(2)] == ["1", "2"]
+    assert group.wait_for_output(r"[\s\S]+")[0] == "\n"
 
 
 def test_a_missing_program_is_named(mp_context):

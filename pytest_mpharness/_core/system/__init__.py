@@ -1,7 +1,8 @@
 """All that differs between operating systems.
 
-``files``, ``processes``, ``wires`` and ``signals`` each have two forms with the same names, and mypy checks
-their callers against both. The Unix forms have a fallback for each feature that only Linux has.
+``files``, ``processes``, ``wires``, ``signals`` and ``terminal`` each have two forms with the same names,
+and mypy checks their callers against both. The Unix forms have a fallback for each feature of Linux.
+Every choice is made on import, since tests mock ``sys.platform``.
 """
 
 from __future__ import annotations
@@ -35,7 +36,9 @@ else:
 
 if sys.platform != "win32" and (TYPE_CHECKING or HAS_SIGNALS):
     from . import unix_signals as signals
+    from . import unix_terminal as terminal
 else:
+    from . import no_terminal as terminal
     from . import relayed_signals as signals
 
 __all__ = [
@@ -53,6 +56,7 @@ __all__ = [
     "now",
     "processes",
     "signals",
+    "terminal",
     "wall_clock",
     "wires",
 ]

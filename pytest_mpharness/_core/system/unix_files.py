@@ -7,15 +7,18 @@ import os
 import sys
 import tempfile
 from io import FileIO
+from typing import Any
 
 from .common import bare_os
 
 assert sys.platform != "win32"
 
 try:
-    import fcntl
+    import fcntl as _fcntl
+
+    fcntl: Any = _fcntl
 except ImportError:
-    fcntl = None  # type: ignore[assignment]
+    fcntl = None
 
 
 def on_disk() -> FileIO:
@@ -25,9 +28,9 @@ def on_disk() -> FileIO:
 
 def in_memory() -> FileIO:
     """Where the system can."""
-    if sys.platform == "linux":
-        with contextlib.suppress(AttributeError, OSError):
-            return FileIO(os.memfd_create("mpharness"), "r+")
+    if create := getattr(os, "memfd_create", None):
+        with contextlib.suppress(OSError):
+            return FileIO(create("mpharness"), "r+")
     return on_disk()
 
 

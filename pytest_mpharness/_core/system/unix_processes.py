@@ -20,10 +20,12 @@ from typing import Any
 
 from ..signal_names import SIGKILL
 from .common import HAS_SIGNALS, TICK, bare_os, getpid
-from .unix_files import fcntl  # type: ignore[attr-defined]
+from .unix_files import fcntl
 
 # Whether the kernel kills a rank when its lifeline closes. Without signals, the lifeline carries requests.
 ARMS_LIFELINES = HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")
+
+ABORT_CODE = None  # an abort is a signal
 
 kill: Callable[[int, int], None] = bare_os.kill
 group_of: Callable[[int], int] = bare_os.getpgid
@@ -125,7 +127,8 @@ def interrupt_main_thread(number: int) -> None:
 
 
 def die_of(number: int) -> None:
-    signal.signal(number, signal.SIG_DFL)
+    with contextlib.suppress(OSError):  # SIGSTOP has no other handler
+        signal.signal(number, signal.SIG_DFL)
     signal.raise_signal(number)
 
 
@@ -138,7 +141,7 @@ def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
     The kernel signals through the end that is still open. Once the rank has ended the controller holds
     the only copies, and they close in no fixed order, so both are armed.
     """
-    if sys.platform == "linux" and ARMS_LIFELINES:
+    if ARMS_LIFELINES:
         for end in pipe:
             with contextlib.suppress(ProcessLookupError):
                 fcntl.fcntl(end, fcntl.F_SETOWN, -pid)

@@ -15,7 +15,7 @@ from io import FileIO
 
 assert sys.platform != "win32"
 
-from .unix_files import fcntl  # type: ignore[attr-defined]
+from .unix_files import fcntl
 
 NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
 

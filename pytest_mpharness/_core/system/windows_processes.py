@@ -31,8 +31,10 @@ from ..signal_names import SIGKILL
 from .common import TICK, bare_os, getpid
 
 ARMS_LIFELINES = False
+ABORT_CODE = 3  # with which abort() exits
 
 _SUSPENDED = 0x4
+_PID_LIST = 3
 _EXTENDED_LIMITS, _KILL_ON_CLOSE = 9, 0x2000
 _SIGNALLED = 0x10000  # plus the signal's number
 _CRASHES = {
@@ -63,6 +65,10 @@ class _JobLimits(ctypes.Structure):
         ("counters", ctypes.c_uint64 * 6),
         ("memory", ctypes.c_size_t * 4),
     )
+
+
+class _JobPids(ctypes.Structure):
+    _fields_ = (("assigned", wintypes.DWORD), ("listed", wintypes.DWORD), ("pids", ctypes.c_size_t * 4096))
 
 
 def python() -> tuple[str, dict[str, str]]:
@@ -191,11 +197,20 @@ def kill_own_group() -> None:
 
 
 def group_of(pid: int) -> int:
-    return pid
+    """The pid of the rank in whose job it is."""
+    return next((rank for rank in list(_children) if pid in _members(rank)), pid)
 
 
 def has_leftovers(pid: int) -> bool:
-    return False
+    return bool(_members(pid) - {pid})
+
+
+def _members(rank: int) -> set[int]:
+    found = _JobPids()
+    if child := _children.get(rank):
+        job = wintypes.HANDLE(child[1])
+        _kernel.QueryInformationJobObject(job, _PID_LIST, ctypes.byref(found), ctypes.sizeof(found), None)
+    return set(found.pids[: found.listed])
 
 
 def kill_leftovers(pid: int) -> None:

@@ -9,22 +9,25 @@ assert sys.platform != "win32"
 import contextlib
 import os
 import signal
-import termios
 from collections.abc import Iterator
 
 from . import unix_signals
 
 
-def is_in_the_background() -> bool:
-    try:
-        return os.tcgetpgrp(0) != os.getpgrp()
-    except OSError:  # the terminal does not control this process, so anyone may read it
-        return False
+def why_not_to_lend() -> str | None:
+    if not os.isatty(0):
+        return "the controller's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
+    with contextlib.suppress(OSError):  # the terminal does not control this process, so anyone may read it
+        if os.tcgetpgrp(0) != os.getpgrp():
+            return "the controller runs in the background. Run it in the foreground"
+    return None
 
 
 @contextlib.contextmanager
 def in_the_foreground(process_group: int) -> Iterator[None]:
     """Any other group that reads the terminal is suspended. Ctrl-C goes to this one too."""
+    import termios
+
     modes = termios.tcgetattr(0)  # a rank that dies at its prompt leaves them raw
     with unix_signals.blocked([signal.SIGTTOU]):
         try:
@@ -36,3 +39,13 @@ def in_the_foreground(process_group: int) -> Iterator[None]:
                 os.tcsetpgrp(0, os.getpgrp())
             with contextlib.suppress(termios.error):
                 termios.tcsetattr(0, termios.TCSANOW, modes)
+
+
+@contextlib.contextmanager
+def ignoring_ctrl_z() -> Iterator[None]:
+    """It would suspend a rank alone, where no shell can resume it."""
+    before = signal.signal(signal.SIGTSTP, signal.SIG_IGN)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTSTP, before)
