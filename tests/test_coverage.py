@@ -82,6 +82,7 @@ def test_pytest_cov(project, method, args):
     ["", "source = .\nrelative_files = true", "patch = subprocess, _exit\nsigterm = true"],
     ids=["none", "relative", "its own support"],
 )
+@pytest.mark.any_method
 def test_coverage_run(project, method, settings):
     project.write(SUITE)
     project.write(f"[run]\n{settings}", ".coveragerc")
@@ -99,6 +100,7 @@ def test_a_script_with_no_pytest(project):
     assert 7 in measured(project)["executed_lines"]
 
 
+@pytest.mark.any_method
 def test_a_failed_rank_and_its_stopped_peer(project, method):
     source = """
         import library
@@ -118,6 +120,7 @@ def test_a_failed_rank_and_its_stopped_peer(project, method):
     assert {14, 16, NEVER} <= set(measured(project)["executed_lines"])
 
 
+@pytest.mark.any_method
 def test_contexts_and_no_cover(project, method):
     source = """
         import library

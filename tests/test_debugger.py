@@ -93,6 +93,7 @@ def test_the_timeout_goes_on_after_the_prompt(project):
         say(screen, "continue", "timed out after 3 s")
 
 
+@pytest.mark.any_method
 def test_pdb_opens_in_the_rank_that_failed_and_nowhere_else(project, method):
     project.write("""
         @mph.shared
@@ -164,6 +165,7 @@ def test_trace(project, method):
         say(screen, "continue", "1 passed")
 
 
+@pytest.mark.any_method
 def test_a_breakpoint_in_a_launched_function_and_in_a_nested_one(project, method):
     project.write("""
         def work(rank, depth):

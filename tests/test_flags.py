@@ -19,6 +19,7 @@ SUITE = """
 """
 
 
+@pytest.mark.thorough
 def test_selecting_and_stopping(project):
     project.run_all(SUITE, "-k", "three and not spawn").assert_outcomes(passed=2, deselected=7)
     project.run_all(None, "-x").assert_outcomes(passed=3, failed=1)
@@ -65,6 +66,7 @@ def test_durations_are_those_of_the_ranks_phases(project):
     result.stdout.fnmatch_lines(["5???.??s call *"] * 3 + ["1???.??s teardown *"] * 3)
 
 
+@pytest.mark.thorough
 def test_skips_by_condition_and_import(project):
     result = project.run_all("""
         pytestmark = pytest.mark.mp

@@ -1,5 +1,7 @@
 """Fixtures that a rank asks for as it runs."""
 
+import pytest
+
 
 def test_getfixturevalue_finds_each_fixture_in_its_place(project):
     project.run_all("""
@@ -24,6 +26,7 @@ def test_getfixturevalue_finds_each_fixture_in_its_place(project):
     assert len(set(project.read("notes").split())) == 1
 
 
+@pytest.mark.any_method
 def test_getfixturevalue_brings_a_pipe_and_a_fixtures_bad_end(project, method):
     source = """
         import multiprocessing
@@ -59,6 +62,7 @@ def test_getfixturevalue_brings_a_pipe_and_a_fixtures_bad_end(project, method):
     )
 
 
+@pytest.mark.any_method
 def test_getfixturevalue_gives_no_value_of_an_earlier_tests_parameter(project, method):
     source = """
         @pytest.fixture(scope="module")

@@ -1,5 +1,7 @@
 """The two hooks through which other plugins take part."""
 
+import pytest
+
 
 def test_rank_start_comes_in_each_rank_before_its_fixtures(project):
     project.write(
@@ -25,6 +27,7 @@ def test_an_error_in_rank_start_is_an_error_of_that_rank(project):
     result.stdout.fnmatch_lines(["ERROR * - rank 1: AssertionError: no device"] * 3)
 
 
+@pytest.mark.any_method
 def test_group_finished_comes_once_for_each_group(project, method):
     conftest = """
         def pytest_mp_group_finished(item, group):

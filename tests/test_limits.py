@@ -53,6 +53,7 @@ def test_the_packages_functions_cut_what_pytest_would_capture(project):
     assert len(result.stdout.str()) < 2 * 10**6
 
 
+@pytest.mark.any_method
 def test_running_out_of_descriptors_at_any_point(project, method):
     result = project.python(f"""
         import psutil, resource

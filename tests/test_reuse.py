@@ -114,6 +114,7 @@ def test_any_failure_brings_fresh_ranks_and_a_skip_in_all_does_not(project):
     ]
 
 
+@pytest.mark.any_method
 def test_classes_and_parameters_end_their_fixtures_before_the_controllers(project, method):
     result = project.run(
         """

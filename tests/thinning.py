@@ -7,6 +7,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: a slow test, which runs only under --thorough")
+    config.addinivalue_line("markers", "any_method: one start method will do, except under --thorough")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -29,6 +30,6 @@ def thinned(cases):
         if not (params.pop("method", None) or params.pop("mp_start_method", None)):
             return cases
         rows.setdefault(tuple(map(id, params.values())), []).append(item)
-    if len(rows) == 1:
+    if len(rows) == 1 and not cases[0].get_closest_marker("any_method"):
         return cases
     return [row[-number % len(row)] for number, row in enumerate(rows.values(), 1)]
