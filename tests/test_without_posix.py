@@ -29,6 +29,14 @@ def test_spawn_is_the_default_and_the_only_method(project):
     result.stdout.fnmatch_lines(["PASSED *test_default[[]spawn]", "SKIPPED *has no start method fork"])
 
 
+def test_ranks_follow_the_controllers_default_method(project, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")
+    project.pytester.makepyfile("import pytest\n@pytest.mark.mp\ndef test_a(): pass")
+    hider = PORTABLE / "without_posix" / "sitecustomize.py"
+    code = f"exec(open({str(hider)!r}).read()); import pytest; pytest.main(['-v'])"
+    project.pytester.runpython_c(code).stdout.fnmatch_lines(["*test_a[[]spawn] PASSED*"])
+
+
 @pytest.mark.parametrize("file", sorted(path.name for path in PORTABLE.glob("test_*.py")))
 def test_the_portable_tests(project, file):
     result = project.run(None, PORTABLE / file, "-pno:cacheprovider")

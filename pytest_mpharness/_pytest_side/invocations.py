@@ -13,7 +13,10 @@ import pytest
 from .._core.records import record
 from .._core.travel import Parcel, Unsendable
 from . import internals
+from .flags import settings_of
+from .keys import SETTINGS
 from .plain_data import is_plain
+from .settings import Settings
 
 # Options that would make a second run of the same command report, filter, distribute or overwrite.
 _MUTED: dict[str, object] = {
@@ -59,6 +62,7 @@ class Invocation:
     folder: Path
     plugins: tuple[str | bytes, ...]  # those given to pytest.main: a name, or a pickled Parcel
     options: bytes  # as plugins have left them, such as a random seed
+    settings: Settings  # so that a rank makes the same tests of a function, whatever its own defaults
 
     def load_plugins(self) -> list[object]:
         return [*map(_unpack_plugin, self.plugins), _Overrider(self)]
@@ -74,7 +78,8 @@ def pickled_invocation(item: pytest.Item) -> bytes:
         params = config.invocation_params
         plugins = tuple(filter(None, (_pack_plugin(plugin, item) for plugin in params.plugins or ())))
         options = {name: x for name, x in vars(config.option).items() if is_plain(x, builtin=True)}
-        invocation = Invocation(tuple(map(str, params.args)), params.dir, plugins, pickle.dumps(options))
+        args = tuple(map(str, params.args))
+        invocation = Invocation(args, params.dir, plugins, pickle.dumps(options), settings_of(config))
         config.stash[_INVOCATION] = pickle.dumps(invocation)
     return config.stash[_INVOCATION]
 
@@ -92,6 +97,7 @@ class _Overrider:
     def pytest_cmdline_parse(self) -> Generator[None, pytest.Config, pytest.Config]:
         config = yield
         self._invocation.apply_options(config.option)
+        config.stash[SETTINGS] = self._invocation.settings
         return config
 
 
