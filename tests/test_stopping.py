@@ -281,3 +281,24 @@ def test_a_server_must_not_raise_as_it_is_stopped(mp_context):
 
 def test_a_stop_signal_that_does_not_kill(mp_context):
     assert kinds(stop_one(mp_context, announce_and_block, stop_signal="SIGWINCH")) == ["stopped"]
+
+
+@pytest.mark.parametrize("stop_signal", ["SIGTERM", "SIGINT"])
+def test_a_stop_that_lands_in_a_finalizer_is_not_lost(mp_context, stop_signal):
+    class Slow:
+        def __del__(self):
+            print("ready")
+            block()
+
+    def work(rank):
+        try:
+            Slow()
+            Slow()
+            block()
+        finally:
+            print("unwound")
+
+    options = {"stop_signal": stop_signal, "kill_after": PATIENCE, "expect": mph.Stopped(graceful=True)}
+    with mp_context.start_processes(work, nprocs=1, join=False, **options) as group:
+        group.wait_for_output("ready")
+    assert (group.lines()[-1], group[0].stderr) == ("unwound", "")

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import os
 import signal
 import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any, Protocol
 
-from . import interpreter, system
+from . import interpreter, swallowing, system
 from .baselines import Baseline
 from .channel import Channel
 from .ends import Ends
@@ -208,9 +210,11 @@ class Link:
         finally:
             self._interruptible = False
 
-    def _on_stop_request(self, *_: object) -> None:
+    def _on_stop_request(self, number: int, frame: FrameType | None) -> None:
         """The stop signal itself keeps its default effect, so that one from anyone else kills."""
         if self._stop_seen:
+            if not swallowing.is_in_the_hook(frame):
+                self._interrupt_if_due()
             return
         self._stop_seen = True
         handler = signal.getsignal(self._stop_signal)
@@ -227,7 +231,17 @@ class Link:
         if thread == threading.main_thread().ident and thread not in self._senders:
             self._interruptible = False
             self.interrupted = True
-            raise KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted
+            kind = KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted
+            renew = functools.partial(self._renew_stop, self.begin)
+            raise swallowing.watched(kind(), self._take_back_stop, renew)
+
+    def _take_back_stop(self) -> None:
+        self._stop_due, self._interruptible, self.interrupted = False, True, False
+
+    def _renew_stop(self, turn: Begin) -> bool:
+        if is_open := self.begin is turn and self.report is None and not self.interrupted:
+            self._stop_due = True
+        return is_open
 
 
 current: Link | None = None  # in a rank

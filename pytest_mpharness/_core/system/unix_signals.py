@@ -13,7 +13,7 @@ import signal
 from collections.abc import Iterable, Iterator
 from io import FileIO
 
-from .unix_processes import kill
+from .unix_processes import interrupt_main_thread, kill
 
 # Without the enums of `signal`, which cost more than the calls, and before a rank wraps these.
 set_handler, handler_of, _set_mask = _signal.signal, _signal.getsignal, _signal.pthread_sigmask
@@ -38,7 +38,8 @@ def request(pid: int, lifeline: FileIO, number: int) -> None:
 
 
 def deliver(number: int) -> None:
-    """Nothing is relayed here: the kernel delivers."""
+    """To this process, from any thread."""
+    interrupt_main_thread(number)
 
 
 @contextlib.contextmanager
