@@ -6,7 +6,6 @@ PYTEST_DONT_REWRITE: a rank imports this package before pytest does, and pytest 
 from __future__ import annotations
 
 import sys
-from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -35,6 +34,9 @@ if TYPE_CHECKING:
 # pytest would rewrite the asserts of our modules: a second's work in each run, where it cannot cache them.
 for _finder in sys.meta_path:
     getattr(_finder, "_must_rewrite", set()).discard(__name__)
+
+# Now, before a test can have patched what this module takes from the interpreter.
+from ._core import unpatched as _unpatched  # noqa: E402
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -88,7 +90,7 @@ if not TYPE_CHECKING:  # so that type checkers still refuse a misspelt name
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
             if name in names.split():
-                value = globals()[name] = getattr(import_module(home, __name__), name)
+                value = globals()[name] = getattr(_unpatched.import_part(__name__ + home), name)
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -1,5 +1,6 @@
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -20,7 +21,8 @@ import pytest_mpharness as mph
 mph.get_context().assert_dead([])
 
 pytest_plugins = ["thinning"]
-collect_ignore = ["portable"]  # test_without_posix.py runs those
+# test_without_posix.py runs the first folder. The second has tox environments of its own.
+collect_ignore = ["portable", "third_party"]
 
 HEADER = """\
 import atexit, os, signal, subprocess, sys, threading, unittest
@@ -31,7 +33,8 @@ from support import *
 
 # Takes away what only Linux has, in every process of the run.
 PORTABLE = """
-import fcntl, os, resource, signal
+import signal
+from pytest_mpharness._core.unpatched import fcntl, os, resource
 for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN"), (resource, "prlimit")]:
     vars(module).pop(name, None)
 os.pidfd_open = lambda pid: os.close(-1)  # an OSError, as from an old kernel
@@ -50,6 +53,15 @@ class Project:
         self.pytester = pytester
         self.path = pytester.path
         self.tag = tag
+        self._prefix = []
+
+    def use_own_pid_namespace(self, *, as_pid_1=False):
+        """For tests that mock a pid: a stray signal can then reach nothing else on the machine."""
+        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+        prefix = ["unshare", *as_root, "--pid", "--fork", "--mount-proc", "--kill-child"]
+        if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+            pytest.skip("no pid namespaces here")
+        self._prefix = prefix if as_pid_1 else [*prefix, "sh", "-c", '"$@"; exit $?', "sh"]
 
     def write(self, source, name="test_it.py"):
         file = self.path / name
@@ -60,7 +72,11 @@ class Project:
     def run(self, source=None, *args):
         if source is not None:
             self.write(source)
-        result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * PATIENCE)
+        if self._prefix:
+            command = [*self._prefix, sys.executable, "-mpytest", f"--basetemp={self.path / 'temp'}"]
+            result = self.pytester.run(*command, "-rA", *args, timeout=3 * PATIENCE)
+        else:
+            result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * PATIENCE)
         assert "INTERNALERROR" not in result.stdout.str()
         self.assert_nothing_is_left()
         return result

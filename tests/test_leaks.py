@@ -9,12 +9,11 @@ import subprocess
 import sys
 from multiprocessing import shared_memory
 
-import psutil
 import pytest
 from support import PATIENCE, block, leave_child, leave_daemon, lives
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import families, marks
+from pytest_mpharness._core import families, marks, unpatched
 
 forked = pytest.mark.mp(start_method="fork", nprocs=1)
 
@@ -295,9 +294,11 @@ def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(ours, pr
 def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
         with monkeypatch.context() as patch:  # as if one that had started so much earlier had been found
-            started = psutil._psplatform.Process.create_time
-            patch.setattr(psutil._psplatform.Process, "create_time", lambda *a, **k: started(*a, **k) - age)
-            finds = iter([{psutil.Process(cat.pid): 1}, {}])
+            platform_process = unpatched.psutil._psplatform.Process
+            started = platform_process.create_time
+            patch.setattr(platform_process, "create_time", lambda *a, **k: started(*a, **k) - age)
+            marks.put_on(cat.pid, mark := marks.new_range().start)
+            finds = iter([{unpatched.psutil.Process(cat.pid): mark}, {}])
         families.kill(lambda: next(finds))
     assert cat.returncode == code
 

@@ -1,6 +1,5 @@
 """Ranks die with their controller, and with nothing less."""
 
-import os
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +10,7 @@ import pytest
 from support import PATIENCE, tagged_processes
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import system
+from pytest_mpharness._core import system, unpatched
 
 NESTED = """
     def inner(rank):
@@ -225,7 +224,7 @@ def test_the_portable_supervisor(project, portable):
 
 
 def test_a_python_without_pidfd_open_still_has_exit_sentinels(monkeypatch):
-    monkeypatch.delattr(os, "pidfd_open", raising=False)
+    monkeypatch.delattr(unpatched.os, "pidfd_open", raising=False)
     with (
         subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat,
         system.processes.exit_sentinel(cat.pid) as sentinel,

@@ -1,14 +1,11 @@
 """The controller stays small, and says so when the machine has run out of something."""
 
-import errno
-import os
 import resource
 import shutil
 import subprocess
 import sys
 
 import pytest
-from support import block, lives
 
 import pytest_mpharness as mph
 
@@ -80,20 +77,28 @@ def test_running_out_of_descriptors_at_any_point(project, method):
     assert {line.split(":")[0] for line in result.outlines} == {"rank 0", "rank 1", "rank 2"}
 
 
-def test_running_out_of_processes(monkeypatch):
+def test_running_out_of_processes(project):
     """Root has no limit, so the refusal is made up."""
-    started, fork = [], os.fork
+    project.use_own_pid_namespace()
+    result = project.run("""
+        import errno
+        from pytest_mpharness._core import unpatched
 
-    def fork_twice():
-        if len(started) == 2:
-            raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        started.append(fork())
-        return started[-1]
+        def test_a(monkeypatch):
+            started, fork = [], os.fork
 
-    monkeypatch.setattr(os, "fork", fork_twice)
-    with pytest.raises(mph.ProcessStartException, match=r"rank 2: could not start: .*ulimit -u"):
-        mph.start_processes(block, nprocs=3, start_method="fork")
-    assert not any(map(lives, started))
+            def fork_twice():
+                if len(started) == 2:
+                    raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
+                started.append(fork())
+                return started[-1]
+
+            monkeypatch.setattr(unpatched.os, "fork", fork_twice)
+            with pytest.raises(mph.ProcessStartException, match=r"rank 2: could not start: .*ulimit -u"):
+                mph.start_processes(block, nprocs=3, start_method="fork")
+            assert not any(map(lives, started))
+    """)
+    result.assert_outcomes(passed=1)
 
 
 def test_a_full_disk(project, tmp_path):

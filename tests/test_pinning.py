@@ -5,7 +5,7 @@ import os
 import pytest
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import pinning
+from pytest_mpharness._core import pinning, unpatched
 
 USABLE = sorted(os.sched_getaffinity(0))
 
@@ -35,7 +35,7 @@ def test_auto_on_the_marker(mp_world):
     ],
 )
 def test_shares(monkeypatch, cpus, count, shares):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: {2, 3, 5, 6, 8})
+    monkeypatch.setattr(unpatched.os, "sched_getaffinity", lambda pid: {2, 3, 5, 6, 8})
     assert pinning.share_out(pinning.parse(cpus), count) == shares
 
 

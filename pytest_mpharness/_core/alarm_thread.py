@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import _thread
 import math
 from queue import Empty, SimpleQueue  # a signal handler may put into this one
 
 from . import system
+from .unpatched import _thread
 
 _REPEAT = 0.05
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import threading
 from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import Protocol
@@ -29,7 +28,7 @@ _watched: list[Timed] = []
 def listen() -> bool:
     """Whether this process can take ``system.signals.ALARM``. Only its main thread can make it so."""
     if system.signals.handler_of(system.signals.ALARM) == system.signals.DEFAULT:
-        if threading.current_thread() is not threading.main_thread():
+        if not system.is_main_thread():
             return False
         # For good, since a signal may always be on its way.
         system.signals.set_handler(system.signals.ALARM, _on_alarm)

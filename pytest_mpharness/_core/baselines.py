@@ -1,23 +1,25 @@
-"""The environment, working directory, import path and streams with which a lasting rank starts a turn."""
+"""The environment, working directory, limits, import path and streams that a lasting rank restores."""
 
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from io import FileIO
 
-from . import descriptors, environment
+from . import descriptors, environment, limits
 from .environment import changes_in
+from .limits import Limits
 from .messages import Begin
+from .unpatched import os
 
 
 @dataclass(eq=False)
 class _Changes:
     environ: dict[str, str | None] = field(default_factory=dict)
     cwd: str | None = None
+    limits: Limits = field(default_factory=dict)
     sys_path: list[str] = field(default_factory=list)
 
 
@@ -38,6 +40,7 @@ class Baseline:
         self._before_load = environment.updated(begin.environ, self._imported.environ | self._late_environ())
         environment.become(self._before_load)
         os.chdir(next((c.cwd for c in reversed(self._kept) if c.cwd and os.path.isdir(c.cwd)), begin.cwd))
+        limits.apply(self._limits())
         added = [entry for changes in (*reversed(self._kept), self._imported) for entry in changes.sys_path]
         sys.path[:] = self._path_before_load = [*added, *begin.sys_path]
         for fd, own in self._fds.items():
@@ -51,6 +54,7 @@ class Baseline:
             self._imported.sys_path += [entry for entry in sys.path if entry not in self._path_before_load]
             self._streams = sys.stdout, sys.stderr
         environment.change(self._late_environ())
+        limits.apply(self._limits())
 
     @contextlib.contextmanager
     def keeping(self) -> Iterator[Callable[[], object]]:
@@ -58,12 +62,18 @@ class Baseline:
         changes = _Changes()
         self._kept.append(changes)
         environ, cwd, path = environment.current(), _cwd(), list(sys.path)
+        limits_before = limits.current()
         try:
             yield lambda: self._kept.remove(changes)
         finally:
             changes.environ = changes_in(environment.current(), environ)
             changes.cwd = None if _cwd() == cwd else _cwd()
+            changes.limits = dict(limits.current().items() - limits_before.items())
             changes.sys_path = [entry for entry in sys.path if entry not in path]
+
+    def _limits(self) -> Limits:
+        kept = {name: value for changes in self._kept for name, value in changes.limits.items()}
+        return {**self._begin.limits, **kept}
 
     def _late_environ(self) -> dict[str, str | None]:
         kept = {name: value for changes in self._kept for name, value in changes.environ.items()}

@@ -8,7 +8,6 @@ hang the writer.
 from __future__ import annotations
 
 import errno
-import os
 import struct
 from collections import deque
 from collections.abc import Sequence
@@ -17,6 +16,7 @@ from pickle import HIGHEST_PROTOCOL, dumps, loads  # before any test can mock th
 from typing import NamedTuple
 
 from . import descriptors, system
+from .unpatched import os
 
 _MAGIC = b"MPH1"
 _HEADER = struct.Struct("!4s?II")  # magic, whether the body is in a file, descriptors, length

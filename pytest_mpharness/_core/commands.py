@@ -5,18 +5,16 @@ from __future__ import annotations
 import contextlib
 import errno
 import json
-import os
-import shutil
-import signal
-import subprocess
 from collections.abc import Mapping
+from io import FileIO
 
-from . import descriptors, marks, pinning, system, warden
+from . import descriptors, marks, pinning, system, unpatched, warden
 from .ends import Ends
 from .outcomes import History
 from .processes import Child
 from .records import record
 from .surroundings import Surroundings
+from .unpatched import os
 
 # The arguments follow as "$@", so the shell never reads them, and in a function the prelude cannot change
 # them. Its stdin is the pipe on which it says how far it has come: a plain shell names no descriptor above 9.
@@ -55,7 +53,7 @@ def start(
         marks.put_on(0, own.mark)
         pinning.pin(cpus)
         for number in system.signals.TO_RESET:
-            signal.signal(number, signal.SIG_DFL)
+            system.signals.set_handler(number, system.signals.DEFAULT)
         system.signals.unblock_all()
 
     argv, program = list(command.argv), _find(command.argv[0], own)
@@ -66,7 +64,7 @@ def start(
             pid = system.processes.start(
                 argv,
                 executable=program if command.prelude is None else None,
-                stdin=subprocess.DEVNULL if command.prelude is None else ends.stacks,
+                stdin=unpatched.subprocess.DEVNULL if command.prelude is None else ends.stacks,
                 stdout=ends.stdout,
                 stderr=ends.stderr,
                 env={**own.environ, **variables},
@@ -84,7 +82,7 @@ def start(
 
 def _find(program: str, own: Surroundings) -> str:
     """A bare name is looked for on the PATH, and then in the working directory."""
-    if os.sep in program or shutil.which(program, path=own.environ.get("PATH", os.defpath)):
+    if os.sep in program or unpatched.shutil.which(program, path=own.environ.get("PATH", os.defpath)):
         return program
     return os.path.join(os.curdir, program) if os.path.isfile(os.path.join(own.cwd, program)) else program
 
@@ -103,7 +101,7 @@ class Files:
         """Of a rank that has ended."""
         for variable, path in self.variables.items():
             try:
-                with open(path, "rb") as file:
+                with FileIO(path) as file:
                     written_at = os.fstat(file.fileno()).st_mtime
                     content = json.loads(file.read())
                 if variable == "MP_RESULT_FILE":
@@ -120,4 +118,4 @@ class Files:
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):
-            shutil.rmtree(self._folder)
+            unpatched.shutil.rmtree(self._folder)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from . import host, link, system
+from . import environment, host, link, system
 from .interpreter import flush_streams
 from .messages import Question
 from .records import record
+from .unpatched import os
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -52,7 +52,7 @@ def install() -> None:
     """Call it once the target has loaded, since that may bring in pdb or pytest's own ``set_trace``."""
     if pdb := sys.modules.get("pdb"):
         pdb.set_trace = set_trace  # type: ignore[attr-defined]
-    elif sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+    elif sys.breakpointhook is sys.__breakpointhook__ and not environment.current().get("PYTHONBREAKPOINT"):
         sys.breakpointhook = set_trace
 
 
@@ -111,7 +111,7 @@ def _borrow(stack: contextlib.ExitStack) -> None:
     stack.callback(setattr, _loan, "fds", None)
     for fd in fds:
         stack.callback(os.close, fd)
-    if threading.current_thread() is threading.main_thread():
+    if system.is_main_thread():
         stack.enter_context(system.terminal.ignoring_ctrl_z())
 
 

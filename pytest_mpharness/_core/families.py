@@ -6,13 +6,13 @@ A family is whoever wears a rank's mark or is in its process group, and their ch
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple
 
-import psutil
-
 from . import marks, system
 from .signal_names import SIGKILL
+from .unpatched import psutil
 from .wording import first_line
 
 Members = dict[psutil.Process, int]  # and the mark of each one's family
@@ -135,10 +135,12 @@ def kill(find: Callable[[], Members]) -> list[Victim]:
         victims |= {p: Victim(describe(p), found[p]) for p in due if p not in victims and _command(p)}
         if not due and system.now() >= start + _HELPER_PATIENCE:
             due = [process for process in found if _WARDEN not in _command(process)]
-        for process in due:
+        # Children first, since some are known to be ours only through their parents.
+        for process in sorted(due, key=_start_order, reverse=True):
             try:
                 if process.is_running():
-                    system.processes.kill(process.pid, SIGKILL)
+                    has_our_mark = functools.partial(_wears, found[process])
+                    system.signalling.send_signal(process.pid, SIGKILL, has_our_mark=has_our_mark)
             except PermissionError:
                 untouchable.add(process)
             except ProcessLookupError:
@@ -150,6 +152,17 @@ def kill(find: Callable[[], Members]) -> list[Victim]:
 def kill_wearers(wanted: Container[int]) -> None:
     """The families of these marks."""
     kill(lambda: members(wanted, {}))
+
+
+def _start_order(process: psutil.Process) -> tuple[float, int]:
+    try:
+        return process.create_time(), process.pid
+    except psutil.Error:
+        return 0, process.pid
+
+
+def _wears(mark: int, pid: int) -> bool:
+    return marks.worn_by(pid) == mark
 
 
 def _command(process: psutil.Process) -> str:

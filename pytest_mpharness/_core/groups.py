@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import math
-import os
 from collections.abc import Callable, Sequence
 from typing import Literal, TypeVar
 
@@ -22,6 +21,7 @@ from .ranks import Rank
 from .signal_names import signal_name
 from .stopping import StopRoutine
 from .supervisor import Supervisor
+from .unpatched import os
 from .verdicts import Failure, Rule, judge
 from .wording import name_ranks
 

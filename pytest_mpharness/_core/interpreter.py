@@ -8,21 +8,19 @@ from __future__ import annotations
 import atexit
 import contextlib
 import gc
-import io
 import itertools
 import multiprocessing.process
 import multiprocessing.util
-import os
 import signal
 import sys
 import threading
-import time
 import weakref
 from typing import Any
 
-from . import environment, system
+from . import environment, limits, system
 from .ends import Ends
 from .messages import Begin
+from .unpatched import io, os, time
 
 _process: Any = multiprocessing.process
 _util: Any = multiprocessing.util
@@ -47,6 +45,7 @@ def forget_parent() -> None:
     if fork_server := sys.modules.get("multiprocessing.forkserver"):  # which is the parent's child
         vars(fork_server._forkserver).update(_forkserver_pid=None, _forkserver_address=None)
     signal.set_wakeup_fd(-1)
+    system.green_threads.reset_after_fork()
 
 
 def start_collecting() -> None:
@@ -69,10 +68,10 @@ def redirect_output(ends: Ends) -> None:
 
 def renew_streams() -> None:
     """Unbuffered, so that a crash loses nothing. No stdin: reading the terminal would suspend the rank."""
-    with open(os.devnull, "rb", buffering=0) as nothing:
+    with io.FileIO(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     _replaced.extend((sys.stdin, sys.stdout, sys.stderr))
-    sys.stdin = open(0, encoding="utf-8", closefd=False)  # noqa: SIM115
+    sys.stdin = io.open(0, encoding="utf-8", closefd=False)
     for name, fd in (("stdout", 1), ("stderr", 2)):
         raw = io.FileIO(fd, "w", closefd=False)
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", write_through=True))
@@ -81,6 +80,7 @@ def renew_streams() -> None:
 def take_surroundings(begin: Begin) -> None:
     environment.become(begin.environ)
     os.chdir(begin.cwd)
+    limits.apply(begin.limits)
     sys.path[:] = begin.sys_path
     sys.argv[:] = begin.argv
 
@@ -91,6 +91,13 @@ def forget_cached_surroundings() -> None:
         time.tzset()
     if tempfile := sys.modules.get("tempfile"):
         tempfile.tempdir = None  # type: ignore[attr-defined]
+
+
+def remember_temporary_folder(begin: Begin) -> None:
+    """Spare ``tempfile`` its first search, as pytest does for a plain test. A spy on ``os`` would see it."""
+    tempfile: Any = sys.modules.get("tempfile")
+    if tempfile is not None and tempfile.tempdir is None:
+        tempfile.tempdir = begin.temporary_folder
 
 
 def join_multiprocessing(begin: Begin, lifeline: int, tracker: int | None) -> None:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import signal
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
@@ -29,7 +28,7 @@ in_a_hurry = False
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     """Handlers that may raise run after the block."""
-    if _handlers or threading.current_thread() is not threading.main_thread():
+    if _handlers or not system.is_main_thread():
         yield
         return
     try:
@@ -68,9 +67,9 @@ def expecting_ctrl_c() -> Iterator[None]:
             raise KeyboardInterrupt
 
     with contextlib.ExitStack() as stack:
-        is_main = threading.current_thread() is threading.main_thread()
-        if is_main and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-            stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, hurry))
+        if system.is_main_thread() and system.signals.handler_of(signal.SIGINT) is signal.default_int_handler:
+            before = system.signals.set_handler(signal.SIGINT, hurry)
+            stack.callback(system.signals.set_handler, signal.SIGINT, before)
         yield
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import _thread
-
 from . import system
+from .signal_names import SIGKILL
+from .unpatched import _thread, os
 
 
 def watch(read_end: int, mark: int) -> None:
@@ -16,11 +16,11 @@ def watch(read_end: int, mark: int) -> None:
 def _watch(read_end: int, mark: int) -> None:
     with system.signals.blocked(system.signals.ALL):
         try:
-            while request := system.bare_os.read(read_end, 1):
+            while request := os.read(read_end, 1):
                 system.signals.deliver(request[0])
             if not system.HAS_SIGNALS:  # and so no warden
                 from . import families
 
                 families.kill_wearers({mark})
         finally:
-            system.processes.kill_own_group()
+            system.signalling.send_signal(system.getpid(), SIGKILL, to_group=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import faulthandler
 import functools
-import os
 import signal
 import sys
 import threading
@@ -20,6 +19,7 @@ from .channel import Channel
 from .ends import Ends
 from .messages import Answer, Begin, Entered, Question, Report, Rested, Stage, StopAnswer
 from .remote_errors import RemoteError
+from .unpatched import _thread, os
 
 __tracebackhide__ = True
 
@@ -48,7 +48,7 @@ class Link:
         self.when_loaded: list[Callable[[], object]] = []
         self.channel = Channel(ends.channel)
         self._stacks = ends.stacks
-        self._send_lock = threading.Lock()
+        self._send_lock = _thread.allocate_lock()
         self._ask_lock = threading.Lock()
         self._outbox: deque[tuple[object, Sequence[int], bool]] = deque()
         self._senders: set[int] = set()  # threads
@@ -69,6 +69,7 @@ class Link:
         global current
         current = self
         self.begin, self.baseline = begin, Baseline(begin)
+        system.signalling.set_controller(begin.parent[1])
         system.signals.set_handler(system.signals.STOP_REQUEST, self._on_stop_request)
         system.signals.dump_stacks_on_request(self._stacks)
         faulthandler.enable(self._stacks)
@@ -85,7 +86,9 @@ class Link:
     def enter(self, stage: Stage) -> None:
         if self.stage == "load":
             faulthandler.enable(self._stacks)  # loading may have pointed it elsewhere, as pytest does
+            self._ask_lock = threading.Lock()  # loading may have turned threads into greenlets
             self.baseline.loaded()
+            interpreter.remember_temporary_folder(self.begin)
             for callback in self.when_loaded:
                 callback()
         self.stage = stage
@@ -115,7 +118,7 @@ class Link:
             return  # a child of the user's os.fork() has returned into the harness
         self._outbox.append((message, fds, more))
         # A signal handler or a finalizer may send in the middle of a message. The outer call sends for it.
-        while self._outbox and (thread := threading.get_ident()) not in self._senders:
+        while self._outbox and (thread := _thread.get_ident()) not in self._senders:
             self._senders.add(thread)
             try:
                 with self._send_lock:
@@ -144,7 +147,7 @@ class Link:
         while True:
             if (received := self.channel.receive(wait=not ring)) is None:
                 if not self.channel.wire.has_news(pause):
-                    system.processes.kill(self.begin.parent[1], system.signals.ALARM)
+                    system.signalling.send_signal(self.begin.parent[1], system.signals.ALARM)
                     pause = min(2 * pause, _RING_INTERVAL)
             elif is_wanted(received[0]):
                 return received
@@ -217,7 +220,7 @@ class Link:
                 self._interrupt_if_due()
             return
         self._stop_seen = True
-        handler = signal.getsignal(self._stop_signal)
+        handler = system.signals.handler_of(self._stop_signal)
         blocked = system.signals.is_blocked(self._stop_signal)
         wants_signal = blocked or handler not in (signal.SIG_DFL, signal.default_int_handler)
         self.send(StopAnswer(wants_signal))
@@ -227,8 +230,7 @@ class Link:
     def _interrupt_if_due(self) -> None:
         if not (self._stop_due and self._interruptible):
             return
-        thread = threading.get_ident()
-        if thread == threading.main_thread().ident and thread not in self._senders:
+        if system.is_main_thread() and _thread.get_ident() not in self._senders:
             self._interruptible = False
             self.interrupted = True
             kind = KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted

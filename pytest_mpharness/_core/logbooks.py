@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 from collections.abc import Sequence
 from datetime import datetime, timezone
-from pathlib import Path
 
 from . import host, system
 from .errors import ProcessStartException
 from .outcomes import History
 from .ranks import Rank
+from .unpatched import io, os
 
 __tracebackhide__ = True
 
@@ -23,24 +22,24 @@ _STREAMS = ("stdout", "stderr")
 
 class Logbook:
     def __init__(self, root: str, group_id: str, test: str | None) -> None:
-        self.folder = Path(os.path.abspath(root), f"{_safe(test)}-{group_id}" if test else group_id)
+        self.folder = os.path.join(os.path.abspath(root), f"{_safe(test)}-{group_id}" if test else group_id)
         self._id, self._test = group_id, test
         self._epoch = system.wall_clock() - system.now()
         self._started_at = system.now()
         self._written_state: str | None = None
         try:
-            self.folder.mkdir(parents=True)
+            os.makedirs(self.folder)
         except OSError as error:
             message = (
                 f"log_dir={root!r}: no folder can be made there: {error.strerror}. Choose another place."
             )
             raise ProcessStartException(message, 0, None) from None
 
-    def make_room(self, history: History) -> tuple[Path, Path]:
+    def make_room(self, history: History) -> tuple[str, str]:
         """The paths of a rank's stdout and stderr."""
-        folder = self.folder / _folder_name(history)
-        folder.mkdir(exist_ok=True)
-        return folder / "stdout.log", folder / "stderr.log"
+        folder = os.path.join(self.folder, _folder_name(history))
+        os.makedirs(folder, exist_ok=True)
+        return os.path.join(folder, "stdout.log"), os.path.join(folder, "stderr.log")
 
     def write(self, state: str, start_method: str, ranks: Sequence[Rank]) -> None:
         """Once all have ended, and again if a leak then changes the state."""
@@ -57,7 +56,7 @@ class Logbook:
             "ended_at": self._date(max((rank.history.ended_at or 0 for rank in ranks), default=system.now())),
             "ranks": [self._describe(rank.history) for rank in ranks],
         }
-        draft = self.folder / ".manifest.part"
+        draft = os.path.join(self.folder, ".manifest.part")
         try:
             for rank in ranks if is_first else ():
                 for stream, path in zip(
@@ -65,11 +64,12 @@ class Logbook:
                 ):
                     if stream.path is None:
                         stream.copy_to(path)
-            draft.write_text(json.dumps(manifest, indent=2) + "\n", encoding="ascii")
-            draft.replace(self.folder / "manifest.json")
+            with io.open(draft, "w", encoding="utf-8") as file:
+                file.write(json.dumps(manifest, indent=2) + "\n")
+            os.replace(draft, os.path.join(self.folder, "manifest.json"))
         except OSError as error:
             with contextlib.suppress(OSError):
-                draft.unlink()
+                os.unlink(draft)
             with contextlib.suppress(Warning):  # which must not hide how the group has ended
                 host.current.warn(f"the logs in {self.folder} are not whole: {error}")
 

@@ -7,15 +7,14 @@ variable it is visible after a bare fork, and outlasts a wiped environment and a
 from __future__ import annotations
 
 import contextlib
-import importlib
-import os
 import sys
 import threading
 from collections.abc import Container, Iterator
 from io import FileIO
 from typing import Any
 
-from . import newcomers, system
+from . import environment, newcomers, system
+from .unpatched import os
 
 _VARIABLE = "MP_HARNESS_MARK"
 _LIMIT = 10  # RLIMIT_LOCKS, which the module does not name
@@ -24,7 +23,9 @@ _RESCANS = 10
 _next_child = threading.local()
 
 try:
-    resource: Any = importlib.import_module("resource")
+    from .unpatched import resource as _resource
+
+    resource: Any = _resource
 except ImportError:
     resource = None
 
@@ -35,7 +36,7 @@ def _can_use_the_limit() -> bool:
     try:
         limits = resource.prlimit(0, _LIMIT)
         resource.prlimit(0, _LIMIT, limits)  # a sandbox may refuse
-        is_own_proc = system.bare_os.readlink("/proc/self") == str(system.getpid())
+        is_own_proc = os.readlink("/proc/self") == str(system.getpid())
         return bool(is_own_proc and limits[1] == resource.RLIM_INFINITY)
     except (OSError, ValueError):
         return False
@@ -46,7 +47,7 @@ by_limit = _can_use_the_limit()
 
 def new_range() -> range:
     """The marks of one controller: too large to limit anything, and random enough to be nobody else's."""
-    start = 1 << 62 | int.from_bytes(system.bare_os.urandom(5), "big") << 22
+    start = 1 << 62 | int.from_bytes(os.urandom(5), "big") << 22
     return range(start, start + (1 << 22) - 1)
 
 
@@ -59,7 +60,7 @@ def wear(mark: int) -> None:
     if by_limit:
         put_on(0, mark)
     else:
-        os.environ.update(variables(mark))
+        environment.change(variables(mark))
 
 
 def put_on(pid: int, mark: int) -> None:
@@ -85,7 +86,7 @@ def worn_by(pid: int) -> int | None:
             return int(resource.prlimit(pid, _LIMIT)[0])
         except PermissionError:  # its user or group is another
             return _listed_limit(pid)
-    import psutil
+    from .unpatched import psutil
 
     try:
         return int(psutil.Process(pid).environ()[_VARIABLE])
@@ -129,7 +130,7 @@ def survey() -> Iterator[tuple[int, int | None]]:
     seen: set[int] = set()
     for _ in range(_RESCANS):
         is_whole = True
-        for pid in _all_pids() - seen:
+        for pid in all_pids() - seen:
             seen.add(pid)
             try:
                 yield pid, worn_by(pid)
@@ -139,10 +140,10 @@ def survey() -> Iterator[tuple[int, int | None]]:
             return
 
 
-def _all_pids() -> set[int]:
+def all_pids() -> set[int]:
     if by_limit:
-        return {int(name) for name in system.bare_os.listdir("/proc") if name.isdecimal()}
-    import psutil
+        return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
+    from .unpatched import psutil
 
     return set(psutil.pids())
 

@@ -7,7 +7,6 @@ to configure or to combine. All use of coverage.py's private state is here.
 from __future__ import annotations
 
 import contextlib
-import os
 import signal
 import sys
 import warnings
@@ -15,6 +14,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .records import record
+from .unpatched import os
 
 _CORES = {"CTracer": "ctrace", "PyTracer": "pytrace", "SysMonitor": "sysmon"}
 

@@ -7,6 +7,7 @@ from dataclasses import field
 from io import FileIO
 from typing import Literal
 
+from .limits import Limits
 from .measuring import Plan
 from .records import record
 from .remote_errors import RemoteError
@@ -27,6 +28,8 @@ class Begin:
     environ: dict[str, str]
     late_environ: dict[str, str | None]  # set again once the target has loaded
     cwd: str
+    limits: Limits
+    temporary_folder: str | None  # what `tempfile` would find, if the controller knows
     sys_path: list[str]
     argv: list[str]
     authkey: bytes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
-import os
 import sys
 from collections.abc import Hashable, Iterable, Mapping
 from importlib.abc import Loader
@@ -13,6 +12,7 @@ from typing import NamedTuple, Protocol
 
 from . import host
 from .records import record
+from .unpatched import os
 
 
 class Rewriter(Protocol):

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Iterator
 
 from . import system
+from .unpatched import os
 
 _MOST_PIDS = 512  # to try more would take longer than to list all processes
 # More processes and threads a second than a kernel can create: 10 µs each, and under one lock.
@@ -40,10 +40,10 @@ def _shortest_lap() -> float:
 
 def _number(name: str) -> int:
     try:
-        fd = system.bare_os.open(f"/proc/sys/kernel/{name}", system.bare_os.O_RDONLY)
+        fd = os.open(f"/proc/sys/kernel/{name}", os.O_RDONLY)
         try:
-            return int(system.bare_os.read(fd, 32))
+            return int(os.read(fd, 32))
         finally:
-            system.bare_os.close(fd)
+            os.close(fd)
     except (OSError, ValueError):
         raise Unknown from None

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import codecs
-import os
 import sys
 import weakref
 from collections.abc import Callable
 from io import FileIO
-from pathlib import Path
 from typing import Literal, TypeVar
 
 from . import descriptors, system
+from .unpatched import io, os
 
 T = TypeVar("T")
 
@@ -30,7 +29,7 @@ class Stream:
         self._name = name
         self._echo = echo
         self._label = f"[rank {rank}] " if echo == "labelled" else ""
-        self.path: Path | None = None  # for a file that is to be kept
+        self.path: str | None = None  # for a file that is to be kept
         self._file: FileIO | None = None
         self._start, self._end = 0, sys.maxsize  # its part of the file
         self._content = b""
@@ -59,8 +58,8 @@ class Stream:
             return self._decode(0, size)
         return self._decode(0, half) + _notice(size - 2 * half) + self._decode(size - half, half)
 
-    def copy_to(self, path: Path) -> None:
-        with open(path, "xb") as file:
+    def copy_to(self, path: str) -> None:
+        with io.open(path, "xb") as file:
             size = self.size()
             for start in range(0, size, EXCERPT_LIMIT):
                 file.write(self.read(start, min(EXCERPT_LIMIT, size - start)))

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 from typing import Any, Literal
+
+from .unpatched import os
 
 __tracebackhide__ = True
 

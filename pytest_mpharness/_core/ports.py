@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import _socket as socket  # tests and plugins patch `socket`, and leave its C module alone
 import contextlib
 import errno
-import os
-import socket
-from _socket import socket as raw_socket  # whatever a test has patched in `socket`
 
 from . import descriptors, system
+from .unpatched import os
 
 # Below those that systems hand out by themselves, so that no outgoing connection takes one meanwhile.
 _RANGE = range(20000, 29500)
@@ -16,7 +15,7 @@ _RANGE = range(20000, 29500)
 
 class Ports:
     def __init__(self) -> None:
-        self._claims: list[raw_socket] = []
+        self._claims: list[socket.socket] = []
         self._master = 0
 
     def reserve(self) -> int:
@@ -45,16 +44,16 @@ class Ports:
         self._master = self._master if keep else 0
 
 
-def _claim(port: int) -> raw_socket:
+def _claim(port: int) -> socket.socket:
     """A socket that only one process can hold, and that leaves no file. The TCP port itself stays free."""
     family = socket.AF_INET
     address: str | tuple[str, int] = "127.0.0.1", port
     if system.HAS_ABSTRACT_SOCKETS:
         family, address = vars(socket)["AF_UNIX"], f"\0pytest-mpharness port {port}"
-    claim = raw_socket(family, socket.SOCK_DGRAM)
+    claim = socket.socket(family, socket.SOCK_DGRAM)
     try:
         claim.bind(address)
-        with contextlib.closing(raw_socket()) as probe:
+        with contextlib.closing(socket.socket()) as probe:
             probe.bind(("", port))  # free on every address. It never listens
     except BaseException:
         claim.close()

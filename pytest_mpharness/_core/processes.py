@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
+import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import FileIO
 from typing import Protocol
 
-from . import descriptors, system
+from . import descriptors, system, unpatched
 from .ends import Ends
 from .interpreter import flush_streams
+from .unpatched import os
 
 # The collector stays off until the job has loaded the harness's part, in which it would find nothing.
 # The working directory leaves the path, since a user's queue.py there would hide the standard one.
@@ -50,11 +50,14 @@ class Child:
         self.pid = pid
         sentinel = system.processes.exit_sentinel(pid)
         self.sentinel = sentinel and descriptors.adopt(sentinel)
+        self._gevent_watcher = system.green_threads.watch_child(pid)
 
     def poll(self) -> int | None:
         try:
             return system.processes.reap(self.pid)
         except ChildProcessError:
+            if self._gevent_watcher is not None and self._gevent_watcher.rpid:
+                return os.waitstatus_to_exitcode(self._gevent_watcher.rstatus)
             raise Lost(
                 "other code took its exit status. Do not ignore SIGCHLD or call os.wait() beside ranks"
             ) from None
@@ -63,7 +66,7 @@ class Child:
         pass
 
     def close(self) -> None:
-        descriptors.close(self.sentinel)
+        descriptors.close(self.sentinel, self._gevent_watcher)
 
 
 def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
@@ -81,7 +84,9 @@ def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
 
 
 def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
-    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    flags = unpatched.subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    # That function leaves out most -X options.
+    flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
     python, variables = system.processes.python()
     # A request that comes before the rank listens stays pending, and so is neither lost nor fatal.
     requests = (system.signals.STOP_REQUEST, system.signals.STACK_REQUEST)
@@ -89,7 +94,7 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
         pid = system.processes.start(
             [python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT],
             fds=ends.fds(),
-            stdin=subprocess.DEVNULL,
+            stdin=unpatched.subprocess.DEVNULL,
             stdout=ends.stdout,
             stderr=ends.stderr,
             env={**environ, **variables},

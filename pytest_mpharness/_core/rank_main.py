@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import os
 import pickle
 import sys
 from collections.abc import Callable
@@ -15,6 +14,7 @@ from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
 from .messages import Begin, Report
+from .unpatched import os
 
 
 def run_spawned() -> NoReturn:

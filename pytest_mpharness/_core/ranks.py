@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import math
-import os
 import pickle
 import signal
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import FileIO
-from multiprocessing.connection import wait
 
-from . import descriptors, system
+from . import descriptors, system, unpatched
 from .channel import BrokenChannel, Channel
 from .ends import Ends
 from .messages import Answer, Entered, Question, Report, Rested, StopAnswer
@@ -21,7 +18,9 @@ from .outcomes import History
 from .output import Echo, Stream
 from .processes import Process
 from .remote_errors import RemoteError
+from .signal_names import SIGKILL
 from .stacks import format_stacks
+from .unpatched import os
 
 
 class Rank:
@@ -78,6 +77,7 @@ class Rank:
         """The last step, once it has its ``process``."""
         assert self.process is not None
         assert self.channel is not None
+        system.signalling.add_started(self.process.pid, leads_group=True)
         self.history.pid = self.channel.wire.peer = self.process.pid
         self.history.ended_at = None
         system.processes.arm_lifeline(self._lifeline, self.process.pid)
@@ -108,7 +108,7 @@ class Rank:
     def signal(self, number: int) -> None:
         if self.running and self.process is not None:
             with contextlib.suppress(ProcessLookupError):
-                system.processes.kill(self.process.pid, number)
+                system.signalling.send_signal(self.process.pid, number)
 
     def request(self, number: int) -> None:
         """A signal that it is to handle. Where there are none, ``signal`` could only end it."""
@@ -183,18 +183,20 @@ class Rank:
         return (
             self.channel is None
             or self.channel.wire.has_hung_up()
-            or bool(sentinel and wait([sentinel.fileno()], 0))
+            or bool(sentinel and system.wires.is_readable(sentinel))
         )
 
     def end(self, exit_code: int | None, at: float) -> None:
         if exit_code and exit_code == system.processes.ABORT_CODE and b"error: Aborted" in self._dump:
             exit_code = -signal.SIGABRT
         self.history.exit_code, self.history.ended_at = exit_code, at
+        if self.process is not None:
+            system.signalling.forget_started(self.process.pid)
         if self._dump:
             self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))
         if exit_code != 0 and self.stderr.is_on_a_full_disk():
             self.history.full_disk = (
-                str(self.stderr.path.parent) if self.stderr.path else tempfile.gettempdir()
+                os.path.dirname(self.stderr.path) if self.stderr.path else unpatched.tempfile.gettempdir()
             )
         self.when_ended(self.history)
         self.step, self.due = None, math.inf
@@ -204,7 +206,10 @@ class Rank:
     def release(self) -> None:
         """Of a rank that has ended: kill what is left of its process group, and give up its files."""
         if self._lifeline and self.history.pid is not None:
-            system.processes.kill_leftovers(self.history.pid)
+            if system.processes.release_group(self.history.pid):
+                with contextlib.suppress(ProcessLookupError, PermissionError):
+                    system.signalling.send_signal(self.history.pid, SIGKILL, to_group=True)
+            system.signalling.forget_group(self.history.pid)
         descriptors.close(*self._lifeline)
         self._lifeline = ()
         self.stdout.release()

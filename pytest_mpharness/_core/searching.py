@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from .expectations import Regex
 from .output import Stream
+from .unpatched import os
 
 _WINDOW = 1 << 20
 _OVERLAP = 1 << 16  # the longest match that is sure to be found

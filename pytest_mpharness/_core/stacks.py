@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import linecache
-import os
 import re
 from collections.abc import Iterable
 
+from .unpatched import os
 from .wording import name_ranks
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep

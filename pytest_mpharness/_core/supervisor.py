@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import selectors
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -22,6 +21,7 @@ from .output import Echo
 from .processes import Lost, Starter
 from .ranks import Rank
 from .stopping import StopRoutine
+from .unpatched import selectors
 
 __tracebackhide__ = True
 
@@ -291,7 +291,7 @@ class Supervisor:
         try:
             self._selecting = True
             self._condition.release()
-            self._selector.select(seconds)
+            system.wires.wait_for_any(self._selector, seconds)
         finally:
             try:
                 self._condition.acquire()

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
-import os
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from . import alarms, environment, marks, system, warden
+from . import alarms, environment, limits, marks, system, unpatched, warden
 from .environment import changes_in, updated
+from .limits import Limits
 from .measuring import Plan
 from .messages import Begin
 from .options import Options
 from .records import record
+from .unpatched import os
 
 __tracebackhide__ = True
 
+_TEMP_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 _IDENTITY = ("MP_RANK", "MP_WORLD_SIZE")
 
 
@@ -25,6 +28,7 @@ class Surroundings:
     environ: dict[str, str]
     env_option: Mapping[str, str | None]
     cwd: str
+    limits: Limits
     sys_path: list[str]
     import_environ: Mapping[str, str] | None  # the controller's after its imports, and before any test
     mark: int = 0
@@ -42,7 +46,8 @@ class Surroundings:
         # The controller's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
         added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
         sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
-        return cls(updated(environment.current(), options.env), options.env, cwd, sys_path, import_environ)
+        environ = updated(environment.current(), options.env)
+        return cls(environ, options.env, cwd, limits.current(), sys_path, import_environ)
 
     def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> Surroundings:
         """``master_port`` asks for torchrun's variables."""
@@ -70,6 +75,11 @@ class Surroundings:
         """What a test has set came after the controller's imports, so it must outlast the rank's too."""
         since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
         return {**since_import, **self.env_option}
+
+    def _temporary_folder(self) -> str | None:
+        if not self.env_option.keys().isdisjoint(_TEMP_VARIABLES):
+            return None
+        return _find_temporary_folder(tuple(map(self.environ.get, _TEMP_VARIABLES)))
 
     def begin(
         self,
@@ -100,6 +110,8 @@ class Surroundings:
             environ=self.environ,
             late_environ={} if job is None else self._late_environ(),
             cwd=self.cwd,
+            limits=self.limits,
+            temporary_folder=self._temporary_folder(),
             sys_path=self.sys_path,
             argv=list(sys.argv),
             authkey=bytes(controller.authkey),
@@ -114,6 +126,16 @@ class Surroundings:
             lasts=lasts,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]
+
+
+@functools.lru_cache(maxsize=1)
+def _find_temporary_folder(variables: tuple[str | None, ...]) -> str | None:
+    """Search as ``tempfile`` does, which writes a file. ``variables`` only tells when to search again."""
+    unpatched.tempfile.tempdir = None
+    try:
+        return unpatched.tempfile.gettempdir()
+    except OSError:
+        return None
 
 
 def _anchored(entry: str) -> str:

@@ -5,13 +5,12 @@ A stop that lands in one would be printed and lost, and the rank would run on un
 
 from __future__ import annotations
 
-import _thread
 import sys
 from collections.abc import Callable
-from time import sleep  # before any test can mock it
 from types import FrameType
 
 from . import system
+from .unpatched import _thread, time
 
 _PAUSE = 0.01
 _TAG = "_mpharness_stop"  # a reference to the exception would keep the locals of all that it unwinds
@@ -39,7 +38,7 @@ def is_in_the_hook(frame: FrameType | None) -> bool:
 
 
 def _ask_again(renew: Callable[[], bool]) -> None:
-    sleep(_PAUSE)
+    time.sleep(_PAUSE)
     while renew():
         system.signals.deliver(system.signals.STOP_REQUEST)
-        sleep(_PAUSE)
+        time.sleep(_PAUSE)

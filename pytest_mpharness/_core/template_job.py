@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
-import selectors
 import sys
 import threading
 from collections.abc import Callable
@@ -16,6 +15,7 @@ from .ends import Ends
 from .link import Link
 from .rank_main import run_forked
 from .records import record
+from .unpatched import os, selectors
 
 _FDS_A_RANK = len(Ends._fields) + 1
 
@@ -68,7 +68,7 @@ def _has_started_cuda() -> bool:
     try:
         import ctypes
 
-        driver = ctypes.CDLL("libcuda.so.1", system.bare_os.RTLD_NOLOAD)
+        driver = ctypes.CDLL("libcuda.so.1", vars(os)["RTLD_NOLOAD"])
     except (ImportError, OSError):
         return False
     return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))  # an error until then

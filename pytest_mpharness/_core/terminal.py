@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections import deque
 from collections.abc import Callable
 
@@ -11,6 +10,7 @@ from . import host, link, system
 from .debugger import NoTerminal, TerminalReturned, WantTerminal, borrowed_terminal
 from .ranks import Rank
 from .supervisor import Listener, Supervisor
+from .unpatched import os
 
 # A rank that steps keeps its turn, unless the step takes longer: it may need a peer that waits in line.
 _STEP_PATIENCE = 1.0

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 
 from . import alarms, system
@@ -11,8 +10,8 @@ from . import alarms, system
 __tracebackhide__ = True
 
 
-class Overtime(BaseException):
-    """No ``except Exception`` takes it."""
+class Overtime(SystemExit):
+    """No ``except Exception`` takes it, and the event loops of asyncio, gevent and eventlet pass it on."""
 
     __module__ = "pytest_mpharness"
 
@@ -29,7 +28,7 @@ class TimeLimit:
     def run(self, code: Callable[[], object]) -> None:
         """Raises Overtime, unless the code swallows it. In any other thread there is no limit."""
         self.deadline = system.now() + self._seconds
-        self._is_running = threading.current_thread() is threading.main_thread()
+        self._is_running = system.is_main_thread()
         try:
             try:
                 _running.add(self)

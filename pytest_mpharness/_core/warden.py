@@ -5,13 +5,12 @@ from __future__ import annotations
 import atexit
 import itertools
 import math
-import os
 import sys
-import tempfile
 import threading
 from typing import TYPE_CHECKING
 
-from . import marks, system
+from . import environment, marks, system, unpatched
+from .unpatched import os
 
 if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
     from .warden_process import WardenProcess as _Helper
@@ -74,9 +73,9 @@ class _Warden:
 
 def _temporary_folder() -> str:
     try:
-        return tempfile.gettempdir()
+        return unpatched.tempfile.gettempdir()
     except OSError:  # none can be written to, which the launch will explain
-        return os.environ.get("TMPDIR", "/tmp")
+        return environment.current().get("TMPDIR", "/tmp")
 
 
 def dismiss() -> None:

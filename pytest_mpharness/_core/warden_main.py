@@ -12,12 +12,11 @@ assert sys.platform != "win32"
 
 import contextlib
 import math
-import os
-import select
 import signal
 import struct
 
-from . import marks, system
+from . import marks, system, unpatched
+from .unpatched import os, select
 
 SOCKET_FD = 3
 MOMENT = struct.Struct("d")
@@ -28,6 +27,7 @@ _LOOK_UP = 0.25  # for the overseer
 
 def main() -> None:
     controller, overseer, alarm, by_limit, *span = map(int, sys.argv[4:])
+    system.signalling.set_controller(controller)
     marks.by_limit, own_marks = bool(by_limit), range(*span)
     # What ends the controller's job, session or service must leave this process to clean up.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
@@ -54,15 +54,16 @@ def _serve(controller: int, overseer: int, alarm: int, own_marks: range) -> None
                 (wake_at,) = MOMENT.unpack(data[-MOMENT.size :])
             elif overseer and _parent_of(controller) != overseer:
                 overseer = 0
-                system.processes.kill(controller, signal.SIGINT)  # as xdist itself would, five seconds later
+                # xdist itself would do that five seconds later.
+                system.signalling.send_signal(controller, signal.SIGINT)
                 _sweep(own_marks)
             elif system.now() >= wake_at:
-                system.processes.kill(controller, alarm)
+                system.signalling.send_signal(controller, alarm)
                 wake_at = system.now() + _REPEAT
 
 
 def _parent_of(pid: int) -> int | None:
-    import psutil
+    from .unpatched import psutil
 
     try:
         return psutil.Process(pid).ppid()
@@ -74,9 +75,7 @@ def _remove_folders(parent: str, prefix: str) -> None:
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
             if name.startswith(prefix):
-                import shutil
-
-                shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
+                unpatched.shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
 
 
 def _sweep(own_marks: range) -> None:

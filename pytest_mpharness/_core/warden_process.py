@@ -6,13 +6,13 @@ import sys
 
 assert sys.platform != "win32"
 
+import _socket as socket
 import contextlib
 import errno
 import importlib.util
-import os
-import socket
 
-from . import descriptors, marks, system
+from . import descriptors, environment, marks, system, unpatched
+from .unpatched import os
 from .warden_main import MOMENT, SOCKET_FD
 
 _BOOT = (
@@ -64,10 +64,13 @@ class WardenProcess:
 
 def _start(fd: int, arguments: list[str]) -> None:
     """Through a shell that exits, so that code which waits for or kills all its children misses it."""
-    psutil = importlib.util.find_spec("psutil")
+    with unpatched.bypassing_pytest():
+        psutil = importlib.util.find_spec("psutil")
     libraries = os.path.dirname(os.path.dirname((psutil and psutil.origin) or system.PACKAGE_PARENT))
     python = [system.processes.python()[0], "-S", "-B", "-c", _BOOT, system.PACKAGE_PARENT, libraries]
-    environ = {k: v for k, v in os.environ.items() if k == "PYTHONHOME" or not k.startswith("PYTHON")}
+    environ = {
+        k: v for k, v in environment.current().items() if k == "PYTHONHOME" or not k.startswith("PYTHON")
+    }
     # In two steps, since dup2 of a descriptor onto itself would leave it close-on-exec.
     spare = max(fd, SOCKET_FD) + 1
     files: list[tuple[object, ...]] = [
@@ -76,13 +79,13 @@ def _start(fd: int, arguments: list[str]) -> None:
         *((os.POSIX_SPAWN_OPEN, standard, os.devnull, os.O_RDWR, 0) for standard in range(3)),
     ]
     argv = ["sh", "-c", '"$@" &', "sh", *python, *arguments]
-    shell = system.bare_os.posix_spawn("/bin/sh", argv, environ, file_actions=files, setpgroup=0)
+    shell = os.posix_spawn("/bin/sh", argv, environ, file_actions=files, setpgroup=0)
     with contextlib.suppress(ChildProcessError):
-        if system.bare_os.waitpid(shell, 0)[1]:
+        if os.waitpid(shell, 0)[1]:
             raise OSError(errno.EAGAIN, os.strerror(errno.EAGAIN))
 
 
 def _overseer() -> int:
     """The parent, if this is an xdist worker. That would run on for seconds after pytest's death."""
     is_worker = any("exec(eval(sys.stdin.readline()))" in argument for argument in sys.orig_argv[1:])
-    return int(system.bare_os.getppid()) if is_worker else 0
+    return int(os.getppid()) if is_worker else 0

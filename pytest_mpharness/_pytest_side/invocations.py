@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 from collections.abc import Generator
 from pathlib import Path
@@ -12,6 +11,7 @@ import pytest
 
 from .._core.records import record
 from .._core.travel import Parcel, Unsendable
+from .._core.unpatched import os
 from . import internals
 from .flags import settings_of
 from .keys import SETTINGS

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib.util
-import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -19,6 +18,7 @@ from .._core.launching import Work, launch
 from .._core.options import Options
 from .._core.template_pool import Preload
 from .._core.travel import Parcel
+from .._core.unpatched import os
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
 from .._toolkit.retrying import Attempts

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -17,6 +16,7 @@ from .._core.ports import Ports
 from .._core.ranks import Rank
 from .._core.searching import Search
 from .._core.time_limits import Overtime, TimeLimit
+from .._core.unpatched import os
 from .._core.verdicts import describe
 from .._core.wording import name_with_role
 from .calling import call_with_or_without

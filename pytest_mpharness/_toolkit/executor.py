@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
-import os
 import pickle
 import threading
 from collections.abc import Callable, Iterable, Mapping
@@ -18,6 +17,7 @@ from .._core.errors import CannotTravel
 from .._core.modules import Modules
 from .._core.options import PACKAGE_DEFAULTS, check_option
 from .._core.travel import Parcel, Unsendable
+from .._core.unpatched import os
 from .dispatching import Dispatcher, Submission
 from .launcher import Launcher, check_target, refuse_retries
 from .workers import Pickler, serve

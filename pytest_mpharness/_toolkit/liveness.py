@@ -5,11 +5,10 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterable
 
-import psutil
-
 from .._core import families, host, leftovers, open_groups, system
 from .._core.groups import Group
 from .._core.options import check_seconds
+from .._core.unpatched import psutil
 
 __tracebackhide__ = True
 

@@ -147,7 +147,7 @@ class ProcessGroup(_Output):
     @property
     def log_dir(self) -> Path | None:
         """This group's own folder, under the option ``log_dir``."""
-        return self._group.logbook.folder if self._group.logbook else None
+        return Path(self._group.logbook.folder) if self._group.logbook else None
 
     @property
     def state(self) -> State:

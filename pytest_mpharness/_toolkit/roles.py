@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._core import pinning
+from .._core import pinning, unpatched
 from .._core.expectations import Expectation, Raises, Regex
 from .._core.launching import Seat
 from .._core.options import MAX_RANKS, Options, check_option
@@ -111,7 +111,7 @@ def resolve(
     import_environ: Mapping[str, str] | None,
 ) -> tuple[list[str] | None, Surroundings]:
     own = _options(role, options)
-    cwd = os.path.abspath(os.path.join(options.cwd or "", own.cwd or ""))
+    cwd = unpatched.os.path.abspath(unpatched.os.path.join(options.cwd or "", own.cwd or ""))
     fields = {
         "rank": rank,
         "replica": replica,

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import _socket as socket  # tests and plugins patch `socket`, and leave its C module alone
 import contextlib
 import os
-import socket
 import sys
 from collections.abc import Iterator
 from typing import Any
@@ -114,7 +114,9 @@ def _meet(distributed: Any, world: World) -> Any:
     """Rank 0 listens before the others learn its port, so nothing collides and nobody has to try again."""
     port, options = None, {}
     if world.is_main:
-        listener = socket.create_server(("127.0.0.1", 0), backlog=world.size)
+        listener = socket.socket()
+        listener.bind(("127.0.0.1", 0))
+        listener.listen(world.size)
         port, options = listener.getsockname()[1], {"master_listen_fd": listener.detach()}
     port = world.broadcast(port)
     return distributed.TCPStore(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import multiprocessing
+import signal
 import weakref
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._core import interruptions, marks, system, warden
 from .._core.scopes import Scope
+from .._core.signal_names import SIGKILL
 from .._core.time_limits import Overtime, TimeLimit
 
 if TYPE_CHECKING:
@@ -28,7 +30,7 @@ def tracked_process_class(
     class Tracked(stock):  # type: ignore[misc]
         def start(self) -> None:
             if (scope := find_scope()) is None:
-                super().start()
+                self._start_and_verify()
                 return
             if scope not in scope_marks:
                 mark = scope_marks[scope] = warden.current.new_mark()
@@ -38,11 +40,40 @@ def tracked_process_class(
             self._mp_mark = _Marker(mark)
             try:
                 with marks.passing_on(mark):
-                    super().start()
+                    is_running = self._start_and_verify()
             finally:
                 del self._mp_mark
-            marks.put_on(self.pid, mark)
-            scope.processes.append(self)
+            if is_running:
+                system.signalling.add_started(self.pid, leads_group=False)
+                scope.afterwards.append(functools.partial(system.signalling.forget_started, self.pid))
+                marks.put_on(self.pid, mark)
+            if self.pid is not None:
+                scope.processes.append(self)
+
+        def _start_and_verify(self) -> bool:
+            """Start the process, and return whether it still runs.
+
+            multiprocessing calls the system through names that the test may have mocked, so the pid that it
+            reports is trusted only if it is a new one, and that of a descendant of this process.
+            """
+            older_pids = marks.all_pids()
+            super().start()
+            pid = self.pid
+            if pid is None:  # the test has mocked start() itself
+                return False
+            if system.signalling.is_real_pid(pid) and pid not in older_pids:
+                try:
+                    if system.getpid() in (1, *system.signalling.ancestry(pid)[1:]):
+                        return True
+                except ProcessLookupError:
+                    return False
+            # Make multiprocessing forget the pid too, or it would signal it at exit.
+            self._popen = None
+            multiprocessing.process._children.discard(self)  # type: ignore[attr-defined]
+            raise RuntimeError(
+                f"mp_context.Process was given {pid!r} as its pid, and has started no such process. "
+                "Do not mock os.fork, or the parts of multiprocessing that start a process, while it starts."
+            )
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             if type(self) is not Tracked:
@@ -89,17 +120,22 @@ def _end(processes: list[BaseProcess], mark: int, kill_after: float) -> None:
     try:
         with interruptions.heeding_ctrl_c():
             for process in processes:
-                with contextlib.suppress(ValueError):
-                    process.terminate()
+                _signal_if_running(process, signal.SIGTERM)
             for process in processes:
                 with contextlib.suppress(ValueError):
                     process.join(max(0, deadline - system.now()))
     finally:
         for process in processes:
+            _signal_if_running(process, SIGKILL)
             with contextlib.suppress(ValueError):
-                process.kill()
                 process.join()
         if marks.in_use({mark}):
             from .._core import families
 
             families.kill_wearers({mark})
+
+
+def _signal_if_running(process: BaseProcess, number: int) -> None:
+    with contextlib.suppress(ValueError, ProcessLookupError):
+        if process.pid is not None and process.exitcode is None:
+            system.signalling.send_signal(process.pid, number)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import ctypes
-import os
 import signal
 import sys
 
 from .._core import system
 from .._core.signal_names import SIGKILL, parse_signal
+from .._core.unpatched import os
 
 __tracebackhide__ = True
 

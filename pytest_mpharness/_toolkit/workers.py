@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -13,6 +12,7 @@ from .._core.messages import Question
 from .._core.modules import Modules
 from .._core.records import record
 from .._core.remote_errors import RemoteError
+from .._core.unpatched import os
 
 __tracebackhide__ = True
 

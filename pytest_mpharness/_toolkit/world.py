@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import mmap
-import os
 import pickle
 import sys
 from collections.abc import Iterator
@@ -15,6 +14,7 @@ from .._core import link
 from .._core.channel import file_holding
 from .._core.collectives import Call, Refusal, WantPort
 from .._core.travel import pack_result
+from .._core.unpatched import os
 from .._core.wording import first_line
 from .reducing import Op, reducer
 from .sameness import tell_differences

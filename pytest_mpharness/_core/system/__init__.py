@@ -10,6 +10,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
+from . import green_threads, signalling
 from .common import (
     HAS_ABSTRACT_SOCKETS,
     HAS_SIGNALS,
@@ -18,9 +19,9 @@ from .common import (
     PACKAGE_PARENT,
     TICK,
     at_fork,
-    bare_os,
     exists,
     getpid,
+    is_main_thread,
     now,
     wall_clock,
 )
@@ -49,12 +50,14 @@ __all__ = [
     "PACKAGE_PARENT",
     "TICK",
     "at_fork",
-    "bare_os",
     "exists",
     "files",
     "getpid",
+    "green_threads",
+    "is_main_thread",
     "now",
     "processes",
+    "signalling",
     "signals",
     "terminal",
     "wall_clock",

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]
 import faulthandler
 import functools
-import os
 import signal
 import sys
-import time
 from collections.abc import Callable
-from typing import Any
+
+from .. import unpatched
+from ..unpatched import os, time
 
 HAS_SIGNALS = hasattr(faulthandler, "register") and all(
     hasattr(signal, name) for name in ("SIGKILL", "SIGCHLD", "SIGALRM", "SIG_BLOCK", "pthread_sigmask")
@@ -22,11 +23,10 @@ PACKAGE_PARENT = os.path.abspath(os.path.join(__file__, *[os.pardir] * 4))
 TICK = 0.005
 LONGEST_WAIT = 86400.0  # selectors overflow on very long ones
 
-# Tests of locks and pid files like to mock the functions of `os`.
-bare_os: Any = sys.modules[os.name]
-getpid: Callable[[], int] = bare_os.getpid
+getpid: Callable[[], int] = os.getpid
 
 at_fork: Callable[..., None] = getattr(os, "register_at_fork", lambda **hooks: None)
+at_fork(after_in_child=unpatched.reset_lock_after_fork)
 
 # Clocks that are the same in all processes, and that the libraries which freeze time for tests leave alone.
 if sys.platform == "win32":
@@ -36,10 +36,24 @@ else:
     wall_clock = functools.partial(time.clock_gettime, time.CLOCK_REALTIME)
 
 
-def exists(path: str) -> bool:
-    """Whatever a test has mocked in ``os``."""
+def is_main_thread() -> bool:
+    """Return whether this is the thread that runs signal handlers.
+
+    ``threading`` does not know that under gevent and eventlet. ``signal()`` checks the thread first, and only
+    then rejects the handler, so this call changes nothing.
+    """
     try:
-        bare_os.stat(path)
+        _signal.signal(signal.SIGINT, None)
+    except ValueError:
+        return False
+    except TypeError:
+        pass
+    return True
+
+
+def exists(path: str) -> bool:
+    try:
+        os.stat(path)
     except (OSError, ValueError):
         return False
     return True

@@ -21,7 +21,12 @@ from ..signal_names import SIGKILL
 if sys.platform == "win32":
     from .windows_processes import interrupt_main_thread
 else:
-    from .unix_processes import interrupt_main_thread
+    from .common import getpid
+    from .signalling import send_signal
+
+    def interrupt_main_thread(number: int) -> None:
+        send_signal(getpid(), number)
+
 
 __tracebackhide__ = True
 

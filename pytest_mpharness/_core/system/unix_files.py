@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
-import tempfile
 from io import FileIO
 from typing import Any
 
-from .common import bare_os
+from .. import unpatched
+from ..unpatched import os
 
 assert sys.platform != "win32"
 
 try:
-    import fcntl as _fcntl
+    from ..unpatched import fcntl as _fcntl
 
     fcntl: Any = _fcntl
 except ImportError:
@@ -23,7 +22,7 @@ except ImportError:
 
 def on_disk() -> FileIO:
     """A file with no name, so that no death can leave it behind."""
-    return tempfile.TemporaryFile(buffering=0)
+    return unpatched.tempfile.TemporaryFile(buffering=0)
 
 
 def in_memory() -> FileIO:
@@ -58,9 +57,9 @@ def open_in(pid: int) -> dict[int, os.stat_result] | None:
     """A process's files, by descriptor. None where the system does not tell."""
     found = {}
     try:
-        for name in bare_os.listdir(f"/proc/{pid}/fd"):
+        for name in os.listdir(f"/proc/{pid}/fd"):
             with contextlib.suppress(FileNotFoundError):
-                found[int(name)] = bare_os.stat(f"/proc/{pid}/fd/{name}")
+                found[int(name)] = os.stat(f"/proc/{pid}/fd/{name}")
     except OSError:
         return None
     return found

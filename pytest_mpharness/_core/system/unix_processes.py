@@ -6,20 +6,20 @@ import sys
 
 assert sys.platform != "win32"
 
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import math
-import os
-import select
-import shutil
-import signal
-import subprocess
+import multiprocessing.util
 from collections.abc import Callable, Iterable, Sequence
 from io import FileIO
+from multiprocessing import resource_tracker as _tracker_module
 from multiprocessing.spawn import get_executable
 from typing import Any
 
+from .. import unpatched
 from ..signal_names import SIGKILL
-from .common import HAS_SIGNALS, TICK, bare_os, getpid
+from ..unpatched import os, select
+from .common import HAS_SIGNALS, TICK
 from .unix_files import fcntl
 
 # Whether the kernel kills a rank when its lifeline closes. Without signals, the lifeline carries requests.
@@ -27,8 +27,7 @@ ARMS_LIFELINES = HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")
 
 ABORT_CODE = None  # an abort is a signal
 
-kill: Callable[[int, int], None] = bare_os.kill
-group_of: Callable[[int], int] = bare_os.getpgid
+group_of: Callable[[int], int] = os.getpgid
 
 
 def python() -> tuple[str, dict[str, str]]:
@@ -37,7 +36,7 @@ def python() -> tuple[str, dict[str, str]]:
 
 
 def shell() -> str:
-    return shutil.which("bash") or "/bin/sh"  # `source` is bash's
+    return unpatched.shutil.which("bash") or "/bin/sh"  # `source` is bash's
 
 
 def start(
@@ -50,15 +49,20 @@ def start(
     """Returns its pid. A number for each of ``fds`` follows the arguments, for the child to ``inherit``."""
 
     def before_exec() -> None:
-        bare_os.setpgid(0, 0)
+        os.setpgid(0, 0)
         if prepare is not None:
             prepare()
 
     is_plain = prepare is None and sys.version_info >= (3, 11)
     options |= {"process_group": 0} if is_plain else {"preexec_fn": before_exec}
-    popen = subprocess.Popen([*argv, *map(str, fds)], pass_fds=fds, **options)
+    popen = unpatched.subprocess.Popen([*argv, *map(str, fds)], pass_fds=fds, **options)
     popen.returncode = 0  # `reap` does the waiting: Popen would take a lost status for success
     return popen.pid
+
+
+def kill(pid: int, number: int, *, to_group: bool) -> None:
+    """Only ``signalling.send_signal`` calls this."""
+    os.kill(-pid if to_group else pid, number)
 
 
 def inherit(number: int) -> int:
@@ -70,7 +74,7 @@ def fork() -> int:
     """Both sides set the child's process group, so that it exists whichever runs first."""
     pid = os.fork()
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        bare_os.setpgid(pid, pid)
+        os.setpgid(pid, pid)
     return pid
 
 
@@ -117,19 +121,23 @@ def parent_sentinel(pid: int, lifeline: int) -> int:
 
 def resource_tracker() -> int | None:
     """The descriptor of multiprocessing's, where it has one."""
-    from multiprocessing.resource_tracker import getfd
-
-    return getfd()
-
-
-def interrupt_main_thread(number: int) -> None:
-    kill(getpid(), number)
+    # The standard code starts and probes the tracker through `os`, which a test may have faked.
+    modules: list[Any] = [_tracker_module, multiprocessing.util]
+    own = [module.os for module in modules]
+    try:
+        for module in modules:
+            module.os = os
+        return _tracker_module.getfd()
+    finally:
+        for module, found in zip(modules, own, strict=True):
+            if found is not os:  # else another thread is here too, and will put it back
+                module.os = found
 
 
 def die_of(number: int) -> None:
     with contextlib.suppress(OSError):  # SIGSTOP has no other handler
-        signal.signal(number, signal.SIG_DFL)
-    signal.raise_signal(number)
+        _signal.signal(number, _signal.SIG_DFL)
+    _signal.raise_signal(number)
 
 
 def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
@@ -149,11 +157,6 @@ def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def kill_own_group() -> None:
-    """In a rank."""
-    kill(-getpid(), SIGKILL)
-
-
 def has_leftovers(pid: int) -> bool:
     """Whether the process group of a rank that has been reaped still has members.
 
@@ -163,16 +166,14 @@ def has_leftovers(pid: int) -> bool:
     return not _has_process(pid) and _has_process(-pid)
 
 
-def kill_leftovers(pid: int) -> None:
-    """Do what an armed lifeline does when it closes, though with no guard against reuse in the kernel."""
-    if not ARMS_LIFELINES and has_leftovers(pid):
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            kill(-pid, SIGKILL)
+def release_group(pid: int) -> bool:
+    """Return whether what is left of a rank's process group needs a signal, for lack of an armed lifeline."""
+    return not ARMS_LIFELINES and has_leftovers(pid)
 
 
 def _has_process(target: int) -> bool:
     try:
-        kill(target, 0)
+        os.kill(target, 0)  # which sends nothing
     except ProcessLookupError:
         return False
     except PermissionError:

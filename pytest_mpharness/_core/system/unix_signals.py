@@ -13,7 +13,8 @@ import signal
 from collections.abc import Iterable, Iterator
 from io import FileIO
 
-from .unix_processes import interrupt_main_thread, kill
+from .common import getpid
+from .signalling import send_signal
 
 # Without the enums of `signal`, which cost more than the calls, and before a rank wraps these.
 set_handler, handler_of, _set_mask = _signal.signal, _signal.getsignal, _signal.pthread_sigmask
@@ -34,12 +35,12 @@ UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 
 def request(pid: int, lifeline: FileIO, number: int) -> None:
     """Have a rank handle the signal."""
-    kill(pid, number)
+    send_signal(pid, number)
 
 
 def deliver(number: int) -> None:
     """To this process, from any thread."""
-    interrupt_main_thread(number)
+    send_signal(getpid(), number)
 
 
 @contextlib.contextmanager

@@ -7,10 +7,10 @@ import sys
 assert sys.platform != "win32"
 
 import contextlib
-import os
 import signal
 from collections.abc import Iterator
 
+from ..unpatched import os
 from . import unix_signals
 
 

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
+import _socket as socket  # tests and plugins patch `socket`, and leave its C module alone
 import array
 import contextlib
 import errno
-import os
-import select
-import selectors
-import socket
 import sys
 from collections.abc import Sequence
 from io import FileIO
 
 assert sys.platform != "win32"
 
+from typing import Any
+
+from ..unpatched import os, select, selectors
+from . import green_threads
 from .unix_files import fcntl
 
 NO_SIGPIPE = int(getattr(socket, "MSG_NOSIGNAL", 0))
@@ -80,6 +81,8 @@ class Wire:
 
     def receive(self, wait: bool) -> tuple[bytes, list[int]] | None:
         """Raises EOFError, or an OSError if the descriptors that have come cannot be opened."""
+        if wait and green_threads.are_in_use():
+            green_threads.wait_until_readable(self.fileno(), None)
         try:
             data, rights, flags, _ = self._socket.recvmsg(1 << 16, _FD_ROOM, 0 if wait else _DONT_WAIT)
         except BlockingIOError:
@@ -96,12 +99,28 @@ class Wire:
         return data, fds
 
     def has_news(self, within: float) -> bool:
-        return self._polls(select.POLLIN, within)
+        if green_threads.are_in_use():
+            green_threads.wait_until_readable(self.fileno(), within)
+            within = 0
+        return _polls(self.fileno(), select.POLLIN, within)
 
     def has_hung_up(self) -> bool:
-        return self._polls(select.POLLHUP, 0)
+        return _polls(self.fileno(), select.POLLHUP, 0)
 
-    def _polls(self, event: int, within: float) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, event)
-        return bool(poller.poll(1000 * within))
+
+def is_readable(file: FileIO) -> bool:
+    return _polls(file.fileno(), select.POLLIN, 0)
+
+
+def wait_for_any(selector: Any, seconds: float) -> None:
+    """Wait until one of the selector's files is readable."""
+    if green_threads.are_in_use():
+        green_threads.wait_until_readable(selector.fileno(), seconds)
+    else:
+        selector.select(seconds)
+
+
+def _polls(fd: int, event: int, within: float) -> bool:
+    poller = select.poll()
+    poller.register(fd, event)
+    return bool(poller.poll(1000 * within))

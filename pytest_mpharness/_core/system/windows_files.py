@@ -8,10 +8,10 @@ assert sys.platform == "win32"
 
 import ctypes
 import msvcrt
-import os
-import tempfile
 from ctypes import wintypes
 from io import FileIO
+
+from ..unpatched import os, tempfile
 
 _APPEND = 0x4 | 0x80 | 0x100000  # FILE_APPEND_DATA, FILE_READ_ATTRIBUTES, SYNCHRONIZE
 _SHARE_ALL = 7

@@ -16,19 +16,15 @@ import contextlib
 import ctypes
 import errno
 import msvcrt
-import os
-import shutil
 import signal
-import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from ctypes import wintypes
 from io import FileIO
 from multiprocessing.spawn import get_executable
-from time import sleep  # before any test can mock it
 from typing import Any
 
-from ..signal_names import SIGKILL
-from .common import TICK, bare_os, getpid
+from ..unpatched import os, shutil, subprocess, time
+from .common import TICK
 
 ARMS_LIFELINES = False
 ABORT_CODE = 3  # with which abort() exits
@@ -155,7 +151,7 @@ def exit_sentinel(pid: int) -> FileIO | None:
 
 
 def await_exit(pid: int, seconds: float) -> None:
-    sleep(min(seconds, TICK))
+    time.sleep(min(seconds, TICK))
 
 
 def parent_sentinel(pid: int, lifeline: int) -> int:
@@ -166,10 +162,10 @@ def resource_tracker() -> int | None:
     return None
 
 
-def kill(pid: int, number: int) -> None:
-    """Any signal ends the process at once."""
+def kill(pid: int, number: int, *, to_group: bool) -> None:
+    """Only ``signalling.send_signal`` calls this. Any signal ends the process at once, and it alone."""
     try:
-        bare_os.kill(pid, _SIGNALLED + number)
+        os.kill(pid, _SIGNALLED + number)
     except OSError as error:
         if isinstance(error, PermissionError) and pid not in _children:
             raise
@@ -185,15 +181,11 @@ def interrupt_main_thread(number: int) -> None:
 
 
 def die_of(number: int) -> None:
-    kill(getpid(), number)
+    os._exit(_SIGNALLED + number)
 
 
 def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
     """The job does that work."""
-
-
-def kill_own_group() -> None:
-    die_of(SIGKILL)
 
 
 def group_of(pid: int) -> int:
@@ -213,9 +205,11 @@ def _members(rank: int) -> set[int]:
     return set(found.pids[: found.listed])
 
 
-def kill_leftovers(pid: int) -> None:
+def release_group(pid: int) -> bool:
+    """Closing the job kills its members, so no signal is needed."""
     if child := _children.pop(pid, None):
         _winapi.CloseHandle(child[1])
+    return False
 
 
 def is_a_bare_fork(pid: int) -> bool | None:

@@ -13,14 +13,12 @@ assert sys.platform == "win32"
 import _winapi
 import math
 import msvcrt
-import os
-import selectors
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from io import FileIO
-from time import sleep  # before any test can mock it
 from typing import Any, TypeVar
 
+from ..unpatched import os, selectors, time
 from .common import TICK, now
 
 T = TypeVar("T")
@@ -145,6 +143,14 @@ class Wire:
         return data, [(Handle if stays else _descriptor)(x) for stays, x in _ENTRY.iter_unpack(entries)]
 
 
+def is_readable(file: FileIO) -> bool:
+    return _count_waiting(file.fileno()) != 0
+
+
+def wait_for_any(selector: Any, seconds: float) -> None:
+    selector.select(seconds)
+
+
 def _descriptor(handle: int) -> int:
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
@@ -160,6 +166,6 @@ def _count_waiting(fd: int) -> int | None:
 def _await(look: Callable[[], T], seconds: float) -> T:
     until, pause = now() + seconds, TICK / 16
     while not (found := look()) and (left := until - now()) > 0:
-        sleep(min(pause, left))
+        time.sleep(min(pause, left))
         pause = min(2 * pause, TICK)
     return found

@@ -3,6 +3,8 @@
 import builtins
 import types
 
+from pytest_mpharness._core import unpatched
+
 MODULES = {"fcntl", "termios"}
 WINDOWS_SIGNALS = {"SIGABRT", "SIGFPE", "SIGILL", "SIGINT", "SIGSEGV", "SIGTERM", "SIG_DFL", "SIG_IGN"}
 
@@ -20,9 +22,9 @@ HIDDEN = {
 }
 
 
-def view_of(module):
+def view_of(module, known_as):
     def look_up(name):
-        if HIDDEN[module.__name__](name):
+        if HIDDEN[known_as](name):
             raise AttributeError(f"module {module.__name__!r} has no attribute {name!r}")
         return getattr(module, name)
 
@@ -36,11 +38,15 @@ def import_less(name, globals=None, locals=None, fromlist=(), level=0, real=buil
     if is_ours and name in MODULES:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
     module = real(name, globals, locals, fromlist, level)
-    return view_of(module) if is_ours and name in HIDDEN else module
+    return view_of(module, name) if is_ours and name in HIDDEN else module
+
+
+def private_copy_less(name, real=unpatched.__getattr__):
+    if name in MODULES:
+        raise ModuleNotFoundError(f"No module named {name!r}", name=name)
+    return view_of(real(name), name) if name in HIDDEN else real(name)
 
 
 builtins.__import__ = import_less
-
-import resource  # noqa: E402
-
-del resource.prlimit
+unpatched.__getattr__ = private_copy_less
+del unpatched.resource.prlimit
