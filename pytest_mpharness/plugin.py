@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from . import hookspecs
-from ._pytest_side import flags, hosting, internals, lifecycle
+from ._pytest_side import flags, lifecycle, notes, pytest_version
 from ._pytest_side.keys import DURATIONS, RANK
 from ._pytest_side.refusals import refuse
 
@@ -38,8 +38,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
     flags.check(config)
     config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
-    if config.getoption("usepdb", False):
-        config.pluginmanager.register(hosting.PostMortemFilter(config), "mpharness-post-mortem")
+    config.pluginmanager.register(notes.Summary(), "mpharness-notes")
     if (count := config.getoption("mp_durations")) is not None:
         from ._pytest_side.durations import Durations
 
@@ -73,6 +72,7 @@ def mp_world(pytestconfig: pytest.Config) -> World:
 @pytest.fixture(scope="session")
 def mp_torch(mp_world: World) -> Iterator[Any]:
     """An initialised default torch.distributed process group in each rank. The value is its torch.device."""
+    from ._pytest_side import internals
     from ._toolkit.torch_groups import TooFewGpus, leave_to_the_exit, torch_process_group
 
     try:
@@ -86,9 +86,8 @@ def mp_torch(mp_world: World) -> Iterator[Any]:
 @pytest.fixture
 def mp_start_method(request: pytest.FixtureRequest) -> str:
     """The test's start method. A test that uses it runs once for each selected method."""
-    from ._pytest_side.planning import run_of
-
-    return run_of(request.node).options.start_method
+    method: str = lifecycle.planning().run_of(request.node).options.start_method
+    return method
 
 
 @pytest.fixture
@@ -96,15 +95,14 @@ def mp_context(request: pytest.FixtureRequest) -> Iterator[Context]:
     """A multiprocessing context for the test's start method, with start_processes(), launch() and
     executor(). The body of a test that takes it runs once, and what these start is gone afterwards.
     """
-    from ._pytest_side.planning import run_of
-
-    yield from run_of(request.node).context()
+    yield from lifecycle.planning().run_of(request.node).context()
 
 
 def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:
     if RANK not in config.stash:
-        from ._pytest_side.amending import amend_reports
-        from ._pytest_side.markers import needs_a_rank
+        with pytest_version.checked():
+            from ._pytest_side.amending import amend_reports
+            from ._pytest_side.markers import needs_a_rank
 
         amend_reports(config)
         refuse(needs_a_rank(fixture))

@@ -20,7 +20,7 @@ import pytest_mpharness as mph
 # Now, and not in a test: pytester takes what a test has imported out of sys.modules again.
 mph.get_context().assert_dead([])
 
-pytest_plugins = ["thinning"]
+pytest_plugins = ["postgresql_server", "thinning"]
 # test_without_posix.py runs the first folder. The second has tox environments of its own.
 collect_ignore = ["portable", "third_party"]
 

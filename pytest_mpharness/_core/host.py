@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -13,6 +14,14 @@ if TYPE_CHECKING:
 
 
 class Host:
+    def __init__(self, preparations: Sequence[Callable[[], object]] = ()) -> None:
+        """A rank passes on to its own ranks the ``preparations`` that it was given."""
+        self._preparations = preparations
+
+    def preparations(self) -> Sequence[Callable[[], object]]:
+        """Return the functions that a process must call before it loads a launched function."""
+        return self._preparations
+
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
         """In the block the standard streams are those that this process was started with."""
         return contextlib.nullcontext()

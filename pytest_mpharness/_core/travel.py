@@ -8,7 +8,7 @@ import operator
 import pickle
 import sys
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from io import BytesIO  # before any test can mock it
 from multiprocessing import connection, context, reduction
 from pickle import dumps
@@ -21,6 +21,8 @@ from . import system
 from .culprits import find_culprit
 from .modules import Modules
 from .records import record
+
+Reducer = Callable[[Any], Any]
 
 _ATOMS = (type(None), bool, int, float, str)
 _WINDOWS_PIPE = getattr(connection, "PipeConnection", None)
@@ -56,18 +58,27 @@ class Parcel:
     fds: tuple[int, ...] = ()
 
     @classmethod
-    def pack(cls, values: Mapping[str, Any], start_method: str, by_path: Sequence[ModuleType] = ()) -> Parcel:
+    def pack(
+        cls,
+        values: Mapping[str, Any],
+        start_method: str,
+        by_path: Sequence[ModuleType] = (),
+        reduce: Reducer | None = None,
+    ) -> Parcel:
         """Raises Unsendable, with the label of the value at fault.
 
         ``by_path`` are modules that the rank will have loaded, but whose name may stand for another.
+        ``reduce`` is asked first how to pickle each object, and returns NotImplemented to decline.
         """
         if start_method == "fork" or not values:
             return cls(values)
         try:
-            pickler = _OutboundPickler(by_path)
+            pickler = _OutboundPickler(by_path, reduce)
             data = pickler.pack(values)
         except Exception as error:
-            label, path, cause = find_culprit(values, lambda x: _OutboundPickler(by_path).pack(x), error)
+            label, path, cause = find_culprit(
+                values, lambda x: _OutboundPickler(by_path, reduce).pack(x), error
+            )
             reason = str(cause).rstrip(".") or type(cause).__name__
             advice = cause.ADVICE if isinstance(cause, _LockOfFork) else None
             raise Unsendable(label, f"{reason}, in {path}" if path else reason, advice) from None
@@ -142,9 +153,10 @@ class _OutboundPickler(_Pickler):
     )
     DupFd = _DupFd
 
-    def __init__(self, by_path: Sequence[ModuleType]) -> None:
+    def __init__(self, by_path: Sequence[ModuleType], reduce: Reducer | None) -> None:
         super().__init__()
         self._by_path = by_path
+        self._reduce = reduce
         self.fds: list[int] = []
         self.modules: set[str] = set()
         self._classes: list[tuple[type, int]] = []
@@ -166,6 +178,8 @@ class _OutboundPickler(_Pickler):
         return _SentFd(len(self.fds) - 1)
 
     def reducer_override(self, obj: Any) -> Any:
+        if self._reduce is not None and (reduced := self._reduce(obj)) is not NotImplemented:
+            return reduced
         kind = type(obj)
         locks = sys.modules.get("multiprocessing.synchronize")
         if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None and not _WINDOWS_PIPE:

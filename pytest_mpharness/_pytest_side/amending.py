@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Generator
 
 import pytest
 
+from . import notes, pytest_version
 from .keys import RUN
 from .refusals import Refused
 
@@ -27,12 +29,18 @@ class _Amender:
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         if run := item.stash.get(RUN, None):
             run.before_report(call)
-        report = yield
+        with run.around_report_hooks() if run else contextlib.nullcontext():
+            report = yield
+        notes.attach(item.config, report)
         if call.excinfo is not None and isinstance(call.excinfo.value, Refused):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
         if run is not None:
-            run.amend_report(call, report)
+            try:
+                with pytest_version.checked():
+                    run.amend_report(call, report)
+            except pytest_version.UnsupportedPytest as error:  # which would end the session here
+                report.outcome, report.longrepr = "failed", str(error)
             if call.when == "teardown":
                 run.hand_back()
                 del item.stash[RUN]

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 from .._core import defaults
-from . import internals
+from . import pytest_version
 from .keys import SETTINGS
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def flag(name: str) -> str:
 def check(config: pytest.Config) -> None:
     """Raises UsageError."""
     for key in (f"mp_{name}" for name in DECLARED):
-        if internals.raw_ini(config, key) is not None or config.getoption(key, None) is not None:
+        if pytest_version.raw_ini(config, key) is not None or config.getoption(key, None) is not None:
             settings_of(config)
 
 

@@ -10,8 +10,19 @@ from .._core.groups import Group
 from .._core.measuring import Measured, current_meter
 from .._core.supervisor import Listener
 from .._core.wording import name_ranks
-from . import internals, paths, properties, rank_warnings, setup_show, subtests
+from . import (
+    internals,
+    notes,
+    paths,
+    properties,
+    rank_data,
+    rank_warnings,
+    report_hooks,
+    setup_show,
+    subtests,
+)
 from .folding import fold
+from .guards.tripwires import Tripped
 from .logs import Logged, Logs
 from .merging import Merger, Result
 from .phases import Phase, SessionExit, SessionStop
@@ -46,15 +57,25 @@ class Gathering:
         return Merger(self.group.histories, self.group.notes(Phase), self.group.options.timeout, location)
 
     def verdict(self) -> Result | None:
-        for note in (note for notes in self.group.notes(SessionExit).values() for note in notes):
+        for note in (each for sent in self.group.notes(SessionExit).values() for each in sent):
             pytest.exit(note.reason, note.returncode)
-        return self.merger().verdict(self.group.failures(), self._subtests())
+        verdict = self.merger().verdict(self.group.failures(), self._subtests())
+        tripped = self._tripwires_used()
+        return self.merger().tripwire(tripped, verdict) if tripped else verdict
 
     def has_only_timed_out(self) -> bool:
         """Whether a timeout is the first failure."""
         failures = self.group.failures()
         has_failed = any(phase.outcome == "failed" for own in self._subtests().values() for phase in own)
-        return bool(failures) and failures[0].history.kind == "timed_out" and not has_failed
+        return (
+            bool(failures)
+            and failures[0].history.kind == "timed_out"
+            and not (has_failed or self._tripwires_used())
+        )
+
+    def _tripwires_used(self) -> dict[int, list[str]]:
+        by_rank = self.group.notes(Tripped).items()
+        return {rank: [each.message for each in sent] for rank, sent in by_rank if sent}
 
     def _subtests(self) -> dict[int, list[Phase]]:
         by_rank = self.group.notes(subtests.Subtest)
@@ -70,6 +91,8 @@ class Gathering:
             self.meter.add(measured)
         for stop in (each for sent in self.group.notes(SessionStop).values() for each in sent):
             setattr(item.session, stop.flag, stop.reason)
+        for note in (each for sent in self.group.notes(notes.Note).values() for each in sent):
+            notes.add(item.config, note.text)
         rank_warnings.record(item, self.group.notes(rank_warnings.Warned))
         properties.record(item, self.group.notes(properties.Property))
 
@@ -81,6 +104,9 @@ class Gathering:
         # A filter may make an error of a warning, and that must not hide the test's own failure.
         with contextlib.nullcontext() if may_fail else contextlib.suppress(Warning):
             paths.warn_of_differing_paths(self._placement, self.group.notes(paths.PathsGiven))
+
+    def merge_rank_data(self) -> None:
+        rank_data.merge(self._item, self.group.notes(rank_data.RankData), len(self.group.ranks))
 
     def report_teardown(self) -> None:
         setup_show.show_actions(self._item.config, self.group.notes(setup_show.FixtureAction), setup=False)
@@ -95,6 +121,17 @@ class Gathering:
             }
             shift = longest["teardown"] if report.when == "teardown" else -longest["teardown"]
             report.duration = max(report.duration + shift, longest[report.when])
-        added = {rank: own[-1].sections for rank, own in phases.items() if own}
+        same_phase = {
+            rank: phase for rank, own in phases.items() for phase in own if phase.when == report.when
+        }
+        report_hooks.merge_attributes(report, {rank: phase.attributes for rank, phase in same_phase.items()})
+        # A hook's section is on one report only. One that was added to the item is on all later ones too.
+        added = {
+            rank: dict.fromkeys(
+                [*(same_phase[rank].sections if rank in same_phase else ()), *own[-1].sections]
+            )
+            for rank, own in phases.items()
+            if own
+        }
         for (title, text), by_rank in fold(added, key=lambda section: section):
             report.sections.append((f"{title} {name_ranks(by_rank)}", text))

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from .._core.host import Host
-from . import internals
-from .keys import DURATIONS, FAILED_IN_RANKS, RANK
+from . import integrations, pytest_version
+from .keys import DURATIONS, RANK
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -21,11 +21,14 @@ __tracebackhide__ = True
 
 class PytestHost(Host):
     def __init__(self, config: pytest.Config) -> None:
+        super().__init__()
         self._config = config
         self.item: pytest.Item | None = None  # the test that runs
         self._hook_errors: list[BaseException] = []
 
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
+        from . import internals
+
         return internals.uncaptured(self._config, stdin=True)
 
     def captures_output(self) -> bool:
@@ -44,10 +47,21 @@ class PytestHost(Host):
             self._config.hook.pytest_leave_pdb(config=self._config, pdb=debugger)
 
     def debugger(self, header: str | None = None, **options: Any) -> Pdb:
+        from . import internals
+
         return internals.pytest_debugger(header=header, **options)
 
     def test_id(self) -> str | None:
         return self.item.nodeid if self.item else None
+
+    def preparations(self) -> list[Callable[[], object]]:
+        if self.item is None:
+            return []
+        integrations.activate(self._config)
+        functions: list[Callable[[], object]] = self.item.ihook.pytest_mp_prepare_rank(
+            item=self.item, is_rank_test=False
+        )
+        return functions
 
     def warn(self, message: str) -> None:
         if self.item is None:
@@ -70,25 +84,10 @@ class PytestHost(Host):
             raise errors[0]
 
     def leave(self) -> None:
-        from .rank_warnings import print_warning
+        with pytest_version.checked():
+            from . import internals
+            from .rank_warnings import print_warning
 
-        internals.forget_captures(self._config)
-        internals.stop_recording(self._config)
+            internals.forget_captures(self._config)
+            internals.stop_recording(self._config)
         warnings.showwarning = print_warning
-
-
-class PostMortemFilter:
-    """Under ``--pdb``. What has failed in a rank was debugged there, and has no frames in the controller."""
-
-    def __init__(self, config: pytest.Config) -> None:
-        self._config = config
-
-    def pytest_plugin_registered(self, plugin: object, plugin_name: str) -> None:
-        if plugin_name == "pdbinvoke":
-            internals.unhook(internals.hooks_of(self._config, plugin, "pytest_exception_interact"))
-
-    def pytest_exception_interact(
-        self, node: pytest.Item | pytest.Collector, call: pytest.CallInfo[Any], report: pytest.TestReport
-    ) -> None:
-        if node.stash.get(FAILED_IN_RANKS, None) is not report:
-            internals.post_mortem(node, call, report)

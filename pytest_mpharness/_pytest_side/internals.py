@@ -1,4 +1,4 @@
-"""All use of pytest's and pluggy's private API. It covers pytest 8.4 and later."""
+"""The use of pytest's and pluggy's private API, from pytest 8.4 on. Plain tests never import this."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
+import _pytest.compat
 import _pytest.config
+import _pytest.monkeypatch
 import pytest
 from _pytest._code.code import ExceptionChainRepr, ExceptionRepr, ReprFileLocation, ReprTracebackNative
 from _pytest._io.saferepr import saferepr
@@ -38,18 +40,12 @@ Hooks = list[tuple[Any, Any]]  # each a caller, and one implementation that it c
 Location = tuple[str, int]
 Definitions = Sequence[pytest.FixtureDef[object]]  # of one name. The last overrides those before it
 
+_NO_ORIGINAL = getattr(_pytest.monkeypatch, "notset", _pytest.compat.NOTSET)  # the first until pytest 9
+
 _kept: list[object] = []  # replaced in a forked rank, and not to be finalised there
 
 
 # Settings and parametrisation
-
-
-def raw_ini(config: Any, name: str) -> object:
-    """The value as written. pytest 9 would refuse a TOML value of any but one declared type."""
-    if not hasattr(config, "_inicfg"):
-        return config.getini(name)
-    entry = config._inicfg.get(name)
-    return getattr(entry, "value", entry)
 
 
 def each_call(metafunc: Any) -> Iterator[tuple[Sequence[pytest.Mark], Mapping[str, object]]]:
@@ -60,10 +56,6 @@ def each_call(metafunc: Any) -> Iterator[tuple[Sequence[pytest.Mark], Mapping[st
         yield ((), {}) if call is None else (call.marks, call.params)
         expanded += metafunc._calls
     metafunc._calls = expanded
-
-
-def has_marked_call(metafunc: Any, name: str) -> bool:
-    return any(mark.name == name for call in metafunc._calls for mark in call.marks)
 
 
 def own_arguments(item: Any) -> Sequence[str]:
@@ -111,11 +103,22 @@ def definition_finder(item: Any) -> Callable[[str], Definitions]:
 
 
 @contextlib.contextmanager
-def definitions_replaced(item: Any, find: Callable[[str], Definitions]) -> Iterator[None]:
+def definitions_replaced(
+    item: Any, originals_of: Callable[[str], Definitions], find: Callable[[str], Definitions]
+) -> Iterator[None]:
     manager, known = item.session._fixturemanager, item._fixtureinfo.name2fixturedefs
     look_up, originals = manager.getfixturedefs, dict(known)
     known.update({name: find(name) for name in known})
-    manager.getfixturedefs = lambda name, node: find(name) if node is item else look_up(name, node)
+
+    def look_up_replaced(name: str, node: object) -> Definitions | None:
+        found: Definitions | None = look_up(name, node)
+        if node is not item or not found:
+            return found
+        # Plugins such as pytest-bdd define fixtures while the test runs. Those are the rank's own.
+        replaced = dict(zip(originals_of(name), find(name), strict=True))
+        return tuple(replaced.get(definition, definition) for definition in found)
+
+    manager.getfixturedefs = look_up_replaced
     item._initrequest()
     try:
         yield
@@ -125,12 +128,12 @@ def definitions_replaced(item: Any, find: Callable[[str], Definitions]) -> Itera
         item._initrequest()  # and its values are free to go
 
 
-def fresh_definition(definition: Any, get: Callable[[], object] | None = None) -> pytest.FixtureDef[object]:
-    """A copy that has not been set up. With ``get``, it needs no fixture and its value comes from there."""
+def fresh_definition(definition: Any, get: Callable[..., object] | None = None) -> pytest.FixtureDef[object]:
+    """A copy that has not been set up. With ``get``, it needs no fixture, and gives ``get(request)``."""
     fresh = copy.copy(definition)
     fresh.cached_result, fresh._finalizers = None, []
     if get is not None:
-        fresh.func, fresh.argnames = get, ()
+        fresh.func, fresh.argnames = get, ("request",)
     return fresh  # type: ignore[no-any-return]
 
 
@@ -249,6 +252,25 @@ def use_base_temp(config: Any, path: Path) -> None:
     config._tmp_path_factory._basetemp = path
 
 
+# MonkeyPatch
+
+
+def count_patches(patch: Any) -> tuple[int, int]:
+    return len(patch._setattr), len(patch._setitem)
+
+
+def patches_since(
+    patch: Any, counts: tuple[int, int], *, missing: object
+) -> list[tuple[Any, Any, object, bool]]:
+    """Return the owner, the key and the original value of each newer patch, and whether it is of an item."""
+    newer = [(*x, False) for x in patch._setattr[counts[0] :]] + [
+        (*x, True) for x in patch._setitem[counts[1] :]
+    ]
+    return [
+        (owner, key, missing if old is _NO_ORIGINAL else old, is_item) for owner, key, old, is_item in newer
+    ]
+
+
 # pytest in a rank
 
 
@@ -299,6 +321,17 @@ def unhook(hooks: Hooks) -> None:
 def hook_up(hooks: Hooks) -> None:
     for caller, impl in hooks:
         caller._add_hookimpl(impl)
+
+
+@contextlib.contextmanager
+def report_hooks_replaced(config: pytest.Config, replace: Callable[..., object]) -> Iterator[None]:
+    """In the block, other plugins' ``pytest_runtest_makereport`` hooks are what ``replace`` makes of them."""
+    with contextlib.ExitStack() as stack:
+        for _, impl in hooks_of(config, hook="pytest_runtest_makereport"):
+            if not str(impl.function.__module__).startswith(("_pytest.", "pytest_mpharness.")):
+                stack.callback(setattr, impl, "function", impl.function)
+                impl.function = replace(impl.function, is_wrapper=impl.wrapper or impl.hookwrapper)
+        yield
 
 
 def forget_controller(item: Any) -> None:
@@ -448,11 +481,6 @@ def _encodable(part: Any) -> Any:
 
 
 # Assertion rewriting, in a rank that has no pytest session
-
-
-def rewritten_modules(config: Any) -> Mapping[str, Path]:
-    names: Mapping[str, Path] = getattr(config.pluginmanager.rewrite_hook, "_rewritten_names", {})
-    return names
 
 
 def rewritten_code(path: Path) -> CodeType:

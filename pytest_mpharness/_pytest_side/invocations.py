@@ -14,15 +14,17 @@ from .._core.travel import Parcel, Unsendable
 from .._core.unpatched import os
 from . import internals
 from .flags import settings_of
-from .keys import SETTINGS
+from .keys import IS_RANK_SESSION, SETTINGS
 from .plain_data import is_plain
 from .settings import Settings
+from .worker_input import WorkerInput
 
 # Options that would make a second run of the same command report, filter, distribute or overwrite.
 _MUTED: dict[str, object] = {
     "basetemp": None,
     "cacheclear": False,
     "capture": "no",
+    "clean_alluredir": False,
     "cov_source": [],
     "debug": None,
     "dist": "no",
@@ -31,6 +33,7 @@ _MUTED: dict[str, object] = {
     "lf": False,
     "log_file": os.devnull,
     "newfirst": False,
+    "no-testmon": True,
     "pastebin": None,
     "pyargs": False,
     "report_log": None,
@@ -62,6 +65,7 @@ class Invocation:
     folder: Path
     plugins: tuple[str | bytes, ...]  # those given to pytest.main: a name, or a pickled Parcel
     options: bytes  # as plugins have left them, such as a random seed
+    worker_input: WorkerInput
     settings: Settings  # so that a rank makes the same tests of a function, whatever its own defaults
 
     def load_plugins(self) -> list[object]:
@@ -79,7 +83,9 @@ def pickled_invocation(item: pytest.Item) -> bytes:
         plugins = tuple(filter(None, (_pack_plugin(plugin, item) for plugin in params.plugins or ())))
         options = {name: x for name, x in vars(config.option).items() if is_plain(x, builtin=True)}
         args = tuple(map(str, params.args))
-        invocation = Invocation(args, params.dir, plugins, pickle.dumps(options), settings_of(config))
+        invocation = Invocation(
+            args, params.dir, plugins, pickle.dumps(options), WorkerInput.of(config), settings_of(config)
+        )
         config.stash[_INVOCATION] = pickle.dumps(invocation)
     return config.stash[_INVOCATION]
 
@@ -98,6 +104,8 @@ class _Overrider:
         config = yield
         self._invocation.apply_options(config.option)
         config.stash[SETTINGS] = self._invocation.settings
+        config.stash[IS_RANK_SESSION] = True
+        self._invocation.worker_input.install(config)
         return config
 
 

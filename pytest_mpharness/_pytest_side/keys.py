@@ -19,6 +19,7 @@ DURATIONS = "mpharness-durations"  # the name of a plugin
 # On the config.
 SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # once they have been needed
 RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank test
+IS_RANK_SESSION: pytest.StashKey[bool] = pytest.StashKey()  # in the session of a spawn rank or a template
 KEEPER: pytest.StashKey[Keeper] = pytest.StashKey()  # from the first test that reuses ranks
 # The environment before any test has changed it. A template's imports serve many tests, and see this.
 IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()

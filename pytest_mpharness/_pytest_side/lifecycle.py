@@ -7,12 +7,12 @@ import functools
 import os
 import sys
 from collections.abc import Generator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from .._core import host, scopes
-from . import internals
+from .._core import host, scopes, unpatched
+from . import pytest_version
 from .asserts import AssertRewriter
 from .flags import settings_of
 from .hosting import PytestHost
@@ -33,7 +33,7 @@ class Lifecycle:
         # pytester runs sessions inside sessions, so each puts back what it found.
         self._outer_scopes = len(scopes.stack)
         self._outer_host = host.current, host.rewriter
-        host.rewriter = AssertRewriter(internals.rewritten_modules(config))
+        host.rewriter = AssertRewriter(pytest_version.rewritten_modules(config))
         host.current = self._host = PytestHost(config)
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._has_parametrized = False
@@ -43,11 +43,15 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
         result = yield  # the others first: their parameters may carry markers
-        if _uses_us(metafunc.definition, metafunc.fixturenames) or internals.has_marked_call(metafunc, "mp"):
-            from .cases import parametrize
+        if _uses_us(metafunc.definition, metafunc.fixturenames) or pytest_version.has_marked_call(
+            metafunc, "mp"
+        ):
+            # The test's set-up meets the same error, and reports it without costing the file's other tests.
+            with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
+                from .cases import parametrize
 
-            self._has_parametrized = True
-            parametrize(metafunc, settings_of(metafunc.config))
+                parametrize(metafunc, settings_of(metafunc.config))
+                self._has_parametrized = True
         return result
 
     @pytest.hookimpl(trylast=True)
@@ -59,6 +63,12 @@ class Lifecycle:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
+        # Now, since a plain test may set up the fixtures whose effects a later test of ours needs.
+        if any(
+            isinstance(item, pytest.Function) and _uses_us(item, item.fixturenames) for item in session.items
+        ):
+            with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
+                planning().prepare_session(session)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -155,10 +165,15 @@ def _uses_us(item: pytest.Function, fixtures: list[str]) -> bool:
 
 
 def _plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None, patch: pytest.MonkeyPatch) -> None:
-    from .planning import plan_and_set_up
-
     patch.undo()
-    plan_and_set_up(item, nextitem)
+    with pytest_version.checked():
+        planning().plan_and_set_up(item, nextitem)
+
+
+def planning() -> Any:
+    """Return the module through which a test of ours enters the rest of the harness."""
+    with pytest_version.checked():
+        return unpatched.import_part(f"{__package__}.planning")
 
 
 def _keeper(config: pytest.Config) -> Keeper | None:

@@ -78,6 +78,8 @@ class Merger:
                 f"{name_ranks(unfinished)}: stopped before the body's end, since a peer's teardown failed"
             )
             return Result("call", "failed", message)
+        if excused := _chosen(self.phases, _was_excused_quietly):
+            return _as_it_stands(next(iter(excused.values()))[0])
         xpasses = (phase for phases in self.phases.values() for phase in phases if _is_xpass(phase))
         return next(map(_as_it_stands, xpasses), None)
 
@@ -105,6 +107,20 @@ class Merger:
         preface = f"{name_ranks(late)} of {len(self.histories)} still ran" if late else "all ranks had ended"
         composed = internals.compose_failure(
             preface, "\n\n".join([reason, *stacks]), reason, self.location, ()
+        )
+        return Result("call", "failed", composed)
+
+    def tripwire(self, used: Mapping[int, Sequence[str]], verdict: Result | None) -> Result:
+        """Ranks have used tripwires. ``verdict`` stands if it is that failure, and else follows it."""
+        (message, ranks), *_ = fold(used, key=str)
+        summary = first_line(message)
+        has_failed = verdict is not None and verdict.outcome == "failed"
+        if verdict is not None and has_failed and summary[:100] in str(verdict.longrepr):
+            return Result(verdict.when, "failed", verdict.longrepr)
+        preface = f"{name_ranks(ranks)} of {len(self.histories)} used a patch that only the controller has"
+        sections = [("a later failure", str(verdict.longrepr))] if verdict is not None and has_failed else []
+        composed = internals.compose_failure(
+            preface, message, f"{name_ranks(ranks)}: {summary}", self.location, sections
         )
         return Result("call", "failed", composed)
 
@@ -191,6 +207,11 @@ def _has_lost_a_peer(failure: Failure) -> bool:
 def _failed_quietly(phase: Phase) -> bool:
     is_failure = phase.outcome == "failed" and not is_strict_xpass(phase.longrepr)
     return is_failure and not phase.raised and phase.when != "teardown"
+
+
+def _was_excused_quietly(phase: Phase) -> bool:
+    """Return whether a plugin, such as pytest-check, has made a skip or an xfail of a phase that passed."""
+    return phase.outcome == "skipped" and not phase.raised and phase.when != "teardown"
 
 
 def _was_cut_off(history: History) -> bool:

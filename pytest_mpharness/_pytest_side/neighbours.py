@@ -8,7 +8,7 @@ import warnings
 import pytest
 
 # They time, measure or repeat the test from the controller.
-_CONTROLLERS_OWN = ("_cov", "_cov_contexts")
+_CONTROLLERS_OWN = ("_cov", "_cov_contexts", "TestmonCollect")
 _CONTROLLERS_MODULES = ("pytest_timeout", "pytest_rerunfailures")
 
 _kept: list[object] = []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import traceback
@@ -23,12 +22,12 @@ from .._core.stopping import STACK_PATIENCE
 from .._core.time_limits import TimeLimit
 from .._core.verdicts import Failure, describe_exit
 from . import internals
+from .origins import is_standard
 
 __tracebackhide__ = True
 
 _SLACK = 1.0
 _LOOK_UP = 0.1
-_STDLIB = os.path.dirname(traceback.__file__)
 _PLUMBING_THREADS = ("_feed", "_handle_workers", "_handle_tasks", "_handle_results")  # of queues and pools
 
 
@@ -178,7 +177,7 @@ def _for_report(entry: TracebackType | None) -> TracebackType | None:
         has_met_user |= _is_users(entry.tb_frame.f_code.co_filename)
         entries.append(entry)
         entry = entry.tb_next
-    while len(entries) > 1 and _is_standard(entries[-1].tb_frame.f_code.co_filename):
+    while len(entries) > 1 and is_standard(entries[-1].tb_frame.f_code.co_filename):
         entries.pop()
     entry = None
     for old in reversed(entries):
@@ -192,8 +191,4 @@ def _for_report(entry: TracebackType | None) -> TracebackType | None:
 
 def _is_users(filename: str) -> bool:
     """Other plugins' wrappers come between our own frames."""
-    return not is_plumbing(filename) and "site-packages" not in filename and not _is_standard(filename)
-
-
-def _is_standard(filename: str) -> bool:
-    return filename.startswith(_STDLIB) and "site-packages" not in filename
+    return not is_plumbing(filename) and "site-packages" not in filename and not is_standard(filename)

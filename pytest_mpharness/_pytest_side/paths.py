@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import threading
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from pathlib import PurePath
-from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any
 
 import pytest
@@ -15,6 +14,7 @@ import pytest
 from .._core import system
 from .._core.records import record
 from .placement import Fixture, Placement
+from .stored_attributes import stored_attributes
 
 _MAX_PARTS = 200
 _MAX_LENGTH = 4096
@@ -55,12 +55,7 @@ def _parts(value: Any) -> Iterable[object]:
         return dict.values(value)
     if kind in (list, set) or issubclass(kind, tuple):
         return list(islice(value, _MAX_PARTS))
-    if issubclass(kind, threading.local):
-        return _parts(threading.local.__getattribute__(value, "__dict__"))
-    # A lazy proxy has a property here.
-    getter = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
-    is_stored = isinstance(getter, GetSetDescriptorType | MemberDescriptorType)
-    return _parts(object.__getattribute__(value, "__dict__")) if is_stored else ()
+    return stored_attributes(value).values()
 
 
 def warn_of_differing_paths(placement: Placement, given: Mapping[int, Sequence[PathsGiven]]) -> None:
@@ -84,9 +79,10 @@ def warn_of_differing_paths(placement: Placement, given: Mapping[int, Sequence[P
             continue
         explained.update(path for paths in own.values() for path in paths)
         shown = ", ".join(f"{paths[0]} in rank {rank}" for rank, paths in islice(own.items(), 2))
+        definition = placement.definition(fixture)
         message = (
             f"{placement.describe(fixture)} runs in each rank, and gives them different paths: {shown}. "
-            "Put @pytest_mpharness.shared above it to give all ranks the same, "
-            "or @pytest_mpharness.per_rank if each should have its own."
+            f"{placement.advice(definition, 'shared')} to give all ranks the same. "
+            f"{placement.advice(definition, 'per_rank')} if each should have its own."
         )
         warnings.warn_explicit(message, pytest.PytestWarning, *placement.location(fixture))

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import field
+
 import pytest
 
 from .._core.errors import PeerLost
 from .._core.records import record
-from . import internals
+from . import internals, report_hooks
 
 
 @record
@@ -19,6 +22,7 @@ class Phase:
     duration: float = 0
     sections: tuple[tuple[str, str], ...] = ()  # those that plugins have added
     has_lost_a_peer: bool = False
+    attributes: Mapping[str, object] = field(default_factory=dict)  # those that plugins have added
 
     @classmethod
     def of(cls, report: pytest.TestReport, *, raised: bool, error: BaseException | None = None) -> Phase:
@@ -26,7 +30,15 @@ class Phase:
         longrepr, wasxfail = internals.portable_failure(report.longrepr), getattr(report, "wasxfail", None)
         is_lost = _is_only_peer_lost(error)
         return cls(
-            report.when, report.outcome, longrepr, wasxfail, raised, report.duration, sections, is_lost
+            report.when,
+            report.outcome,
+            longrepr,
+            wasxfail,
+            raised,
+            report.duration,
+            sections,
+            is_lost,
+            report_hooks.added_attributes(report),
         )
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import pytest
 
 from .._core.records import record
 from . import internals
 from .keys import RANK_FIXTURES
+from .origins import ProjectCode
 from .refusals import refuse
 from .sides import Lists, Side, decorated_side
 
@@ -22,6 +23,9 @@ _PLUGINS_ON_EITHER_SIDE = {"_pytest", "anyio", "pytest_asyncio", "pytest_mock", 
 _OVERRIDES_ON_EITHER_SIDE = {"anyio_backend", "event_loop_policy"}
 
 SCOPES = ("session", "package", "module", "class", "function")
+
+
+PluginSide = Side | Literal["both"]
 
 
 class Fixture(NamedTuple):
@@ -43,7 +47,7 @@ class Placement:
         self.choices = choices
         self._find = internals.definition_finder(item)
         self._needs: dict[Fixture, list[Fixture]] = {}
-        self._sides: dict[Fixture, Side | None] = {}
+        self._sides: dict[Fixture, PluginSide | None] = {}
         self._verdicts: dict[Fixture, bool] = {}
 
         listed = self._resolve(item.fixturenames, ())
@@ -80,7 +84,7 @@ class Placement:
 
     def _place(self, fixture: Fixture) -> bool:
         reason = self._tie_to_ranks(fixture)
-        if self._chosen(fixture) == "shared" and reason is not None:
+        if self._side(fixture) == "shared" and reason is not None:
             refuse(
                 f"{self.describe(fixture)} is shared, so it runs in the controller, but it needs "
                 f"{reason.name!r}, which exists only in ranks.\n"
@@ -89,22 +93,53 @@ class Placement:
         if reason is not None:
             return False
         is_wide = self.definition(fixture).scope != "function" and not self._is_on_either_side(fixture)
-        return is_wide or self._chosen(fixture) == "shared" or fixture.name in _SHARED
+        return is_wide or self._side(fixture) == "shared" or fixture.name in _SHARED
 
     def is_per_rank_by_default(self, fixture: Fixture) -> bool:
         """Whether it runs in each rank for its scope alone, and nothing shows that the user means it to."""
         meant = self._tie_to_ranks(fixture) or self._is_on_either_side(fixture)
         return not (meant or self.is_in_controller(fixture))
 
+    def carries_effects_of(self, definition: pytest.FixtureDef[object]) -> bool:
+        """Return whether the ranks get the patches of a fixture that is set up in the controller.
+
+        They do unless they run it themselves, or the user has chosen its side.
+        """
+        runs_in_ranks = any(self.definition(fixture) is definition for fixture in self.in_ranks)
+        return not runs_in_ranks and self._side_by_user(definition) is None
+
+    def side_by_plugin(self, definition: pytest.FixtureDef[object]) -> PluginSide | None:
+        side: PluginSide | None = self.item.ihook.pytest_mp_fixture_side(fixturedef=definition)
+        if side not in (None, "shared", "per_rank", "both"):
+            refuse(
+                f"pytest_mp_fixture_side returned {side!r} for {definition.argname!r}. "
+                "Return 'shared', 'per_rank', 'both' or None."
+            )
+        return side
+
     def location(self, fixture: Fixture) -> internals.Location:
-        code = getattr(inspect.unwrap(self.definition(fixture).func), "__code__", None)
-        return (code.co_filename, code.co_firstlineno) if code else (str(self.item.path), 0)
+        return self._location(self.definition(fixture))
 
     def describe(self, fixture: Fixture) -> str:
+        return self.describe_definition(self.definition(fixture))
+
+    def describe_definition(self, definition: pytest.FixtureDef[object]) -> str:
         """``fixture 'engine' (session scope, conftest.py:14)``."""
-        file, line = self.location(fixture)
-        path = file.removeprefix(str(self.item.config.rootpath / "_")[:-1])
-        return f"fixture {fixture.name!r} ({self.definition(fixture).scope} scope, {path}:{line})"
+        file, line = self._location(definition)
+        path = file.removeprefix(str(self.item.config.rootpath / "_")[:-1]).rpartition("site-packages")[2]
+        path = path.lstrip("/\\") if "site-packages" in file else path
+        return f"fixture {definition.argname!r} ({definition.scope} scope, {path}:{line})"
+
+    def advice(self, definition: pytest.FixtureDef[object], side: Side) -> str:
+        """Return the start of a sentence that tells the user how to move a fixture to ``side``."""
+        name = definition.argname
+        if ProjectCode.of(self.item.config).owns_file(self._location(definition)[0]):
+            return f"Put @pytest_mpharness.{side} above it"
+        return f'Add {side}=["{name}"] to the mp marker, or {name} to the ini key mp_{side}_fixtures'
+
+    def _location(self, definition: pytest.FixtureDef[object]) -> internals.Location:
+        code = getattr(inspect.unwrap(definition.func), "__code__", None)
+        return (code.co_filename, code.co_firstlineno) if code else (str(self.item.path), 0)
 
     def _resolve(self, names: Iterable[str], askers: tuple[str, ...]) -> list[Fixture]:
         """As in pytest, a name that is asked for under itself stands for the fixture that it overrides."""
@@ -127,22 +162,28 @@ class Placement:
     def _tie_to_ranks(self, fixture: Fixture) -> Fixture | None:
         """The fixture, or one that it needs, that can only be in a rank."""
         closure = self.closure([fixture])
-        return next((f for f in closure if f.name in RANK_FIXTURES or self._chosen(f) == "per_rank"), None)
+        return next((f for f in closure if f.name in RANK_FIXTURES or self._side(f) == "per_rank"), None)
 
-    def _chosen(self, fixture: Fixture) -> Side | None:
-        def listed_in(lists: Lists) -> Side | None:
-            return next((side for side, names in lists.items() if fixture.name in names), None)
-
+    def _side(self, fixture: Fixture) -> PluginSide | None:
         if fixture not in self._sides:
-            decorated = decorated_side(self.definition(fixture).func)
-            self._sides[fixture] = (
-                listed_in(self.choices.marked) or decorated or listed_in(self.choices.configured)
-            )
+            definition = self.definition(fixture)
+            self._sides[fixture] = self._side_by_user(definition) or self.side_by_plugin(definition)
         return self._sides[fixture]
 
+    def _side_by_user(self, definition: pytest.FixtureDef[object]) -> Side | None:
+        def listed_in(lists: Lists) -> Side | None:
+            return next((side for side, names in lists.items() if definition.argname in names), None)
+
+        marked, configured = listed_in(self.choices.marked), listed_in(self.choices.configured)
+        return marked or decorated_side(definition.func) or configured
+
     def _is_on_either_side(self, fixture: Fixture) -> bool:
-        plugin = (getattr(self.definition(fixture).func, "__module__", None) or "").partition(".")[0]
-        return plugin in _PLUGINS_ON_EITHER_SIDE or fixture.name in _OVERRIDES_ON_EITHER_SIDE
+        return is_on_either_side(self.definition(fixture)) or self._side(fixture) == "both"
 
     def _width(self, fixture: Fixture) -> int:
         return SCOPES.index(self.definition(fixture).scope)
+
+
+def is_on_either_side(definition: pytest.FixtureDef[object]) -> bool:
+    plugin = (getattr(definition.func, "__module__", None) or "").partition(".")[0]
+    return plugin in _PLUGINS_ON_EITHER_SIDE or definition.argname in _OVERRIDES_ON_EITHER_SIDE

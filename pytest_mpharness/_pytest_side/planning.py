@@ -5,13 +5,15 @@ from __future__ import annotations
 import pytest
 
 from .._core.expectations import Stopped
-from . import internals
+from . import integrations, internals
 from .amending import amend_reports
 from .cases import cases_of
 from .flags import settings_of
-from .keys import KEEPER, RUN
+from .guards.recorder import RECORDER, Recorder
+from .keys import IS_RANK_SESSION, KEEPER, RUN
 from .markers import is_rank_test, read_markers
 from .placement import Choices
+from .post_mortem import PostMortemFilter
 from .rank_tests import RankRun
 from .refusals import refuse
 from .reuse import Keeper
@@ -20,7 +22,21 @@ from .runs import Run
 __tracebackhide__ = True
 
 
+def prepare_session(session: pytest.Session) -> None:
+    """Register the plugins that only a session with a test of ours needs. Later calls do nothing."""
+    config = session.config
+    if RECORDER in config.stash:
+        return
+    config.stash[RECORDER] = Recorder(config)
+    integrations.activate(config)
+    if IS_RANK_SESSION not in config.stash:
+        config.pluginmanager.register(config.stash[RECORDER], "mpharness-recorder")
+        if config.getoption("usepdb", False):
+            config.pluginmanager.register(PostMortemFilter(config), "mpharness-post-mortem")
+
+
 def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None:
+    prepare_session(item.session)
     amend_reports(item.config)
     internals.prepare_for_teardown(item)
     try:

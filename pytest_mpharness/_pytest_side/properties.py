@@ -49,11 +49,11 @@ class SentProperties(list[tuple[str, object]]):
         return self
 
 
-def relay(definition: pytest.FixtureDef[object], link: Link) -> Callable[[], object] | None:
+def relay(definition: pytest.FixtureDef[object], link: Link) -> Callable[..., object] | None:
     """What takes the fixture's place in a rank, if it is one of those."""
     if definition.argname not in _RELAYED or not definition.func.__module__.endswith(".junitxml"):
         return None
-    return lambda: lambda name, value: link.send(Property.of(name, value, definition.argname))
+    return lambda request: lambda name, value: link.send(Property.of(name, value, definition.argname))
 
 
 def record(item: pytest.Function, sent: Mapping[int, Sequence[Property]]) -> None:

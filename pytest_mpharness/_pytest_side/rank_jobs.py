@@ -7,11 +7,11 @@ import pytest
 from .._core import travel
 from .._core.link import Link
 from .._core.records import record
-from . import internals, neighbours, sessions
+from . import internals, neighbours, pytest_version, sessions
 from .addresses import Additions, Address, Source
 from .amending import amend_reports
+from .cargo import Cargo
 from .keys import RUN
-from .placement import Fixture
 from .worker import Brief, Stay, Worker
 
 __tracebackhide__ = True
@@ -21,11 +21,14 @@ __tracebackhide__ = True
 class TestJob:
     test: pytest.Function | int | Address  # under fork the item itself or, in a reused rank, its id
     additions: Additions | None
-    sent: tuple[Fixture, ...]
-    parcel: travel.Parcel  # their values, in that order
+    cargo: Cargo
     brief: Brief
 
     def run(self, link: Link) -> None:
+        with pytest_version.checked():
+            self._run(link)
+
+    def _run(self, link: Link) -> None:
         with link.interruptible():
             item = self._load(link)
             if self.additions is not None:
@@ -33,9 +36,10 @@ class TestJob:
             travel.modules_by_path.update(
                 {str(module.__file__): module for module in internals.conftests(item)}
             )
-            values = dict(zip(self.sent, self.parcel.unpack().values(), strict=True))
         if link not in _workers:
             _workers[link] = _Wiring.of(item.config).engage(self.brief, item, link)
+        with link.interruptible():
+            values = self.cargo.unpack(_workers[link].changes)
         _workers[link].run(self.brief, item, values)
 
     def _load(self, link: Link) -> pytest.Function:

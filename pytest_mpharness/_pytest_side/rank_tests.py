@@ -17,17 +17,17 @@ from .._core.groups import WITHDRAWAL_GRACE, Group
 from .._core.launching import Work, launch
 from .._core.options import Options
 from .._core.template_pool import Preload
-from .._core.travel import Parcel
 from .._core.unpatched import os
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
 from .._toolkit.retrying import Attempts
-from . import setup_show
+from . import report_hooks, setup_show
 from .addresses import Additions, Address
+from .cargo import Cargo
 from .gathering import Gathering
 from .keys import FAILED_IN_RANKS, IMPORT_ENVIRON
 from .merging import Result
-from .placement import Choices, Fixture, Placement
+from .placement import Choices, Placement
 from .rank_jobs import TestJob, preload, prepare_to_fork
 from .refusals import refuse
 from .reuse import Keeper
@@ -51,6 +51,7 @@ class RankRun(Run):
         super().__init__(item, cases)
         self._keeper, self._nextitem = keeper, nextitem
         self._choices = choices
+        self._placement: Placement | None = None
         self._collected_marks = len(item.own_markers)
         self._attempts = Attempts(0)
         self._launch: Callable[[], Gathering | None]
@@ -62,7 +63,7 @@ class RankRun(Run):
     def set_up(self) -> None:
         item = self.item
         self._gathering = self._verdict = None
-        placement = Placement(item, self._choices)
+        placement = self._placement = Placement(item, self._choices)
         with setup_show.places_shown(placement):
             if item.config.getoption("setupplan", False):
                 super().set_up()  # which runs no fixture
@@ -83,7 +84,9 @@ class RankRun(Run):
         job = self._job(placement, supplier, rules, gathering)
         listeners = {**supplier.listeners, **gathering.listeners}
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
-        work = Work(job, job.parcel, _preload(job.test), _warm(item), listeners, gathering.meter, environ)
+        work = Work(
+            job, job.cargo.parcel, _preload(job.test), _warm(item), listeners, gathering.meter, environ
+        )
         try:
             if self._keeper is None:
                 group = launch(work, self.options, rules, self.echo)
@@ -105,12 +108,26 @@ class RankRun(Run):
     def run_case(self) -> None:
         if self._gathering is not None:
             self._settle()
+            self._merge_rank_data(self._gathering)
             self._gathering.report_body(may_fail=self._verdict is None)
             try:
                 self._gathering.group.tell_of_leaks(may_raise=self._verdict is None)
             except ProcessException as error:
                 self._verdict = self._gathering.merger().leak(error)
         self._deliver(self._verdict)
+
+    def _merge_rank_data(self, gathering: Gathering) -> None:
+        try:
+            gathering.merge_rank_data()
+        except (Exception, pytest.fail.Exception) as error:
+            if self._verdict is None or self._verdict.outcome != "failed":
+                self._verdict = None
+                raise
+            self.item.add_report_section("call", "error of pytest_mp_merge_rank_data", repr(error))
+
+    def around_report_hooks(self) -> contextlib.AbstractContextManager[None]:
+        fixtures = self._placement.in_controller if self._placement else []
+        return report_hooks.without_rank_fixtures(self.item, [f.name for f in fixtures if f.depth == 0])
 
     def launch_defaults(self) -> Options:
         """For shared fixtures. The marker's expectations and CPUs are for the test's ranks."""
@@ -160,7 +177,7 @@ class RankRun(Run):
         self, placement: Placement, supplier: Supplier, rules: Sequence[Rule], gathering: Gathering
     ) -> TestJob:
         item, keeper = self.item, self._keeper
-        sent, parcel = self._cargo(placement, supplier)
+        cargo = self._cargo(placement, supplier)
         test: pytest.Function | int | Address = item
         if self.options.start_method != "fork":
             test = Address.of(item)
@@ -178,19 +195,23 @@ class RankRun(Run):
             stay=keeper.book(placement, self.options, self.echo, self._nextitem) if keeper else None,
         )
         additions = None if test is item else Additions.of(item, item.own_markers[self._collected_marks :])
-        return TestJob(test, additions, tuple(sent), parcel, brief)
+        return TestJob(test, additions, cargo, brief)
 
-    def _cargo(self, placement: Placement, supplier: Supplier) -> tuple[Sequence[Fixture], Parcel]:
-        """The fixtures whose values are sent. Fresh fork ranks inherit them with the fixtures themselves."""
-        if keeper := self._keeper:
+    def _cargo(self, placement: Placement, supplier: Supplier) -> Cargo:
+        keeper, cargo = self._keeper, None
+        if keeper is not None:
             keeper.prepare(self.item)
             if keeper.crew.is_resting():
-                if parcel := supplier.pack(missing := keeper.missing(placement)):
-                    return missing, parcel
-                keeper.retire()
-        if self.options.start_method != "fork" and (parcel := supplier.pack(placement.sent)):
-            return placement.sent, parcel
-        return (), Parcel({})
+                cargo = supplier.pack(keeper.missing(placement), keeper.held_changes)
+                if cargo is None:
+                    keeper.retire()
+        if cargo is None and self.options.start_method != "fork":
+            cargo = supplier.pack(placement.sent)
+        if cargo is None:
+            cargo = supplier.inherited_cargo()
+        if keeper is not None:
+            keeper.held_changes = cargo.changes.in_force
+        return cargo
 
     def _await_set_up(self, gathering: Gathering) -> None:
         group = gathering.group

@@ -53,6 +53,7 @@ class Keeper:
         self._echo: Echo
         self._depth = 0  # how many classes the ranks have not torn down
         self._held: dict[pytest.FixtureDef[object], object] = {}  # which instance of each they have
+        self.held_changes: tuple[int, ...] = ()  # the serial numbers of the fixtures' changes that they have
         self._complaints: list[str] = []
 
     def prepare(self, item: pytest.Function) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import unittest
 from collections.abc import Callable, Iterator, Sequence
 
@@ -14,7 +15,7 @@ from .._core.output import Echo
 from .._core.scopes import Scope
 from .._toolkit.context import Context
 from .._toolkit.launcher import Launcher
-from . import internals
+from . import internals, pytest_version
 from .keys import IMPORT_ENVIRON, TEST_SCOPE
 from .overtime import BodyLimit, SetUpLimit
 
@@ -51,7 +52,7 @@ class Run:
 
     def take_over(self) -> None:
         self._patch.setitem(vars(self.item), "setup", self.set_up)
-        self._patch.setitem(vars(self.item), "runtest", self._run_cases)
+        self._patch.setitem(vars(self.item), "runtest", self._runtest)
 
     def hand_back(self) -> None:
         self._patch.undo()
@@ -99,6 +100,9 @@ class Run:
         """Whether the case has failed, though it raised nothing."""
         return bool(internals.unittest_errors(self.item))
 
+    def around_report_hooks(self) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         if call.when != "setup" or call.excinfo is not None:
             for group in self._scope.groups[self._groups_shown :]:
@@ -144,6 +148,10 @@ class Run:
         if limit.interruption is not None:  # whatever the code has made of it
             internals.unittest_errors(self.item).clear()
             raise limit.verdict()
+
+    def _runtest(self) -> None:
+        with pytest_version.checked():
+            self._run_cases()
 
     def _run_cases(self) -> None:
         """The first failure ends the test. An xfail outranks a pass, and a skip needs every case."""

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from . import internals, neighbours
+from . import integrations, internals, neighbours
 from .invocations import Invocation
 
 ByName = dict[str, list[pytest.Item]]
@@ -75,6 +75,7 @@ class _Collector:
             invocation.apply_options(config.option)  # again: a plugin may have drawn another random value
             mute(config, hooks_to_mute(config))
             config.hook.pytest_sessionstart(session=self._session)
+            integrations.activate(config)
         config.pluginmanager.register(self)
         # Another file may follow, and pytest would drop the conftests that no file has needed so far.
         fixtures = config.pluginmanager.get_plugin("funcmanage")

@@ -14,7 +14,7 @@ import pytest
 from .._core.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
 from .._core.records import record
 from .._core.wording import nearest, suggest
-from . import internals
+from . import pytest_version
 from .flags import DECLARED, flag
 from .sides import SIDES, Lists, check_lists, parse_names, split_words
 
@@ -38,7 +38,7 @@ def read_settings(config: pytest.Config) -> Settings:
     try:
         for name in DECLARED:
             # An ini value is checked even where the command line hides it.
-            if (raw := internals.raw_ini(config, f"mp_{name}")) not in (None, ""):
+            if (raw := pytest_version.raw_ini(config, f"mp_{name}")) not in (None, ""):
                 values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
                 values[name] = _parse(name, raw, f"{flag(name)}={raw}")

@@ -8,11 +8,13 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 
 import pytest
 
-from .._core import environment, travel
+from .._core import environment, limits, travel
 from .._core.accounts import Details
 from .._core.link import Link
 from .._core.remote_errors import RemoteError
 from . import internals, properties
+from .cargo import BuiltInRank, value_for_ranks
+from .guards.applying import AppliedChanges
 from .placement import Fixture, Placement
 from .supplies import Ending, WantBaseTemp, WantFixture
 
@@ -26,7 +28,8 @@ _TEMP_FACTORIES = ("tmp_path_factory", "tmpdir_factory")
 class StandIns:
     """They serve one test after another, so that a fixture of wider scope lives on in a reused rank."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, changes: AppliedChanges) -> None:
+        self._changes = changes
         self.placement: Placement  # of the test that runs
         self._link = link
         self._is_first_test = True
@@ -41,7 +44,9 @@ class StandIns:
         self.placement, item = placement, placement.item
         self._values |= {placement.definition(fixture): value for fixture, value in values.items()}
         self._environ.clear()
-        with internals.definitions_replaced(item, functools.cache(self._definitions)):
+        with internals.definitions_replaced(
+            item, lambda name: placement.definitions(name)[::-1], functools.cache(self._definitions)
+        ):
             # pytest sets up no fixture that has an entry here.
             wanted = {*placement.in_ranks, *placement.sent}
             item.funcargs.update({f.name: None for f in placement.used if f.depth == 0 and f not in wanted})
@@ -64,9 +69,9 @@ class StandIns:
     def _definition(self, fixture: Fixture) -> Definition:
         original = self.placement.definition(fixture)
         self._fixtures[original] = fixture
-        get: Callable[[], object] | None = properties.relay(original, self._link)
+        get: Callable[..., object] | None = properties.relay(original, self._link)
         if get is None and self.placement.is_in_controller(fixture):
-            get = functools.partial(self._value, original)
+            get = functools.partial(self._stand_in, original)
         key = original, get is not None
         if key not in self._copies:
             self._copies[key] = internals.fresh_definition(original, get)
@@ -74,13 +79,17 @@ class StandIns:
             self.own[self._copies[key]] = fixture
         return self._copies[key]
 
+    def _stand_in(self, original: Definition, request: pytest.FixtureRequest) -> object:
+        value = self._value(original)
+        return value.build(request) if isinstance(value, BuiltInRank) else value
+
     def _value(self, original: Definition) -> object:
         fixture = self._fixtures[original]
         # In a later test, what came earlier is up to date only if the controller has seen to that.
         if self._is_first_test or fixture in self.placement.sent:
             for value in [self._values[original]] if original in self._values else self._inherited(fixture):
                 return value
-        answer, fds = self._link.ask(WantFixture(fixture))
+        answer, fds = self._link.ask(WantFixture(fixture, self._changes.serials))
         if isinstance(answer, Ending):
             internals.end_test(answer.function, answer.reason)
         if isinstance(answer, RemoteError):
@@ -91,8 +100,10 @@ class StandIns:
         travel.received_fds[:] = fds
         environment.change({name: x for name, x in answer.environ.items() if (name, x) not in self._environ})
         self._environ = set(answer.environ.items())
-        [value] = answer.parcel.unpack().values()
-        return value
+        limits.apply(answer.changed_limits)
+        values = answer.cargo.unpack(self._changes)
+        # If a patch has spoilt the pickle, the rank has a tripwire for it now, and is not sent it again.
+        return values[fixture] if values else self._value(original)
 
     def _inherited(self, fixture: Fixture) -> list[object]:
         """Under fork: the controller's value, unless it was built for another test's parameter."""
@@ -100,4 +111,5 @@ class StandIns:
         leftovers = (each for each in placement.closure([fixture]) if each not in placement.used)
         if any(internals.has_cached_parameter(placement.definition(each)) for each in leftovers):
             return []
-        return internals.cached_values(placement.definition(fixture))
+        definition = placement.definition(fixture)
+        return [value_for_ranks(placement.item, definition, x) for x in internals.cached_values(definition)]

@@ -4,19 +4,22 @@ from __future__ import annotations
 
 import unittest
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import pytest
 
-from .._core import environment
+from .._core import environment, limits
 from .._core.messages import Question
+from .._core.preparations import Preparations
 from .._core.ranks import Rank
 from .._core.records import record
 from .._core.remote_errors import RemoteError
 from .._core.supervisor import Listener
 from .._core.travel import Parcel, Unsendable
 from .._core.wording import nearest, suggest
-from . import internals
+from . import integrations, internals
+from .cargo import Cargo, value_for_ranks
+from .guards.packing import ChangePacker
 from .placement import Fixture, Placement
 from .refusals import refuse
 
@@ -28,6 +31,7 @@ class WantFixture(Question):
     """From ``getfixturevalue``. Answered with a Supplied, an Ending or a RemoteError."""
 
     fixture: Fixture
+    held: frozenset[int]  # the serial numbers of the controller's changes that the rank has
 
 
 @record
@@ -37,8 +41,10 @@ class WantBaseTemp(Question):
 
 @record
 class Supplied:
-    parcel: Parcel
-    environ: dict[str, str | None]  # what such fixtures have changed since the launch
+    cargo: Cargo
+    # What such fixtures have changed since the launch.
+    environ: dict[str, str | None]
+    changed_limits: limits.Limits
 
 
 @record
@@ -57,34 +63,67 @@ class Supplier:
         self._get = internals.fixture_getter(placement.item)
         self._values: dict[Fixture, object] = {}
         self._environ: dict[str, str] = {}  # before the first question
+        self._limits: limits.Limits = {}
         self._line: deque[tuple[Rank, WantFixture]] = deque()
         self.listeners: dict[type, Listener] = {WantFixture: self._queue, WantBaseTemp: self._give_base_temp}
 
     def set_up(self) -> None:
         placement, item = self._placement, self._item
         _check_names(placement)
+        for fixture in placement.in_controller:
+            if placement.definition(fixture).scope != "function":
+                self._get(*fixture)
+        integrations.before_function_fixtures(placement)
         values = self._values = {fixture: self._get(*fixture) for fixture in placement.in_controller}
         item.funcargs.update({f.name: value for f, value in values.items() if f.depth == 0})
         internals.set_up_without_fixtures(item)
 
-    def pack(self, fixtures: Sequence[Fixture]) -> Parcel | None:
-        """None if a value cannot be pickled, and fresh ranks would inherit it."""
+    def inherited_cargo(self) -> Cargo:
+        """For ranks that are about to be forked, and so have the values and the changes already."""
+        preparations = self._preparations("fork")
+        return Cargo((), Parcel({}), ChangePacker(self._placement, "fork").inherited(), preparations)
+
+    def pack(self, fixtures: Sequence[Fixture], held: Collection[int] = ()) -> Cargo | None:
+        """Return None if something cannot be pickled, and fresh ranks would inherit it."""
+        values = {fixture: self._values[fixture] for fixture in fixtures}
         try:
-            return self._pack({fixture: self._values[fixture] for fixture in fixtures})
+            cargo = self._pack(values, held, self._start_method)
         except Unsendable as error:
             if self._start_method == "fork":
                 return None
-            advice = error.advice or (
-                "Put @pytest_mpharness.per_rank above it to build one in each rank, "
-                "or use a fixture that returns plain data, such as its address."
+            advice = self._advice(
+                error, values, ", or use a fixture that returns plain data, such as its address"
             )
             refuse(
                 f"{error.label} cannot be sent to {self._start_method} ranks: {error.explanation}.\n{advice}"
             )
+        has_tripwires = any(change.reason for change in cargo.changes.new)
+        return None if has_tripwires and self._start_method == "fork" else cargo
 
-    def _pack(self, values: dict[Fixture, object]) -> Parcel:
-        labelled = {self._placement.describe(fixture): value for fixture, value in values.items()}
-        return Parcel.pack(labelled, "spawn", internals.conftests(self._item))
+    def _pack(self, values: Mapping[Fixture, object], held: Collection[int], receivers: str) -> Cargo:
+        placement, item = self._placement, self._item
+        preparations = self._preparations("spawn")
+        packer = ChangePacker(placement, receivers)
+        changes = packer.pack(held)
+        labelled = {f"patch {number}": value for number, value in enumerate(packer.values, 1)}
+        for fixture, value in values.items():
+            labelled[placement.describe(fixture)] = value_for_ranks(
+                item, placement.definition(fixture), value
+            )
+        parcel = Parcel.pack(labelled, "spawn", internals.conftests(item), packer.reduce)
+        return Cargo(tuple(values), parcel, changes, preparations)
+
+    def _preparations(self, start_method: str) -> Preparations:
+        functions = self._item.ihook.pytest_mp_prepare_rank(item=self._item, is_rank_test=True)
+        return Preparations.pack(functions, start_method)
+
+    def _advice(self, error: Unsendable, fixtures: Collection[Fixture], alternative: str) -> str:
+        placement = self._placement
+        for fixture in fixtures:
+            if error.advice is None and placement.describe(fixture) == error.label:
+                move = placement.advice(placement.definition(fixture), "per_rank")
+                return f"{move} to build one in each rank{alternative}."
+        return error.advice or "Use plain data in its place."
 
     def _queue(self, rank: Rank, question: WantFixture) -> None:
         """In turn: a fixture that waits on processes lets the supervisor hand over the next question."""
@@ -102,12 +141,13 @@ class Supplier:
             return
         fixture = question.fixture
         self._environ = self._environ or environment.current()
+        self._limits = self._limits or limits.current()
         try:
-            parcel = self._pack({fixture: self._get(*fixture)})
+            cargo = self._pack({fixture: self._get(*fixture)}, question.held, "running")
         except pytest.exit.Exception:
             raise
         except Unsendable as error:
-            advice = error.advice or "Put @pytest_mpharness.per_rank above it to build one in each rank."
+            advice = self._advice(error, [fixture], "")
             reason = (
                 f"{error.label} cannot be sent to ranks that already run: {error.explanation}.\n"
                 f"{advice} Or make it an argument of the test, which fork ranks inherit."
@@ -124,7 +164,8 @@ class Supplier:
             rank.answer(question, RemoteError.capture(error))
         else:
             changes = environment.changes_in(environment.current(), self._environ)
-            rank.answer(question, Supplied(parcel, changes), parcel.fds)
+            new_limits = dict(limits.current().items() - self._limits.items())
+            rank.answer(question, Supplied(cargo, changes, new_limits), cargo.parcel.fds)
 
     def _give_base_temp(self, rank: Rank, question: WantBaseTemp) -> None:
         rank.answer(question, internals.base_temp(self._item.config))

@@ -17,9 +17,12 @@ from .._core.link import Link
 from .._core.options import Options
 from .._core.records import record
 from .._toolkit import torch_groups
-from . import internals, neighbours
+from . import internals, neighbours, rank_data
+from .guards.applying import AppliedChanges
+from .guards.tripwires import TripLog
 from .keys import RANK, RUN
 from .logs import SendingHandler
+from .origins import ProjectCode
 from .paths import PathsGiven, paths_in
 from .phases import Phase, SessionExit, SessionStop
 from .placement import Choices, Fixture, Placement
@@ -88,7 +91,9 @@ class Worker:
     def begin(self, brief: Brief, item: pytest.Function, link: Link) -> None:
         self._brief = brief
         self._item = item
-        self._stand_ins = StandIns(link)
+        self._trips = TripLog(link, ProjectCode.of(item.config))
+        self.changes = AppliedChanges(link, self._trips)
+        self._stand_ins = StandIns(link, self.changes)
         self._link = link
         self._body_error: BaseException | None = None
         self._patch: pytest.MonkeyPatch  # undone after each test
@@ -206,8 +211,17 @@ class Worker:
     def _run_phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
         link, item = self._link, self._item
         hook = getattr(item.ihook, f"pytest_runtest_{when}")
+
+        def run() -> None:
+            try:
+                hook(item=item, **arguments)
+            finally:
+                if when == "teardown":
+                    self._trips.end_test()
+                    rank_data.send(item, link)
+
         with internals.logging_to(self._log_handler):
-            call = pytest.CallInfo.from_call(lambda: hook(item=item, **arguments), when)
+            call = pytest.CallInfo.from_call(run, when)
         ended_at = system.now()
         if link.interrupted and when != "teardown":
             recorded = internals.unittest_errors(item)

@@ -9,6 +9,7 @@ from typing import Any
 
 from .._core import host
 from .._core.link import Link
+from .._core.preparations import Preparations
 from .._core.records import record
 from .._core.travel import Parcel, pack_result
 
@@ -19,6 +20,7 @@ __tracebackhide__ = True
 class FunctionJob:
     parcel: Parcel  # the function, then the arguments, then the keyword arguments
     keywords: tuple[str, ...]
+    preparations: Preparations
 
     @classmethod
     def pack(
@@ -30,12 +32,14 @@ class FunctionJob:
             **{f"args[{index}]": value for index, value in enumerate(args)},
             **{f"kwargs[{name!r}]": value for name, value in kwargs.items()},
         }
-        return cls(Parcel.pack(values, start_method), tuple(kwargs))
+        preparations = Preparations.pack(host.current.preparations(), start_method)
+        return cls(Parcel.pack(values, start_method), tuple(kwargs), preparations)
 
     def run(self, link: Link) -> None:
         host.current.leave()
         host.current = host.Host()
         with link.interruptible():
+            host.current = host.Host(self.preparations.run())
             fn, *values = self.parcel.unpack().values()
         positional = len(values) - len(self.keywords)
         args, kwargs = values[:positional], dict(zip(self.keywords, values[positional:], strict=True))

@@ -11,7 +11,8 @@ from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
-from .._core import interruptions, marks, system, warden
+from .._core import host, interruptions, marks, system, warden
+from .._core.preparations import Preparations
 from .._core.scopes import Scope
 from .._core.signal_names import SIGKILL
 from .._core.time_limits import Overtime, TimeLimit
@@ -26,6 +27,7 @@ def tracked_process_class(
 ) -> type[BaseProcess]:
     stock: Any = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
     scope_marks: dict[Scope, int] = {}
+    latest_preparations: list[Preparations] = []
 
     class Tracked(stock):  # type: ignore[misc]
         def start(self) -> None:
@@ -57,7 +59,15 @@ def tracked_process_class(
             reports is trusted only if it is a new one, and that of a descendant of this process.
             """
             older_pids = marks.all_pids()
-            super().start()
+            # A pool replaces its workers from a thread, at a moment when any test may be running.
+            if system.is_main_thread() or not latest_preparations:
+                latest_preparations[:] = [Preparations.pack(host.current.preparations(), start_method)]
+            # First among the attributes, so that a spawned child runs them before it unpickles its target.
+            self.__dict__ = {"_mp_preparations": _RunWhenUnpickled(latest_preparations[0]), **vars(self)}
+            try:
+                super().start()
+            finally:
+                del self._mp_preparations
             pid = self.pid
             if pid is None:  # the test has mocked start() itself
                 return False
@@ -74,6 +84,12 @@ def tracked_process_class(
                 f"mp_context.Process was given {pid!r} as its pid, and has started no such process. "
                 "Do not mock os.fork, or the parts of multiprocessing that start a process, while it starts."
             )
+
+        def _bootstrap(self, *args: Any, **kwargs: Any) -> Any:
+            """In the child."""
+            if start_method == "fork":
+                self._mp_preparations.preparations.run()
+            return super()._bootstrap(*args, **kwargs)
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             if type(self) is not Tracked:
@@ -104,6 +120,16 @@ def track_queue(scope: Scope, queue: Queue[Any]) -> None:
             alive.cancel_join_thread()
 
     scope.afterwards.append(let_go)
+
+
+class _RunWhenUnpickled:
+    def __init__(self, preparations: Preparations) -> None:
+        self.preparations = preparations
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.preparations.parcel.values:
+            return tuple, ()  # and the child is spared the imports
+        return Preparations.run, (self.preparations,)
 
 
 class _Marker:

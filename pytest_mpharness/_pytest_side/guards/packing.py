@@ -1,0 +1,202 @@
+"""The controller's side of a launch: which recorded changes a rank gets, and in what form.
+
+The values of patches go into the same pickle as the values of fixtures. A fixture often gives the test the
+very object that it has patched in, or a list that the patch fills, and the two must stay one object.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Collection, Iterator
+from types import CellType, FunctionType, ModuleType
+from typing import Any
+
+from ..._core.modules import Modules
+from ..._core.travel import Parcel, Unsendable
+from .. import internals, notes
+from ..placement import Placement
+from ..stored_attributes import stored_attributes
+from . import applying
+from .applying import PackedChange, PackedChanges
+from .recorder import RECORDER, Change, FixtureRun
+from .slots import MISSING, Route
+
+__tracebackhide__ = True
+
+_MOST_NAMED = 3
+_FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__qualname__", "__doc__")
+
+
+class ChangePacker:
+    """Packs the changes that are in force at one moment, for the ranks of one test."""
+
+    def __init__(self, placement: Placement, start_method: str) -> None:
+        self._placement = placement
+        self._start_method = start_method
+        self._config = placement.item.config
+        self._recorder = self._config.stash[RECORDER]
+        in_force = self._recorder.changes_in_force()
+        self._changes = [x for x in in_force if placement.carries_effects_of(x.fixture.definition)]
+        self._routes: dict[Change, Route] = {}
+        self._in_patches: dict[int, object] = {}  # the functions and cells that patches hold
+        self._is_probing = False
+        self.values: list[object] = []  # to be pickled with the fixtures', by ``reduce``
+        for run in self._recorder.active_fixtures():
+            self._note_lost_effects(run)
+
+    def inherited(self) -> PackedChanges:
+        """For ranks that are about to be forked, and so have the changes already."""
+        return PackedChanges(tuple(change.serial for change in self._changes), inherited=self._changes)
+
+    def pack(self, held: Collection[int]) -> PackedChanges:
+        """For ranks that have the changes whose serial numbers are in ``held``."""
+        for change in self._changes:
+            if route := self._recorder.route_to(change):
+                self._routes[change] = route
+            elif change.serial not in held:
+                self._note_unreachable(change)
+        packed = [self._pack(change) for change in self._routes if change.serial not in held]
+        names = [route.module for each in packed for route in (each.route, *each.switches)]
+        serials = tuple(change.serial for change in self._changes)
+        return PackedChanges(serials, packed, Modules.locate(names) if names else None)
+
+    def _pack(self, change: Change) -> PackedChange:
+        definition, route = change.fixture.definition, self._routes[change]
+        fixture = self._placement.describe_definition(definition)
+        advice = f"{self._placement.advice(definition, 'per_rank')}, so that each rank makes its own patch."
+        if change.value is MISSING:
+            return PackedChange(change.serial, route, fixture, advice, is_deletion=True)
+        alone = self._probe(change)
+        if alone is not None:
+            self.values.append(change.value)
+            return PackedChange(change.serial, route, fixture, advice, len(self.values) - 1, alone)
+        reason = f"the new value cannot be sent to {self._start_method} ranks: {change.pickling_error}"
+        switches = [switch for library in change.libraries for switch in _switches_of(library)]
+        return PackedChange(change.serial, route, fixture, advice, reason=reason, switches=switches)
+
+    def _probe(self, change: Change) -> Parcel | None:
+        """Return the change's value in a parcel of its own, or None if it cannot be pickled."""
+        if change.pickling_error is not None:
+            return None
+        self._is_probing = True
+        try:
+            conftests = internals.conftests(self._placement.item)
+            return Parcel.pack({"the patch": change.value}, "spawn", conftests, self.reduce)
+        except Unsendable as error:
+            change.pickling_error = error.explanation
+            return None
+        finally:
+            self._is_probing = False
+
+    def reduce(self, value: Any) -> Any:
+        """Pickle what a patch has made ambiguous, or return NotImplemented to leave it to cloudpickle.
+
+        pickle stores a function or a class by its name. While a patch is in force that name stands for the
+        patch here, and for the original in a rank that has yet to apply it.
+        """
+        kind = type(value)
+        if self._is_probing and any(base.__name__ == "NonCallableMock" for base in kind.__mro__):
+            raise TypeError(
+                "a Mock cannot be pickled"
+            )  # cloudpickle accepts it, but no other process can load it
+        if not self._routes or not (kind is CellType or issubclass(kind, ModuleType) or callable(value)):
+            return NotImplemented
+        for change, route in self._routes.items():
+            if value is change.original and _has_name(value, route):
+                return applying.original_at, (route,)
+        takes_a_name = any(value is x.value and _has_name(value, route) for x, route in self._routes.items())
+        if self._is_probing and (
+            kind is CellType or (kind is FunctionType and (takes_a_name or _is_local(value)))
+        ):
+            self._in_patches[id(value)] = value
+        if id(value) in self._in_patches:
+            if kind is CellType:
+                return _reduce_cell(value)
+            if module := self._module_of(value):
+                return _reduce_function(value, module)
+        if takes_a_name and issubclass(kind, ModuleType):
+            attributes = {name: x for name, x in vars(value).items() if not name.startswith("__")}
+            return ModuleType, (value.__name__,), attributes
+        if takes_a_name and issubclass(kind, type | FunctionType):
+            raise TypeError("it has the name of what it replaces, and pickle would store only that name")
+        return NotImplemented
+
+    def _module_of(self, function: FunctionType) -> ModuleType | None:
+        """Return the module whose globals the function uses, if a rank can import that."""
+        name = function.__globals__.get("__name__", "__main__")
+        candidates = (sys.modules.get(name), *internals.conftests(self._placement.item))
+        found = (x for x in candidates if x is not None and vars(x) is function.__globals__)
+        return None if name == "__main__" else next(found, None)
+
+    def _note_lost_effects(self, run: FixtureRun) -> None:
+        placement, definition = self._placement, run.definition
+        if run.lost_globals:
+            names = sorted(set(run.lost_globals), key=lambda name: (name.startswith("_"), name))
+            listed = ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
+            finding = f"It has assigned to {listed}. Ranks get only plain data in the project's own globals."
+        elif run.gave_none and not run.has_visible_effect:
+            finding = "It gives no value, and has done nothing that could be seen and sent to ranks."
+        else:
+            return
+        if placement.carries_effects_of(definition) and placement.side_by_plugin(definition) is None:
+            self._note(run, finding)
+
+    def _note_unreachable(self, change: Change) -> None:
+        patched = f"{change.slot.key!r} of an object of the type {type(change.slot.owner).__name__}"
+        self._note(change.fixture, f"It has patched {patched}, which ranks cannot find in any module.")
+
+    def _note(self, run: FixtureRun, finding: str) -> None:
+        placement, definition = self._placement, run.definition
+        notes.add(
+            self._config,
+            f"{placement.describe_definition(definition)} runs in the controller alone.\n{finding}\n"
+            f"{placement.advice(definition, 'per_rank')} if the ranks need its effect.\n"
+            f"{placement.advice(definition, 'shared')} if they do not.",
+        )
+
+
+def _has_name(value: Any, route: Route) -> bool:
+    """Return whether pickle would store ``value`` under the name that ``route`` ends in."""
+    with contextlib.suppress(Exception):
+        return bool(value.__name__ == route.steps[-1].key)
+    return False
+
+
+def _is_local(function: FunctionType) -> bool:
+    return "<" in function.__qualname__  # a lambda, or one that is defined in a function
+
+
+def _reduce_function(function: FunctionType, module: ModuleType) -> Any:
+    """Unlike cloudpickle's copy, this one shares its globals with the rank's own import of its module."""
+    home = Route.to_module(module), Modules.locate([module.__name__])
+    arguments = (function.__code__, *home, function.__name__, function.__closure__)
+    attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    return applying.make_function, arguments, attributes, None, None, applying.set_attributes
+
+
+def _reduce_cell(cell: CellType) -> Any:
+    """The contents follow the cell, since they may lead back to it."""
+    try:
+        contents = {"cell_contents": cell.cell_contents}
+    except ValueError:  # it is empty
+        return applying.make_cell, ()
+    return applying.make_cell, (), contents, None, None, applying.set_attributes
+
+
+def _switches_of(library: str) -> Iterator[Route]:
+    """Yield the flags that are on in a library's globals, and in its own objects among those.
+
+    A library whose patch cannot be sent is at work in the controller alone, and may do more than patch.
+    moto, for one, also sets a flag without which botocore sends its requests to the real server.
+    """
+    for name, module in sys.modules.copy().items():
+        if name.partition(".")[0] != library or not issubclass(type(module), ModuleType):
+            continue
+        route = Route.to_module(module, name)
+        for key, value in list(vars(module).items()):
+            if value is True:
+                yield route.then(key)
+            elif str(type(value).__module__).partition(".")[0] == library:
+                flags = [flag for flag, state in stored_attributes(value).items() if state is True]
+                yield from (route.then(key).then(flag) for flag in flags)

@@ -1,0 +1,49 @@
+"""One file for each other plugin that needs our help. Each is a pytest plugin that uses our own hooks.
+
+A file is imported only if its plugin is active and the session uses the harness. It is registered in the
+controller and in every rank.
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING
+
+from ..._core import unpatched
+
+if TYPE_CHECKING:
+    import pytest
+
+    from ..placement import Placement
+
+# By the module that the other plugin registers.
+_FILES = {
+    "allure_pytest.plugin": "allure",
+    "inline_snapshot.pytest_plugin": "inline_snapshot",
+    "pyfakefs.pytest_plugin": "pyfakefs",
+    "pytest_benchmark.plugin": "benchmark",
+    "pytest_django.plugin": "django",
+    "pytest_httpserver.pytest_plugin": "httpserver",
+    "pytest_postgresql.plugin": "postgresql",
+    "syrupy": "syrupy",
+    "testmon.pytest_testmon": "testmon",
+}
+
+
+def activate(config: pytest.Config) -> None:
+    """Register the files of the plugins that are active. Later calls do nothing."""
+    plugins = config.pluginmanager
+    for module, file in _FILES.items():
+        name = f"mpharness-{file}"
+        if (
+            module in sys.modules
+            and not plugins.has_plugin(name)
+            and plugins.is_registered(sys.modules[module])
+        ):
+            plugins.register(unpatched.import_part(f"{__name__}.{file}"), name)
+
+
+def before_function_fixtures(placement: Placement) -> None:
+    """In the controller, between a rank test's fixtures of wider scope and its shared function fixtures."""
+    if django := placement.item.config.pluginmanager.get_plugin("mpharness-django"):
+        django.before_function_fixtures(placement)

@@ -1,0 +1,56 @@
+"""Tells the project's own code from the standard library and from installed packages."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from types import ModuleType
+
+import pytest
+
+from .._core import system
+from .._core.stacks import is_ours
+from .._core.unpatched import os
+
+_STANDARD_FOLDER = os.path.dirname(contextlib.__file__) + os.sep
+_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+
+
+def is_standard(file: str) -> bool:
+    return file.startswith("<frozen ") or (file.startswith(_STANDARD_FOLDER) and not _INSTALLED.match(file))
+
+
+class ProjectCode:
+    """Whatever is not standard or installed, and installed copies of packages whose source is in the project.
+
+    tox installs the project beside its dependencies, for example.
+    """
+
+    def __init__(self, root: str) -> None:
+        self._root = root
+        self._known: dict[str, bool] = {}
+
+    @classmethod
+    def of(cls, config: pytest.Config) -> ProjectCode:
+        return config.stash.setdefault(_PROJECT, cls(str(config.rootpath)))
+
+    def owns_module(self, module: ModuleType) -> bool:
+        file = vars(module).get("__file__")
+        return isinstance(file, str) and self.owns_file(file)
+
+    def owns_file(self, file: str) -> bool:
+        if file not in self._known:
+            self._known[file] = self._decide(file)
+        return self._known[file]
+
+    def _decide(self, file: str) -> bool:
+        if is_ours(file) or is_standard(file) or not file.endswith(".py"):
+            return False
+        installed = _INSTALLED.match(file)
+        if installed is None:
+            return True
+        inside = file[installed.start(1) :]
+        return any(system.exists(os.path.join(self._root, folder, inside)) for folder in ("", "src"))
+
+
+_PROJECT: pytest.StashKey[ProjectCode] = pytest.StashKey()

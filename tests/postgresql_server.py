@@ -1,0 +1,52 @@
+"""A PostgreSQL server on loopback, from the programs in the folder MPH_POSTGRESQL_BIN."""
+
+import os
+import shutil
+import tempfile
+
+import pytest
+from support import PATIENCE
+
+import pytest_mpharness as mph
+
+
+class Server:
+    def __init__(self, port):
+        self.port = port
+
+    def connect(self, name):
+        import psycopg
+
+        return psycopg.connect(
+            host="127.0.0.1", port=self.port, user="postgres", dbname=name, autocommit=True
+        )
+
+
+@pytest.fixture(scope="session")
+def postgresql_server():
+    programs = os.environ["MPH_POSTGRESQL_BIN"]
+    context = mph.get_context()
+    port = context.free_port()
+    with tempfile.TemporaryDirectory() as folder:
+        as_user = []
+        if os.geteuid() == 0:  # as whom PostgreSQL refuses to run
+            shutil.chown(folder, "postgres")
+            as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
+        initdb = [*as_user, f"{programs}/initdb", "--no-sync", "-A", "trust", "-U", "postgres", folder]
+        context.launch(mph.Role("initdb", initdb, cwd=folder), timeout=PATIENCE).join()
+        command = [
+            *as_user,
+            f"{programs}/postgres",
+            "-F",
+            "-D",
+            folder,
+            "-h",
+            "127.0.0.1",
+            "-p",
+            port,
+            "-k",
+            "",
+        ]
+        role = mph.Role("postgres", command, cwd=folder, ready="ready to accept", expect=mph.Stopped())
+        with context.launch(role, stop_signal="SIGINT", kill_after=PATIENCE):
+            yield Server(port)
