@@ -22,6 +22,7 @@ nav:
       - Debug a hang: how-to/hangs.md
       - Test torch.distributed: how-to/torch-distributed.md
       - Test a server: how-to/servers.md
+      - Test a Django project: how-to/django.md
       - Use xdist and coverage: how-to/xdist-and-coverage.md
   - Moving from:
       - torch.multiprocessing: moving/torch-multiprocessing.md
@@ -34,6 +35,7 @@ nav:
       - writing-tests.md
       - fixtures.md
       - pytest-in-ranks.md
+      - plugins.md
       - launching.md
       - verdicts.md
       - collectives.md
@@ -47,3 +49,4 @@ nav:
       - limits.md
       - speed.md
       - architecture.md
+  - changelog.md

@@ -11,6 +11,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
 SETTINGS = {"ini": "pytest.ini", "toml": "pyproject.toml"}
+EXTRAS = {"torch": "import torch\n", "django": "from django"}  # and the text that shows the need
 VARYING = {
     r"[-_=]{3,}": "--",
     r"\d+\.\d+": "0.0",
@@ -35,14 +36,18 @@ def files(page):
     return found
 
 
-def pages(*, with_torch):
+def extra_needed(files):
+    text = "".join(files.values())
+    return next((name for name, sign in EXTRAS.items() if sign in text), None)
+
+
+def pages(*, extra=None):
     paths = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
     examples = {str(path.relative_to(CHECKOUT)): files(path) for path in paths}
     return [
         page
         for page, found in examples.items()
-        if any(name.startswith("test_") for name in found)
-        and ("import torch\n" in "".join(found.values())) == with_torch
+        if any(name.startswith("test_") for name in found) and extra_needed(found) == extra
     ]
 
 
@@ -56,13 +61,13 @@ def failures(lines):
     return [line.split()[1] for line in lines if line.startswith(("FAILED ", "ERROR "))]
 
 
-def check(page, project):
+def check(page, project, *args):
     for name, text in files(page).items():
         (project.path / name).write_text(text, "utf-8")
     sessions = [text.splitlines() for kind, text in blocks(page) if kind == "text" and text.startswith("$ ")]
     for command, *shown in sessions or [["$ pytest"]]:
         plugins = ["-pxdist.plugin", "-ppytest_cov.plugin"] * ("--cov" in command)
-        result = project.run(None, "-rfE", "-Werror", *plugins, *shlex.split(command)[2:])
+        result = project.run(None, "-rfE", "-Werror", *plugins, *args, *shlex.split(command)[2:])
         assert failures(result.outlines) == failures(shown)
         assert result.ret == bool(failures(shown))
         printed = map(steady, result.outlines)

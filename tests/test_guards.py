@@ -246,7 +246,8 @@ def test_the_report_of_a_tripwire_and_its_advice(project):
         [
             ">*assert app.charge() is False",
             "E*the test used app.charge, which fixture 'fake_bank' (module scope, test_it.py:*) has patched "
-            "in the controller, but the new value cannot be sent to spawn ranks: cannot pickle *",
+            "in the controller alone.",
+            "E*The patch cannot be sent to spawn ranks: cannot pickle '_thread.lock' object*",
             "E*Put @pytest_mpharness.per_rank above it, so that each rank makes its own patch.",
         ]
     )

@@ -8,7 +8,7 @@ import pytest_mpharness as mph
 from pytest_mpharness import hookspecs
 
 
-@pytest.mark.parametrize("page", manual.pages(with_torch=False))
+@pytest.mark.parametrize("page", manual.pages())
 def test_the_examples_of(page, project):
     manual.check(page, project)
 

@@ -158,6 +158,6 @@ def test_two_hundred_tests_on_four_workers(project):
     ).assert_outcomes(passed=200)
 
 
-@pytest.mark.parametrize("page", manual.pages(with_torch=True))
+@pytest.mark.parametrize("page", manual.pages(extra="torch"))
 def test_the_examples_of(page, project):
     manual.check(page, project)

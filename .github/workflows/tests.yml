@@ -19,6 +19,7 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.14", envs: "lint,docs,installs" }
           - { os: ubuntu-latest, python: "3.11", envs: torch }
+          - { os: ubuntu-latest, python: "3.11", envs: "third-party,postgresql" }
           - { os: ubuntu-latest, python: "3.10", envs: "py310-pytest84,py310-pytestlatest" }
           - { os: ubuntu-latest, python: "3.11", envs: "py311-pytest84,py311-pytestlatest" }
           - { os: ubuntu-latest, python: "3.12", envs: "py312-pytest84,py312-pytestlatest" }
@@ -36,5 +37,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
+      - if: contains(matrix.envs, 'postgresql')
+        run: echo "MPH_POSTGRESQL_BIN=$(pg_config --bindir)" >> "$GITHUB_ENV"
       - run: python -m pip install tox
       - run: python -m tox -e "${{ matrix.envs }}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -21,6 +21,10 @@ class Host:
     def preparations(self) -> Sequence[Callable[[], object]]:
         """Return the functions that a process must call before it loads a launched function."""
         return self._preparations
+
+    def command_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        """Return the variables to add for a command that would otherwise start with ``environ``."""
+        return {}
 
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
         """In the block the standard streams are those that this process was started with."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import pytest
@@ -62,6 +62,9 @@ class PytestHost(Host):
             item=self.item, is_rank_test=False
         )
         return functions
+
+    def command_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
+        return {} if self.item is None else integrations.command_variables(self.item, environ)
 
     def warn(self, message: str) -> None:
         if self.item is None:

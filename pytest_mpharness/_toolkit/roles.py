@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from .._core import pinning, unpatched
+from .._core import environment, host, pinning, unpatched
 from .._core.expectations import Expectation, Raises, Regex
 from .._core.launching import Seat
 from .._core.options import MAX_RANKS, Options, check_option
@@ -127,6 +127,8 @@ def resolve(
     # Python holds back what it prints to a file, and so nobody would see that it is ready.
     env = {**({} if argv is None else {"PYTHONUNBUFFERED": "1", "PWD": "${cwd}"}), **options.env, **own.env}
     filled = {name: text and fill(text) for name, text in env.items()}
+    if argv is not None:
+        filled |= host.current.command_variables(environment.updated(environment.current(), filled))
     return argv, Surroundings.as_asked(replace(options, env=filled, cwd=cwd), import_environ)
 
 

@@ -29,7 +29,7 @@ class PackedChange:
     index: int | None = None  # of its value, among those that come with the fixtures' values
     alone: Parcel | None = None  # the same value, in case that joint pickle cannot be loaded
     is_deletion: bool = False
-    reason: str | None = None  # why there is no value
+    reason: str | None = None  # why there is no value, as the end of "The patch ..."
     switches: Sequence[Route] = ()  # flags that are on in the library that has made the patch
 
 
@@ -84,7 +84,7 @@ class AppliedChanges:
                 try:
                     [values[change.index]] = change.alone.unpack().values()
                 except Exception as error:
-                    self._load_errors[change.serial] = f"the new value cannot be rebuilt in a rank: {error!r}"
+                    self._load_errors[change.serial] = f"cannot be rebuilt in a rank: {error!r}"
         return values if any(change.serial in self._load_errors for change in changes.new) else None
 
     def apply(self, changes: PackedChanges, values: Mapping[int, object]) -> None:
@@ -126,15 +126,11 @@ class AppliedChanges:
     def _tripwire(self, change: PackedChange, slot: Slot, route: Route) -> Tripwire:
         reason = change.reason or self._load_errors[change.serial]
         if route is change.route:
-            cause = f"which {change.fixture} has patched in the controller, but {reason}"
+            cause = f"patched in the controller alone.\nThe patch {reason}."
         else:
-            cause = (
-                f"which {change.fixture} has switched on in the controller alone. "
-                f"It has also patched {change.route}, but {reason}"
-            )
-        return Tripwire(
-            self.original_of(slot), f"the test used {route}, {cause}.\n{change.advice}", self._trips
-        )
+            cause = f"switched on in the controller alone.\nIts patch of {change.route} {reason}."
+        message = f"the test used {route}, which {change.fixture} has {cause}\n{change.advice}"
+        return Tripwire(self.original_of(slot), message, self._trips)
 
 
 _current: AppliedChanges | None = None  # for the functions below, which pickles call

@@ -71,7 +71,7 @@ class ChangePacker:
         if alone is not None:
             self.values.append(change.value)
             return PackedChange(change.serial, route, fixture, advice, len(self.values) - 1, alone)
-        reason = f"the new value cannot be sent to {self._start_method} ranks: {change.pickling_error}"
+        reason = f"cannot be sent to {self._start_method} ranks: {change.pickling_error}"
         switches = [switch for library in change.libraries for switch in _switches_of(library)]
         return PackedChange(change.serial, route, fixture, advice, reason=reason, switches=switches)
 

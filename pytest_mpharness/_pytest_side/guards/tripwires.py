@@ -36,6 +36,12 @@ _CALLERS_FOR_THE_TEST = {
 _FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "wind_down"}
 
 
+class PatchNotSent(Refused):
+    """What a tripwire raises. No ``except Exception`` takes it."""
+
+    __module__ = "builtins"  # for a short name in reports
+
+
 @record
 class Tripped:
     """A rank tells the controller that a tripwire has gone off."""
@@ -94,7 +100,7 @@ class Tripwire:
 
     def _mp_trip(self) -> NoReturn:
         self._mp_log.report(self._mp_message)
-        raise Refused(self._mp_message)
+        raise PatchNotSent(self._mp_message)
 
     def __repr__(self) -> str:
         return "<tripwire in place of a patch that only the controller has>"

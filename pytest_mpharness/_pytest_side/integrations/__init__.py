@@ -7,6 +7,7 @@ controller and in every rank.
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from ..._core import unpatched
@@ -47,3 +48,10 @@ def before_function_fixtures(placement: Placement) -> None:
     """In the controller, between a rank test's fixtures of wider scope and its shared function fixtures."""
     if django := placement.item.config.pluginmanager.get_plugin("mpharness-django"):
         django.before_function_fixtures(placement)
+
+
+def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables to add for a command that the test launches, which can run no hook's function."""
+    activate(item.config)
+    django = item.config.pluginmanager.get_plugin("mpharness-django")
+    return {} if django is None else dict(django.command_variables(item, environ))

@@ -11,16 +11,20 @@ sends the state that they have left, and ``django_ranks`` puts it in force.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import hashlib
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
 from types import SimpleNamespace
 from typing import Any
 
 import pytest
 
-from ..._core import scopes
+from ..._core import environment, scopes, unpatched
+from ..._core.unpatched import os
 from .. import internals
 from ..keys import RANK, TEST_SCOPE
 from ..placement import Fixture, Placement
+from ..plain_data import is_plain
 from ..refusals import refuse
 from . import django_ranks
 from .django_ranks import DjangoState
@@ -29,7 +33,24 @@ __tracebackhide__ = True
 
 _IN_CONTROLLER = ("django_test_environment", "django_db_setup", "django_db_modify_db_settings")
 _ON_BOTH_SIDES = ("django_db_blocker", "_django_setup_unittest", "_fail_for_invalid_template_variable")
+_MAIL_SETTINGS = ("EMAIL_BACKEND", "MAILERS")
 _COMMITTING_FIXTURES = ("transactional_db", "live_server")
+
+_SETTINGS_FOR_COMMANDS = """\
+import os as _os
+
+if _os.environ.get("DJANGO_CONFIGURATION"):
+    raise RuntimeError(
+        "django-configurations would give this command the real database. "
+        "Launch a function that calls call_command() instead."
+    )
+
+from {module} import *
+
+for _alias, _entries in {databases!r}.items():
+    globals().setdefault("DATABASES", {{}}).setdefault(_alias, {{}}).update(_entries)
+globals().update({mail!r})
+"""
 
 _REAL_NAMES: pytest.StashKey[dict[str, object]] = pytest.StashKey()  # of the databases, by alias
 
@@ -97,6 +118,41 @@ def _blocker(config: pytest.Config) -> Any:
     from pytest_django.plugin import blocking_manager_key
 
     return config.stash[blocking_manager_key]
+
+
+def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str, str]:
+    """Give a command, such as ``manage.py``, a settings module with the test's databases and mail backend.
+
+    A command that the test has given another settings module keeps that.
+    """
+    if not _is_configured():
+        return {}
+    from django.db import connections
+
+    module = environ.get("DJANGO_SETTINGS_MODULE")
+    if module is None or module != environment.current().get("DJANGO_SETTINGS_MODULE"):
+        return {}
+    databases = {alias: _literals(connections[alias].settings_dict) for alias in connections}
+    for alias in _refusals(item):
+        databases[alias] = {"ENGINE": "django.db.backends.dummy"}  # which raises at the first query
+    mail = _literals({name: x for name, x in django_ranks.plain_settings().items() if name in _MAIL_SETTINGS})
+    source = _SETTINGS_FOR_COMMANDS.format(module=module, databases=databases, mail=mail)
+    name, folder = (
+        f"mpharness_settings_{hashlib.sha256(source.encode()).hexdigest()[:12]}",
+        _scratch_folder(item.config),
+    )
+    with unpatched.io.open(os.path.join(folder, f"{name}.py"), "w", encoding="utf-8") as file:
+        file.write(source)
+    return {
+        "DJANGO_SETTINGS_MODULE": name,
+        "PYTHONPATH": os.pathsep.join(filter(None, [environ.get("PYTHONPATH"), folder])),
+    }
+
+
+def _literals(values: Mapping[str, object]) -> dict[str, object]:
+    """Return the entries that can be written as Python source."""
+    as_text = {name: str(x) if isinstance(x, PurePath) else x for name, x in values.items()}
+    return {name: value for name, value in as_text.items() if is_plain(value, builtin=True)}
 
 
 def _is_configured() -> bool:
