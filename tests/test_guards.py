@@ -393,7 +393,7 @@ def test_effects_that_are_not_carried_get_one_note_each(project, flags):
         "replaces",
     ]
     result.stdout.fnmatch_lines(
-        ["*= mpharness =*", "- fixture 'replaces' *", "  It has assigned to app.CLIENT.*"]
+        ["*= mpharness =*", "- fixture 'replaces' *", "  It has changed app.CLIENT in a way*"]
     )
     result.stdout.fnmatch_lines(
         ['*Add per_rank=[[]"of_a_package"] to the mp marker*mp_per_rank_fixtures if*']
@@ -442,3 +442,155 @@ def test_a_session_without_our_tests_records_nothing(project):
             assert not [name for name in sys.modules if ".guards" in name]
     """
     project.run(source).assert_outcomes(passed=1)
+
+
+def test_a_test_may_mock_what_a_wide_fixture_has_mocked(project):
+    project.write("async def fetch(): note('fetched')", "client.py")
+    source = """
+        import app, asyncio, client
+        from unittest import mock
+
+        @pytest.fixture(scope="module", autouse=True)
+        def mocks(module_mocker):
+            module_mocker.patch("app.charge", autospec=True)
+            module_mocker.patch("client.fetch")
+            module_mocker.spy(app.gateway, "send")
+            module_mocker.patch("importlib.import_module")
+
+        @pytest.mark.mp
+        def test_a(mp_rank):
+            with mock.patch.object(app, "charge", return_value=False):
+                assert app.charge() is False
+            with mock.patch.object(client, "fetch", return_value=1):
+                assert asyncio.run(client.fetch()) == 1
+    """
+    project.run_all(source, "-ppytest_mock").assert_outcomes(passed=3)
+
+
+def test_a_global_of_a_conftest_that_another_has_displaced(project):
+    conftest = """
+        URL, SETTINGS = "production", {}
+
+        @pytest.fixture(scope="session")
+        def redirect():
+            global URL
+            URL = "local"
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setitem(SETTINGS, "mode", "test")
+                yield
+
+        @pytest.fixture
+        def state(redirect): return URL, SETTINGS
+    """
+    project.write(conftest, "a/conftest.py")
+    project.write(
+        "@pytest.mark.mp\ndef test_a(state): assert state == ('local', {'mode': 'test'})", "a/test_a.py"
+    )
+    project.write("", "b/conftest.py")
+    project.write("@pytest.mark.mp\ndef test_b(): pass", "b/test_b.py")
+    result = project.run_all(None)
+    result.assert_outcomes(passed=6)
+    assert notes_in(result) == []
+
+
+def test_reused_ranks_keep_up_with_the_controller(project, method):
+    source = """
+        import app, pathlib
+        from unittest import mock
+        pytestmark = pytest.mark.mp(reuse=True, nprocs=1)
+
+        class Folders:
+            text = "/real"
+            home = property(lambda self: pathlib.Path(self.text))
+            home = home.setter(lambda self, path: setattr(self, "text", str(path)))
+
+        folders = Folders()
+
+        @pytest.fixture(scope="module", autouse=True)
+        def outbox():
+            app.DATABASE = {"name": "first"}
+            with mock.patch("app.CLIENT", []) as outbox, mock.patch.dict(app.SETTINGS) as settings:
+                settings["mode"] = "test"
+                yield outbox
+
+        @pytest.fixture(scope="class")
+        def moved():
+            app.DATABASE["name"] = "second"
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(folders, "home", "/fake")
+                yield
+
+        def test_first(): assert (app.DATABASE["name"], app.SETTINGS["mode"]) == ("first", "test")
+
+        class TestMoved:
+            def test_a(self, moved): assert (str(folders.home), app.DATABASE["name"]) == ("/fake", "second")
+
+        def test_last(outbox): assert str(folders.home) == "/real" and outbox is app.CLIENT
+    """
+    project.run(source, f"--mp-start-methods={method}").assert_outcomes(passed=3)
+
+
+def test_a_change_in_place_gets_a_note_whatever_else_its_fixture_does(project):
+    lazy = """
+        REGISTRY, _is_filled, _client = {}, False, None
+
+        def fill():
+            global _is_filled
+            if not _is_filled:
+                REGISTRY["name"], _is_filled = "filled", True
+            return REGISTRY
+
+        def client():
+            global _client
+            _client = _client or object()
+    """
+    project.write(lazy, "lazy.py")
+    source = """
+        import app, lazy, psutil
+
+        def wide(function): return pytest.fixture(scope="module", autouse=True)(function)
+
+        @wide
+        def item():
+            app.SETTINGS["mail"]["host"] = os.environ["MODE"] = "test"
+
+        @wide
+        def attribute():
+            app.Gateway.url = app.URL = "local"
+
+        @wide
+        def function():
+            psutil.cpu_count = lambda: 1
+            return 1
+
+        @wide
+        def registry(): return dict(lazy.fill())
+
+        @wide
+        def cache(): return lazy.client() or 1
+
+        @pytest.mark.mp
+        def test_a(): assert lazy.fill() == {"name": "filled"}
+    """
+    result = project.run(source)
+    result.assert_outcomes(passed=1)
+    found = sorted(line.split()[3] for line in result.outlines if line.startswith("  It has changed"))
+    assert found == ["app.Gateway", "app.SETTINGS", "lazy.REGISTRY", "psutil.cpu_count"]
+
+
+def test_a_launch_that_inherits_no_patch_gets_a_note(project):
+    source = """
+        import app
+        from unittest import mock
+
+        @pytest.fixture(scope="module", autouse=True)
+        def redirect():
+            with mock.patch("app.URL", "local"):
+                yield
+
+        def test_a(mp_context): mp_context.start_processes(abs)
+    """
+    assert notes_in(project.run(source, "--mp-start-methods=fork")) == []
+    [line] = notes_in(project.run(source, FRESH_INTERPRETERS))
+    assert "'redirect'" in line
+    assert "a launched function inherits only under fork" in line

@@ -33,11 +33,20 @@ def find_culprit(
                 error = its_error
                 seen.add(id(part))
                 label, steps = (label, [*steps, name]) if depth else (name, steps)
-                parts = islice(_parts(part), _MAX_PARTS)
+                parts = iter(_readable_parts(part))
                 break
         else:
             break
     return label, " of ".join(reversed(steps)), error
+
+
+def _readable_parts(value: object) -> list[tuple[str, object]]:
+    """A mock that poses as a function may not bear inspection."""
+    found = []
+    with contextlib.suppress(Exception):
+        for part in islice(_parts(value), _MAX_PARTS):
+            found.append(part)
+    return found
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:

@@ -18,7 +18,7 @@ class Host:
         """A rank passes on to its own ranks the ``preparations`` that it was given."""
         self._preparations = preparations
 
-    def preparations(self) -> Sequence[Callable[[], object]]:
+    def preparations(self, start_method: str) -> Sequence[Callable[[], object]]:
         """Return the functions that a process must call before it loads a launched function."""
         return self._preparations
 

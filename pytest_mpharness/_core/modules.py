@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib
 import importlib.util
 import sys
 from collections.abc import Hashable, Iterable, Mapping
@@ -10,7 +9,7 @@ from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NamedTuple, Protocol
 
-from . import host
+from . import host, unpatched
 from .records import record
 from .unpatched import os
 
@@ -73,7 +72,7 @@ class Modules:
     def import_all(self) -> None:
         self.install()
         for name in self.needed:
-            importlib.import_module(name)
+            unpatched.import_module(name)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if self.rewriter and (file := self.rewriter.paths().get(name)):

@@ -20,6 +20,7 @@ import importlib.util
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from importlib import import_module as import_module  # bound as the plugin loads, before any test runs
 from importlib.machinery import (
     BuiltinImporter,
     ExtensionFileLoader,
@@ -80,7 +81,7 @@ def _make_copy(name: str) -> None:
     assert spec.loader is not None
     if package and isinstance(spec.loader, ExtensionFileLoader):
         # Unlike those of the standard library, a package's extension may not bear a second initialisation.
-        module = _copies[name] = importlib.import_module(name)
+        module = _copies[name] = import_module(name)
     else:
         module = _copies[name] = importlib.util.module_from_spec(spec)
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import, "open": _copies["_io"].open}
@@ -165,7 +166,7 @@ def bypassing_pytest() -> Iterator[None]:
 def import_part(name: str) -> ModuleType:
     """Import a module through which the harness is entered, whatever a test has patched."""
     if name in sys.modules:
-        return importlib.import_module(name)  # which waits if another thread is importing it
+        return import_module(name)  # which waits if another thread is importing it
     with contextlib.ExitStack() as stack:
         # pyfakefs would give the modules a fake `os`, and unload them at the end of the test.
         pyfakefs = sys.modules.get("pyfakefs.fake_filesystem_unittest")
@@ -174,7 +175,7 @@ def import_part(name: str) -> ModuleType:
             patcher.pause()
             stack.callback(patcher.resume)
         stack.enter_context(bypassing_pytest())
-        return importlib.import_module(name)
+        return import_module(name)
 
 
 def reset_lock_after_fork() -> None:

@@ -11,7 +11,7 @@ import pytest
 
 from .._core.host import Host
 from . import integrations, pytest_version
-from .keys import DURATIONS, RANK
+from .keys import DURATIONS, RANK, RECORDER_NAME
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -54,10 +54,15 @@ class PytestHost(Host):
     def test_id(self) -> str | None:
         return self.item.nodeid if self.item else None
 
-    def preparations(self) -> list[Callable[[], object]]:
+    def preparations(self, start_method: str) -> list[Callable[[], object]]:
         if self.item is None:
             return []
         integrations.activate(self._config)
+        is_recording = self._config.pluginmanager.has_plugin(RECORDER_NAME) and RANK not in self._config.stash
+        if is_recording and start_method != "fork":
+            from .planning import note_launch_without_patches
+
+            note_launch_without_patches(self.item)
         functions: list[Callable[[], object]] = self.item.ihook.pytest_mp_prepare_rank(
             item=self.item, is_rank_test=False
         )

@@ -9,15 +9,17 @@ from . import integrations, internals
 from .amending import amend_reports
 from .cases import cases_of
 from .flags import settings_of
+from .guards import findings
 from .guards.recorder import RECORDER, Recorder
-from .keys import IS_RANK_SESSION, KEEPER, RUN
-from .markers import is_rank_test, read_markers
-from .placement import Choices
+from .keys import IS_RANK_SESSION, KEEPER, RECORDER_NAME, RUN
+from .markers import Markers, is_rank_test, read_markers
+from .placement import Choices, Placement
 from .post_mortem import PostMortemFilter
 from .rank_tests import RankRun
 from .refusals import refuse
 from .reuse import Keeper
 from .runs import Run
+from .settings import Settings
 
 __tracebackhide__ = True
 
@@ -30,7 +32,7 @@ def prepare_session(session: pytest.Session) -> None:
     config.stash[RECORDER] = Recorder(config)
     integrations.activate(config)
     if IS_RANK_SESSION not in config.stash:
-        config.pluginmanager.register(config.stash[RECORDER], "mpharness-recorder")
+        config.pluginmanager.register(config.stash[RECORDER], RECORDER_NAME)
         if config.getoption("usepdb", False):
             config.pluginmanager.register(PostMortemFilter(config), "mpharness-post-mortem")
 
@@ -45,6 +47,14 @@ def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None
         refuse(str(error))
     run.take_over()
     item.setup()
+
+
+def note_launch_without_patches(item: pytest.Item) -> None:
+    """Called when a test launches a function by a start method that inherits no patch."""
+    if isinstance(item, pytest.Function) and item.config.stash[RECORDER].has_changes():
+        amend_reports(item.config)  # which carry the note
+        choices = _choices(read_markers(item), settings_of(item.config))
+        findings.note_launch_without_patches(Placement(item, choices))
 
 
 def run_of(item: pytest.Function) -> Run:
@@ -70,9 +80,13 @@ def _plan(item: pytest.Function, nextitem: pytest.Item | None) -> Run:
                 f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
                 "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
             )
-    # A marker's list replaces the ini file's.
-    configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
     keeper = None
     if markers.reuse and len(cases) == 1:
         keeper = item.config.stash[KEEPER] = item.config.stash.get(KEEPER, None) or Keeper()
-    return RankRun(item, cases, Choices(markers.fixtures, configured), keeper, nextitem)
+    return RankRun(item, cases, _choices(markers, settings), keeper, nextitem)
+
+
+def _choices(markers: Markers, settings: Settings) -> Choices:
+    """A marker's list replaces the ini file's."""
+    configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
+    return Choices(markers.fixtures, configured)

@@ -89,7 +89,7 @@ class StandIns:
         if self._is_first_test or fixture in self.placement.sent:
             for value in [self._values[original]] if original in self._values else self._inherited(fixture):
                 return value
-        answer, fds = self._link.ask(WantFixture(fixture, self._changes.serials))
+        answer, fds = self._link.ask(WantFixture(fixture, self._changes.serials, self._changes.unloadable))
         if isinstance(answer, Ending):
             internals.end_test(answer.function, answer.reason)
         if isinstance(answer, RemoteError):

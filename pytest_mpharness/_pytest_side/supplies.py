@@ -19,6 +19,7 @@ from .._core.travel import Parcel, Unsendable
 from .._core.wording import nearest, suggest
 from . import integrations, internals
 from .cargo import Cargo, value_for_ranks
+from .guards import findings
 from .guards.packing import ChangePacker
 from .placement import Fixture, Placement
 from .refusals import refuse
@@ -32,6 +33,7 @@ class WantFixture(Question):
 
     fixture: Fixture
     held: frozenset[int]  # the serial numbers of the controller's changes that the rank has
+    unloadable: frozenset[int]  # those of them that must not be sent again
 
 
 @record
@@ -77,6 +79,7 @@ class Supplier:
         values = self._values = {fixture: self._get(*fixture) for fixture in placement.in_controller}
         item.funcargs.update({f.name: value for f, value in values.items() if f.depth == 0})
         internals.set_up_without_fixtures(item)
+        findings.note_lost_effects(placement)
 
     def inherited_cargo(self) -> Cargo:
         """For ranks that are about to be forked, and so have the values and the changes already."""
@@ -100,11 +103,17 @@ class Supplier:
         has_tripwires = any(change.reason for change in cargo.changes.new)
         return None if has_tripwires and self._start_method == "fork" else cargo
 
-    def _pack(self, values: Mapping[Fixture, object], held: Collection[int], receivers: str) -> Cargo:
+    def _pack(
+        self,
+        values: Mapping[Fixture, object],
+        held: Collection[int],
+        receivers: str,
+        unloadable: Collection[int] = (),
+    ) -> Cargo:
         placement, item = self._placement, self._item
         preparations = self._preparations("spawn")
         packer = ChangePacker(placement, receivers)
-        changes = packer.pack(held)
+        changes = packer.pack(held, [placement.definition(fixture) for fixture in values], unloadable)
         labelled = {f"patch {number}": value for number, value in enumerate(packer.values, 1)}
         for fixture, value in values.items():
             labelled[placement.describe(fixture)] = value_for_ranks(
@@ -143,7 +152,8 @@ class Supplier:
         self._environ = self._environ or environment.current()
         self._limits = self._limits or limits.current()
         try:
-            cargo = self._pack({fixture: self._get(*fixture)}, question.held, "running")
+            cargo = self._pack({fixture: self._get(*fixture)}, question.held, "running", question.unloadable)
+            findings.note_lost_effects(self._placement)
         except pytest.exit.Exception:
             raise
         except Unsendable as error:

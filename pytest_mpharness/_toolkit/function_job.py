@@ -32,7 +32,7 @@ class FunctionJob:
             **{f"args[{index}]": value for index, value in enumerate(args)},
             **{f"kwargs[{name!r}]": value for name, value in kwargs.items()},
         }
-        preparations = Preparations.pack(host.current.preparations(), start_method)
+        preparations = Preparations.pack(host.current.preparations(start_method), start_method)
         return cls(Parcel.pack(values, start_method), tuple(kwargs), preparations)
 
     def run(self, link: Link) -> None:

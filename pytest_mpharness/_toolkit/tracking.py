@@ -61,7 +61,9 @@ def tracked_process_class(
             older_pids = marks.all_pids()
             # A pool replaces its workers from a thread, at a moment when any test may be running.
             if system.is_main_thread() or not latest_preparations:
-                latest_preparations[:] = [Preparations.pack(host.current.preparations(), start_method)]
+                latest_preparations[:] = [
+                    Preparations.pack(host.current.preparations(start_method), start_method)
+                ]
             # First among the attributes, so that a spawned child runs them before it unpickles its target.
             self.__dict__ = {"_mp_preparations": _RunWhenUnpickled(latest_preparations[0]), **vars(self)}
             try:

@@ -94,7 +94,8 @@ def exit_sentinel(pid: int) -> FileIO | None:
 
 def _pidfd_open(pid: int) -> int:
     """For Pythons that were built against an old kernel, as conda's are."""
-    import ctypes
+    with unpatched.bypassing_pytest():
+        import ctypes
 
     # The call has this number on both, and has had since Linux 5.3.
     if sys.platform != "linux" or os.uname().machine not in ("x86_64", "aarch64"):

@@ -8,5 +8,5 @@ A rank that is not a fresh fork would run without that. So:
 3. ``applying`` makes the same changes in the rank. Where a patch could not be pickled, it puts one of the
    ``tripwires`` in its place, which fails the test if it is used.
 
-A fixture that seems to be there for an effect that cannot be seen or carried gets a note in the summary.
+A fixture that seems to be there for an effect that cannot be seen or carried gets a note from ``findings``.
 """

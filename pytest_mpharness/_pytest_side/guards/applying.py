@@ -61,13 +61,19 @@ class AppliedChanges:
     def serials(self) -> frozenset[int]:
         return frozenset(self._writes)
 
+    @property
+    def unloadable(self) -> frozenset[int]:
+        """The serial numbers of the changes whose values could not be unpickled here."""
+        return frozenset(self._load_errors)
+
     def undo_outdated(self, changes: PackedChanges) -> None:
         """The first step, which comes before any value is unpickled."""
         global _current
         _current = self
-        for serial in reversed([serial for serial in self._writes if serial not in changes.in_force]):
+        kept = set(changes.in_force) - {change.serial for change in changes.new}
+        for serial in reversed([serial for serial in self._writes if serial not in kept]):
             for write in reversed(self._writes.pop(serial)):
-                if write.slot.holds(write.value):
+                if write.slot.may_hold(write.value):
                     write.slot.write(write.original)
         # The teardown of a function fixture may have put back what it found before a change came.
         for write in (write for writes in self._writes.values() for write in writes):

@@ -12,19 +12,20 @@ from collections.abc import Collection, Iterator
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+import pytest
+
 from ..._core.modules import Modules
 from ..._core.travel import Parcel, Unsendable
-from .. import internals, notes
+from .. import internals
 from ..placement import Placement
 from ..stored_attributes import stored_attributes
-from . import applying
+from . import applying, findings
 from .applying import PackedChange, PackedChanges
-from .recorder import RECORDER, Change, FixtureRun
+from .recorder import RECORDER, Change
 from .slots import MISSING, Route
 
 __tracebackhide__ = True
 
-_MOST_NAMED = 3
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__qualname__", "__doc__")
 
 
@@ -34,29 +35,42 @@ class ChangePacker:
     def __init__(self, placement: Placement, start_method: str) -> None:
         self._placement = placement
         self._start_method = start_method
-        self._config = placement.item.config
-        self._recorder = self._config.stash[RECORDER]
-        in_force = self._recorder.changes_in_force()
-        self._changes = [x for x in in_force if placement.carries_effects_of(x.fixture.definition)]
+        self._recorder = placement.item.config.stash[RECORDER]
+        self._changes = self._recorder.changes_for(placement)
         self._routes: dict[Change, Route] = {}
         self._in_patches: dict[int, object] = {}  # the functions and cells that patches hold
         self._is_probing = False
         self.values: list[object] = []  # to be pickled with the fixtures', by ``reduce``
-        for run in self._recorder.active_fixtures():
-            self._note_lost_effects(run)
 
     def inherited(self) -> PackedChanges:
         """For ranks that are about to be forked, and so have the changes already."""
         return PackedChanges(tuple(change.serial for change in self._changes), inherited=self._changes)
 
-    def pack(self, held: Collection[int]) -> PackedChanges:
-        """For ranks that have the changes whose serial numbers are in ``held``."""
+    def pack(
+        self,
+        held: Collection[int],
+        sent_with: Collection[pytest.FixtureDef[object]],
+        unloadable: Collection[int],
+    ) -> PackedChanges:
+        """For ranks that have the changes whose serial numbers are in ``held``.
+
+        The changes of the fixtures ``sent_with`` go again, since they may share objects with their values.
+        Those in ``unloadable`` never do.
+        """
         for change in self._changes:
             if route := self._recorder.route_to(change):
                 self._routes[change] = route
             elif change.serial not in held:
-                self._note_unreachable(change)
-        packed = [self._pack(change) for change in self._routes if change.serial not in held]
+                findings.note_unreachable(self._placement, change)
+        due: list[Change] = []
+        for change in self._routes:
+            if change.serial in unloadable:
+                continue
+            is_new = change.serial not in held
+            lies_on_top = any(change.slot.is_same_as(earlier.slot) for earlier in due if held)
+            if is_new or lies_on_top or (change.fixture.definition in sent_with and self._probe(change)):
+                due.append(change)
+        packed = [self._pack(change) for change in due]
         names = [route.module for each in packed for route in (each.route, *each.switches)]
         serials = tuple(change.serial for change in self._changes)
         return PackedChanges(serials, packed, Modules.locate(names) if names else None)
@@ -128,32 +142,6 @@ class ChangePacker:
         candidates = (sys.modules.get(name), *internals.conftests(self._placement.item))
         found = (x for x in candidates if x is not None and vars(x) is function.__globals__)
         return None if name == "__main__" else next(found, None)
-
-    def _note_lost_effects(self, run: FixtureRun) -> None:
-        placement, definition = self._placement, run.definition
-        if run.lost_globals:
-            names = sorted(set(run.lost_globals), key=lambda name: (name.startswith("_"), name))
-            listed = ", ".join(names[:_MOST_NAMED]) + (" and others" if len(names) > _MOST_NAMED else "")
-            finding = f"It has assigned to {listed}. Ranks get only plain data in the project's own globals."
-        elif run.gave_none and not run.has_visible_effect:
-            finding = "It gives no value, and has done nothing that could be seen and sent to ranks."
-        else:
-            return
-        if placement.carries_effects_of(definition) and placement.side_by_plugin(definition) is None:
-            self._note(run, finding)
-
-    def _note_unreachable(self, change: Change) -> None:
-        patched = f"{change.slot.key!r} of an object of the type {type(change.slot.owner).__name__}"
-        self._note(change.fixture, f"It has patched {patched}, which ranks cannot find in any module.")
-
-    def _note(self, run: FixtureRun, finding: str) -> None:
-        placement, definition = self._placement, run.definition
-        notes.add(
-            self._config,
-            f"{placement.describe_definition(definition)} runs in the controller alone.\n{finding}\n"
-            f"{placement.advice(definition, 'per_rank')} if the ranks need its effect.\n"
-            f"{placement.advice(definition, 'shared')} if they do not.",
-        )
 
 
 def _has_name(value: Any, route: Route) -> bool:

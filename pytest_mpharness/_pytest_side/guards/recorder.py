@@ -1,37 +1,35 @@
 """Records what the controller's fixtures of wider scope patch and assign as they set up.
 
-While such a fixture sets up, the methods through which ``unittest.mock`` and ``MonkeyPatch`` make a patch
-are wrapped. That covers pytest-mock, and libraries such as responses and moto. Plain assignments are found
-by comparing the globals of modules before and after.
+``interception`` sees the patches, and ``snapshots`` the plain assignments and the changes in place.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-import importlib._bootstrap
 import itertools
-import operator
 import os
 import sys
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from dataclasses import dataclass, field
-from types import ModuleType
+from pickle import dumps
+from types import FunctionType, ModuleType
 from typing import Any
 
 import pytest
 
 from ..._core import environment, limits, unpatched
-from .. import internals, pytest_version
+from .. import integrations
 from ..keys import RANK
 from ..origins import ProjectCode, is_standard
-from ..placement import is_on_either_side
+from ..placement import Placement, is_on_either_side
 from ..plain_data import is_plain
+from .interception import Interceptor
 from .slots import MISSING, Route, Slot, find_route
+from .snapshots import Assignment, Mutation, Snapshot
 
 __tracebackhide__ = True
 
-_MOCK_MODULES = ("unittest.mock", "mock.mock")
 _PATCHING_TOOLS = {"_pytest", "mock", "pluggy", "pytest_mock", "pytest_mpharness"}
 
 _serials = itertools.count()
@@ -45,7 +43,8 @@ class FixtureRun:
     is_active: bool = True
     gave_none: bool = False
     has_visible_effect: bool = False  # one that reaches the ranks
-    lost_globals: list[str] = field(default_factory=list)  # it has assigned them what cannot be carried
+    lost_globals: list[str] = field(default_factory=list)  # it has changed them in a way that is not sent
+    filled_caches: list[str] = field(default_factory=list)  # those of them that were private, and None
 
 
 @dataclass(eq=False)
@@ -61,9 +60,21 @@ class Change:
     serial: int = field(default_factory=lambda: next(_serials))
     known_route: Route | None = None
     pickling_error: str | None = None
+    contents: bytes | None = None  # of a plain container, as they were at the last launch
 
     def is_in_force(self) -> bool:
         return not self.slot.holds(self.original)
+
+
+@dataclass(eq=False)
+class _SetUp:
+    """A fixture that is setting up."""
+
+    run: FixtureRun
+    snapshot: Snapshot
+    patched_dicts: list[tuple[Any, Mapping[object, object]]] = field(
+        default_factory=list
+    )  # and their originals
 
 
 class Recorder:
@@ -74,40 +85,55 @@ class Recorder:
         self._project = ProjectCode.of(config)
         self._changes: list[Change] = []
         self._runs: list[FixtureRun] = []
-        self._setting_up: list[tuple[FixtureRun, _Globals]] = []  # one may ask for another
-        self._wrappers = _Wrappers(self._add_patch, self._add_module)
+        self._setting_up: list[_SetUp] = []  # one may ask for another
+        self._interceptor = Interceptor(self)
         self._unreachable: set[Change] = set()
 
     def active_fixtures(self) -> list[FixtureRun]:
         self._runs = [run for run in self._runs if run.is_active]
         return self._runs
 
-    def changes_in_force(self) -> list[Change]:
-        """Return them in the order in which they were made. One that nobody undoes outlasts its fixture."""
-        if self._wrappers.error is not None:
-            raise self._wrappers.error
+    def has_changes(self) -> bool:
+        return bool(self._changes)
+
+    def changes_for(self, placement: Placement) -> list[Change]:
+        """Return those that a test's ranks get, oldest first. One that nobody undoes outlasts its fixture."""
+        if self._interceptor.error is not None:
+            raise self._interceptor.error
         for change in self._changes:
-            if not change.is_patch and change.fixture.is_active:
-                self._follow_assignment(change)
+            if change.fixture.is_active:
+                self._follow(change)
         self._changes = [x for x in self._changes if x.fixture.is_active or x.slot.holds(x.value)]
-        return [change for change in self._changes if change.is_in_force()]
+        return [
+            x for x in self._changes if x.is_in_force() and placement.carries_effects_of(x.fixture.definition)
+        ]
 
     def route_to(self, change: Change) -> Route | None:
         """Return the route to the change's slot, or None if no module holds the patched object."""
         if change.known_route is None and change not in self._unreachable:
-            owner = find_route(change.slot.owner, self._project)
+            owner = find_route(change.slot.owner, self._project, self._plugins())
             if owner is None or not is_plain(change.slot.key):
                 self._unreachable.add(change)
             else:
                 change.known_route = owner.then(change.slot.key, change.slot.is_item)
         return change.known_route
 
-    def _follow_assignment(self, change: Change) -> None:
-        """A plain test would see the global's present value, whoever has assigned it since."""
-        is_latest = not any(x.slot.is_same_as(change.slot) for x in self._changes if x.serial > change.serial)
+    def _follow(self, change: Change) -> None:
+        """A plain test would see the present value, whoever has assigned it or changed it in place since.
+
+        A new serial number makes reused ranks replace their copy.
+        """
         value = change.slot.read()
-        if is_latest and value is not change.value and is_plain(value):
+        if not change.is_patch and value is not change.value and self._is_latest(change) and is_plain(value):
             change.value, change.serial = value, next(_serials)
+        if type(change.value) in (dict, list, set) and is_plain(change.value, builtin=True):
+            earlier, change.contents = change.contents, dumps(change.value)
+            if earlier not in (None, change.contents):
+                change.serial = next(_serials)
+
+    def _is_latest(self, change: Change) -> bool:
+        later = self._changes[self._changes.index(change) + 1 :]
+        return not any(other.slot.is_same_as(change.slot) for other in later)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_fixture_setup(
@@ -125,39 +151,94 @@ class Recorder:
 
     @contextlib.contextmanager
     def _watching(self, run: FixtureRun) -> Iterator[None]:
-        before, module_globals = _process_state(), _Globals(self._project)
-        first_serial = next(_serials)
-        self._setting_up.append((run, module_globals))
+        state_before = self._carried_state()
+        snapshot = Snapshot(self._project, [*sys.modules.copy().values(), *self._plugins()])
+        set_up = _SetUp(run, snapshot)
+        self._setting_up.append(set_up)
         try:
-            with self._wrappers.installed() if len(self._setting_up) == 1 else contextlib.nullcontext():
+            with self._interceptor.installed() if len(self._setting_up) == 1 else contextlib.nullcontext():
                 yield
         finally:
             self._setting_up.pop()
-        made = [change for change in self._changes if change.serial > first_serial]
-        for slot, original, is_own in module_globals.reassigned():
-            for _, outer in self._setting_up:
-                outer.accept(slot)
-            if not any(change.slot.is_same_as(slot) for change in made):
-                self._add_assignment(run, slot, original, is_own)
-        # A library may make and undo patches of its own as it works.
-        self._changes = [x for x in self._changes if x.fixture is not run or x.is_in_force()]
-        run.has_visible_effect = _process_state() != before or any(x.fixture is run for x in self._changes)
+        self._finish_patches(set_up)
+        assignments, mutations = list(snapshot.assignments()), list(snapshot.mutations())
+        for outer in self._setting_up:
+            outer.snapshot.catch_up(assignments, mutations)
+        self._add_assignments(run, assignments, [each.root for each in mutations if not self._is_sent(each)])
+        has_changes = any(change.fixture is run for change in self._changes)
+        run.has_visible_effect = has_changes or self._carried_state() != state_before
 
-    def _add_assignment(self, run: FixtureRun, slot: Slot, original: object, is_own: bool) -> None:
-        value = slot.read()
-        if is_own and is_plain(value):
-            self._changes.append(Change(run, slot, original, value, is_patch=False))
-        elif is_own or (callable(original) and not slot.key.startswith("_")):
-            run.lost_globals.append(f"{slot.owner.__name__}.{slot.key}")
-
-    def _add_patch(self, slot: Slot, original: object) -> None:
+    def patched(self, slot: Slot, original: object) -> None:
         if self._setting_up and slot.owner is not os.environ:  # the environment travels by itself
-            run = self._setting_up[-1][0]
+            run = self._setting_up[-1].run
             self._changes.append(Change(run, slot, original, slot.read(), libraries=self._libraries()))
 
-    def _add_module(self, module: ModuleType) -> None:
-        for _, module_globals in self._setting_up:
-            module_globals.add(module)
+    def patched_dict(self, target: Any, original: Mapping[object, object]) -> None:
+        if self._setting_up and target is not os.environ and target is not sys.modules:
+            self._setting_up[-1].patched_dicts.append((target, original))
+
+    def imported(self, module: ModuleType) -> None:
+        for set_up in self._setting_up:
+            set_up.snapshot.add([module])
+
+    def _finish_patches(self, set_up: _SetUp) -> None:
+        """Bring a fixture's patches up to the end of its set-up."""
+        run = set_up.run
+        for target, original in set_up.patched_dicts:  # the block of patch.dict may change any item
+            for key in {**original, **dict(target)}:
+                slot = Slot(target, key, is_item=True)
+                if not any(x.fixture is run and x.slot.is_same_as(slot) for x in self._changes):
+                    self._changes.append(Change(run, slot, original.get(key, MISSING), slot.read()))
+        # A library may make and undo patches of its own as it works.
+        self._changes = [x for x in self._changes if x.fixture is not run or x.is_in_force()]
+        for change in self._changes:
+            if change.fixture is run and self._is_latest(change):
+                change.value = change.slot.read()
+
+    def _is_sent(self, mutation: Mutation) -> bool:
+        """Return whether a change in place is a recorded patch, or lies inside a value that is sent."""
+        if any(change.slot.is_same_as(mutation.root) for change in self._changes):
+            return True
+        patched_keys = [change.slot.key for change in self._changes if change.slot.owner is mutation.holder]
+        return all(key in patched_keys for key in mutation.keys)
+
+    def _add_assignments(self, run: FixtureRun, assignments: list[Assignment], mutated: list[Slot]) -> None:
+        plain, lost = [], list(mutated)
+        for slot, original, is_in_project in assignments:
+            if any(x.slot.is_same_as(slot) and x.slot.holds(x.value) for x in self._changes):
+                continue  # it is a patch
+            if is_in_project and is_plain(slot.read()):
+                plain.append(Change(run, slot, original, slot.read(), is_patch=False))
+            elif is_in_project or self._replaces_a_function(slot, original):
+                lost.append(slot)
+                if slot.key.startswith("_") and original is None:
+                    run.filled_caches.append(_name(slot))
+        run.lost_globals = [_name(slot) for slot in lost]
+        # A private flag may say that work is done, and a rank that lacks the result must do that work itself.
+        for change in plain:
+            if not (change.slot.key.startswith("_") and any(x.owner is change.slot.owner for x in lost)):
+                self._changes.append(change)
+
+    def _replaces_a_function(self, slot: Slot, original: object) -> bool:
+        """Return whether a library's global is replaced by other code than that library's own."""
+        package = str(vars(slot.owner).get("__name__")).partition(".")[0]
+        if not callable(original) or slot.key.startswith("_") or package == "sys":
+            return False
+        value: Any = slot.read()
+        maker = value if issubclass(type(value), type | FunctionType) else type(value)
+        return str(maker.__module__).partition(".")[0] != package
+
+    def _carried_state(self) -> object:
+        """Return the state that ranks take over from their controller without a recorded change."""
+        cwd = None
+        with contextlib.suppress(OSError):
+            cwd = unpatched.os.getcwd()
+        of_plugins = integrations.carried_state(self._config)
+        return environment.current(), cwd, list(sys.path), limits.current(), of_plugins
+
+    def _plugins(self) -> list[object]:
+        """Conftests are among them, of which ``sys.modules`` may have only the last."""
+        return list(self._config.pluginmanager.get_plugins())
 
     def _libraries(self) -> tuple[str, ...]:
         """Return the installed packages on the stack between the fixture and its patch."""
@@ -174,126 +255,5 @@ class Recorder:
 RECORDER: pytest.StashKey[Recorder] = pytest.StashKey()
 
 
-def _process_state() -> object:
-    """Return the state that every rank takes over from its controller."""
-    cwd = None
-    with contextlib.suppress(OSError):
-        cwd = unpatched.os.getcwd()
-    return environment.current(), cwd, list(sys.path), limits.current()
-
-
-class _Globals:
-    """The globals of the project's modules and of the standard library, as a fixture found them."""
-
-    def __init__(self, project: ProjectCode) -> None:
-        self._project = project
-        self._before: dict[int, tuple[ModuleType, dict[str, object], bool]] = {}
-        for module in list(sys.modules.values()):
-            self.add(module)
-
-    def add(self, module: ModuleType) -> None:
-        if issubclass(type(module), ModuleType):
-            # Through the base class, so that a lazily loaded module stays so.
-            names = ModuleType.__getattribute__(module, "__dict__")
-            file, package = names.get("__file__"), str(names.get("__name__")).partition(".")[0]
-            is_own = isinstance(file, str) and self._project.owns_file(file)
-            if is_own or (package in sys.stdlib_module_names and package != "sys"):
-                self._before[id(module)] = module, names.copy(), is_own
-
-    def accept(self, slot: Slot) -> None:
-        """Leave out an assignment that another fixture has made."""
-        if id(slot.owner) in self._before:
-            self._before[id(slot.owner)][1][slot.key] = slot.read()
-
-    def reassigned(self) -> Iterator[tuple[Slot, object, bool]]:
-        """Yield each global that has another value now, its old value, and whether it is the project's."""
-        for module, before, is_own in self._before.values():
-            now = ModuleType.__getattribute__(module, "__dict__").copy()
-            if len(now) == len(before) and all(map(operator.is_, now.values(), before.values())):
-                continue
-            for name, value in now.items():
-                original = before.get(name, MISSING)
-                is_import = original is MISSING and issubclass(type(value), ModuleType)
-                if value is not original and not is_import and not name.startswith("__"):
-                    yield Slot(module, name), original, is_own
-
-
-class _Wrappers:
-    """Wraps the methods that make patches, and the function that imports a module."""
-
-    def __init__(
-        self, on_patch: Callable[[Slot, object], None], on_import: Callable[[ModuleType], None]
-    ) -> None:
-        self._on_patch = on_patch
-        self._on_import = on_import
-        self.error: BaseException | None = None  # set if a patch could not be recorded
-        self._originals: dict[tuple[Any, str], object] = {}
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        for method in ("setattr", "delattr", "setitem", "delitem"):
-            self._wrap(pytest.MonkeyPatch, method, self._monkeypatch)
-        self._wrap(importlib._bootstrap, "_load_unlocked", self._load_module)
-        self._wrap_mock()
-        try:
-            yield
-        finally:
-            while self._originals:
-                (owner, name), original = self._originals.popitem()
-                setattr(owner, name, original)
-
-    def _wrap(self, owner: Any, name: str, around: Callable[..., object]) -> None:
-        if (owner, name) not in self._originals:
-            original = self._originals[owner, name] = getattr(owner, name)
-
-            @functools.wraps(original)
-            def wrapper(*args: Any, **kwargs: Any) -> object:
-                return around(original, *args, **kwargs)
-
-            setattr(owner, name, wrapper)
-
-    def _wrap_mock(self) -> None:
-        for name in _MOCK_MODULES:
-            mock: Any = sys.modules.get(name)
-            if hasattr(mock, "_patch_dict"):  # else it is not loaded, or not yet whole
-                self._wrap(mock._patch, "__enter__", self._mock_patch)
-                self._wrap(mock._patch_dict, "_patch_dict", self._mock_patch_dict)
-
-    def _load_module(self, load: Callable[..., ModuleType], /, spec: object) -> ModuleType:
-        module = load(spec)
-        self._wrap_mock()
-        self._on_import(module)
-        return module
-
-    def _monkeypatch(self, method: Callable[..., None], patch: Any, /, *args: Any, **kwargs: Any) -> None:
-        counts = None
-        with self._sparing_plain_tests():
-            counts = internals.count_patches(patch)
-        method(patch, *args, **kwargs)
-        if counts is not None:
-            with self._sparing_plain_tests():
-                for owner, key, original, is_item in internals.patches_since(patch, counts, missing=MISSING):
-                    self._on_patch(Slot(owner, key, is_item), original)
-
-    @contextlib.contextmanager
-    def _sparing_plain_tests(self) -> Iterator[None]:
-        try:
-            with pytest_version.checked():
-                yield
-        except pytest_version.UnsupportedPytest as error:
-            self.error = error
-
-    def _mock_patch(self, enter: Callable[..., object], /, patcher: Any) -> object:
-        result = enter(patcher)
-        is_own = patcher.is_local or not issubclass(type(patcher.target), type | ModuleType)
-        has_original = is_own and patcher.temp_original is not sys.modules[type(patcher).__module__].DEFAULT
-        self._on_patch(
-            Slot(patcher.target, patcher.attribute), patcher.temp_original if has_original else MISSING
-        )
-        return result
-
-    def _mock_patch_dict(self, patch_dict: Callable[..., None], /, patcher: Any) -> None:
-        patch_dict(patcher)
-        before = patcher._original
-        for key in dict.fromkeys([*(before if patcher.clear else ()), *patcher.values]):
-            self._on_patch(Slot(patcher.in_dict, key, is_item=True), before.get(key, MISSING))
+def _name(slot: Slot) -> str:
+    return f"{vars(slot.owner).get('__name__')}.{slot.key}"

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
-from ..._core import travel
+from ..._core import travel, unpatched
 from ..._core.records import record
 from ..origins import ProjectCode
 from ..plain_data import is_plain
@@ -53,6 +52,10 @@ class Slot:
             return found == value
         return found is value
 
+    def may_hold(self, value: object) -> bool:
+        """Like ``holds``, but also true for a property that builds a new object at each read."""
+        return self.holds(value) or not self.holds(self.read())
+
     def is_same_as(self, other: Slot) -> bool:
         return self.owner is other.owner and self.is_item == other.is_item and self.key == other.key
 
@@ -85,9 +88,11 @@ class Route:
 
     def follow(self) -> Any:
         """Return the object in this process. Raises whatever the import of its module or a step raises."""
-        found: Any = travel.modules_by_path.get(self.file or "") or importlib.import_module(self.module)
-        if self.module == "conftest" and found.__file__ != self.file:
+        found: Any = travel.modules_by_path.get(self.file or "")
+        if found is None and self.module == "conftest":
             raise OtherConftest
+        if found is None:
+            found = unpatched.import_module(self.module)
         for step in self.steps:
             found = found[step.key] if step.is_item else getattr(found, step.key)
         return found
@@ -101,25 +106,28 @@ class OtherConftest(LookupError):
     """The route starts at the conftest of another folder, which this rank's test does not use."""
 
 
-def find_route(target: object, project: ProjectCode) -> Route | None:
-    """Return a route to ``target``, or None if no module is found to hold it."""
+def find_route(target: object, project: ProjectCode, plugins: Iterable[Any]) -> Route | None:
+    """Return a route to ``target``, or None if no loaded module or conftest is found to hold it."""
     if issubclass(type(target), ModuleType):
         return _route_to_module(target)
     if issubclass(type(target), type | FunctionType) and (route := _route_by_name(target)):
         return route
 
     # Breadth first. A module comes after those that it imports, so the one that defines an object is first.
-    modules = {name: x for name, x in sys.modules.copy().items() if issubclass(type(x), ModuleType)}
-    modules.pop("__main__", None)
-    level: list[tuple[Route, object]] = [(Route.to_module(x, name), x) for name, x in modules.items()]
-    seen: set[int] = set(map(id, modules.values()))
+    named = [*sys.modules.copy().items(), *((None, plugin) for plugin in plugins)]
+    level: list[tuple[Route, object]] = [
+        (Route.to_module(x, name), x)
+        for name, x in named
+        if issubclass(type(x), ModuleType) and name != "__main__"
+    ]
+    seen = {id(module) for _, module in level}
     for depth in range(_SEARCH_DEPTH):
         for route, holder in level:
             for step, part in _parts(holder):
                 if part is target:
                     return route.then(*step)
         if depth == 0:  # the libraries are too large to search deeply, so the project's own code goes first
-            level.sort(key=lambda entry: not project.owns_module(modules[entry[0].module]))
+            level.sort(key=lambda entry: not project.owns_file(entry[0].file or ""))
         level = _next_level(level, seen)
     return None
 

@@ -35,6 +35,9 @@ _CALLERS_FOR_THE_TEST = {
 }
 _FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "wind_down"}
 
+# A test may put a mock of its own over a tripwire. unittest.mock reads these to choose the kind of mock.
+_DESCRIPTIONS = {"__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__"}
+
 
 class PatchNotSent(Refused):
     """What a tripwire raises. No ``except Exception`` takes it."""
@@ -106,6 +109,8 @@ class Tripwire:
         return "<tripwire in place of a patch that only the controller has>"
 
     def __getattr__(self, name: str) -> Any:
+        if name in _DESCRIPTIONS:
+            return getattr(self._mp_original, name)
         # Libraries look for these on whatever they find in a module, which is no use of the patch.
         if name.startswith(("__", "_pytest", "pytest_", "_is_coroutine")):
             raise AttributeError(name)
@@ -138,6 +143,7 @@ def _call_method(name: str) -> Callable[..., object]:
 
 
 # Python looks these up on the class, and so does not ask __getattr__ for them.
+# With __await__ among them, mock.patch would put an AsyncMock over every tripwire.
 _OPERATIONS: dict[str, Callable[..., object]] = {
     "call": lambda original, /, *args, **kwargs: original(*args, **kwargs),
     "instancecheck": lambda original, instance: isinstance(instance, original),
@@ -149,7 +155,7 @@ _OPERATIONS: dict[str, Callable[..., object]] = {
     **{
         name: _call_method(name)
         for name in (
-            *("getitem", "setitem", "delitem", "contains", "index", "fspath", "await", "aiter", "anext"),
+            *("getitem", "setitem", "delitem", "contains", "index", "fspath", "aiter", "anext"),
             *("enter", "exit", "aenter", "aexit", "eq", "ne", "lt", "le", "gt", "ge", "neg", "invert"),
             *("add", "sub", "mul", "matmul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor"),
             *("radd", "rsub", "rmul", "rmatmul", "rtruediv", "rfloordiv", "rmod", "rand", "ror", "rxor"),

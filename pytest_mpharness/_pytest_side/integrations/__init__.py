@@ -55,3 +55,9 @@ def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str
     activate(item.config)
     django = item.config.pluginmanager.get_plugin("mpharness-django")
     return {} if django is None else dict(django.command_variables(item, environ))
+
+
+def carried_state(config: pytest.Config) -> object:
+    """Return the state that integrations send to ranks. A fixture that changes it needs no note."""
+    django = config.pluginmanager.get_plugin("mpharness-django")
+    return None if django is None else django.carried_state()

@@ -120,6 +120,10 @@ def _blocker(config: pytest.Config) -> Any:
     return config.stash[blocking_manager_key]
 
 
+def carried_state() -> object:
+    return repr(django_ranks.plain_settings()) if _is_configured() else None
+
+
 def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str, str]:
     """Give a command, such as ``manage.py``, a settings module with the test's databases and mail backend.
 

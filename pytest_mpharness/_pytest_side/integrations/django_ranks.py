@@ -22,7 +22,6 @@ from ..plain_data import is_plain
 __tracebackhide__ = True
 
 _MARK_THE_TEST = "Mark the test with @pytest.mark.django_db(transaction=True)."
-_LOCAL_MAIL = "django.core.mail.backends.locmem.EmailBackend"
 
 
 @record
@@ -211,7 +210,6 @@ def _set_up_test_environment(wanted: Mapping[str, object], earlier: Mapping[str,
     from django.test.utils import setup_test_environment
 
     if not apps.ready:
-        settings.EMAIL_BACKEND = _LOCAL_MAIL  # an app may send mail as it loads
         django.setup()
     with contextlib.suppress(RuntimeError):  # it is set up already
         setup_test_environment()
