@@ -200,7 +200,11 @@ class Recorder:
         if any(change.slot.is_same_as(mutation.root) for change in self._changes):
             return True
         patched_keys = [change.slot.key for change in self._changes if change.slot.owner is mutation.holder]
-        return all(key in patched_keys for key in mutation.keys)
+        # A property's setter stores the patch under a name of its own.
+        has_setter = any(
+            isinstance(getattr(type(mutation.holder), str(key), None), property) for key in patched_keys
+        )
+        return has_setter or all(key in patched_keys for key in mutation.keys)
 
     def _add_assignments(self, run: FixtureRun, assignments: list[Assignment], mutated: list[Slot]) -> None:
         plain, lost = [], list(mutated)
