@@ -279,7 +279,7 @@ def test_pytest_and_the_harness_set_off_no_tripwire(project):
         def test_fails():
             assert 1 == 2
     """
-    result = project.run(source, FRESH_INTERPRETERS)
+    result = project.run(source, FRESH_INTERPRETERS, "--color=yes")
     result.assert_outcomes(passed=2, failed=2)
     result.stdout.no_fnmatch_line("*the test used*")
 
@@ -594,3 +594,34 @@ def test_a_launch_that_inherits_no_patch_gets_a_note(project):
     [line] = notes_in(project.run(source, FRESH_INTERPRETERS))
     assert "'redirect'" in line
     assert "a launched function inherits only under fork" in line
+
+
+def test_watching_a_fixture_runs_none_of_the_projects_code(project):
+    odd = """
+        class Untouchable:
+            def __getattribute__(self, name): raise RuntimeError(name)
+            def __eq__(self, other): raise RuntimeError
+            def __hash__(self): return 1
+
+        class LazyDict(dict):
+            def __iter__(self): raise RuntimeError
+            keys = items = values = __len__ = __iter__
+
+        lazy, nested = Untouchable(), {"inner": [Untouchable(), LazyDict(a=1)]}
+        globals()[1] = "a key that is no name"
+    """
+    project.write(odd, "odd.py")
+    source = """
+        import odd
+
+        @pytest.fixture(scope="module", autouse=True)
+        def wide():
+            odd.lazy = odd.Untouchable()
+            odd.nested["inner"].append(odd.Untouchable())
+
+        def test_plain(): pass
+
+        @pytest.mark.mp
+        def test_ranks(): pass
+    """
+    project.run(source).assert_outcomes(passed=2)

@@ -111,18 +111,16 @@ class ChangePacker:
         """
         kind = type(value)
         if self._is_probing and any(base.__name__ == "NonCallableMock" for base in kind.__mro__):
-            raise TypeError(
-                "a Mock cannot be pickled"
-            )  # cloudpickle accepts it, but no other process can load it
+            # cloudpickle accepts it, but no other process can load it.
+            raise TypeError("a Mock cannot be pickled")
         if not self._routes or not (kind is CellType or issubclass(kind, ModuleType) or callable(value)):
             return NotImplemented
         for change, route in self._routes.items():
             if value is change.original and _has_name(value, route):
                 return applying.original_at, (route,)
         takes_a_name = any(value is x.value and _has_name(value, route) for x, route in self._routes.items())
-        if self._is_probing and (
-            kind is CellType or (kind is FunctionType and (takes_a_name or _is_local(value)))
-        ):
+        goes_by_value = kind is CellType or (kind is FunctionType and (takes_a_name or _is_local(value)))
+        if self._is_probing and goes_by_value:
             self._in_patches[id(value)] = value
         if id(value) in self._in_patches:
             if kind is CellType:

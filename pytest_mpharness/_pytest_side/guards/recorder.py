@@ -72,9 +72,8 @@ class _SetUp:
 
     run: FixtureRun
     snapshot: Snapshot
-    patched_dicts: list[tuple[Any, Mapping[object, object]]] = field(
-        default_factory=list
-    )  # and their originals
+    # Each dict that patch.dict has been used on, and its original contents.
+    patched_dicts: list[tuple[Any, Mapping[object, object]]] = field(default_factory=list)
 
 
 class Recorder:

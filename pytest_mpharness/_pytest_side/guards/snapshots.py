@@ -50,7 +50,9 @@ class Snapshot:
                 is_in_project = isinstance(file, str) and self._project.owns_file(file)
                 self._globals[id(module)] = module, names, is_in_project
                 if is_in_project:
-                    waiting += [(Slot(module, name), x, 1) for name, x in names.items() if name[:2] != "__"]
+                    waiting += [
+                        (Slot(module, name), x, 1) for name, x in names.items() if _is_a_variable(name)
+                    ]
         while waiting and self._room > 0:  # breadth first, so that the shallow parts of all modules fit
             root, holder, depth = waiting.popleft()
             if (
@@ -76,7 +78,7 @@ class Snapshot:
             now = _globals_of(module)
             for name in _changed_keys(before, now):
                 is_import = name not in before and issubclass(type(now[name]), ModuleType)
-                if name in now and not is_import and not name.startswith("__"):
+                if name in now and not is_import and _is_a_variable(name):
                     yield Assignment(Slot(module, name), before.get(name, MISSING), is_in_project)
 
     def mutations(self) -> Iterator[Mutation]:
@@ -98,7 +100,11 @@ class Snapshot:
         if kind is FunctionType or type(home) is not ModuleType or not self._project.owns_module(home):
             return None
         attributes = vars(holder) if is_a_class else stored_attributes(holder)
-        return {name: part for name, part in list(attributes.items()) if not str(name).startswith("__")}
+        return {name: part for name, part in list(attributes.items()) if _is_a_variable(name)}
+
+
+def _is_a_variable(name: object) -> bool:
+    return type(name) is str and not name.startswith("__")
 
 
 def _globals_of(module: ModuleType) -> dict[str, object]:

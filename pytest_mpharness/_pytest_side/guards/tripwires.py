@@ -23,6 +23,8 @@ from .slots import MISSING
 __tracebackhide__ = True
 
 _INFRASTRUCTURE = {"_pytest", "pluggy", "pytest_mpharness"}
+# Like the standard library, these work for whoever has called them.
+_THEIR_DEPENDENCIES = {"cloudpickle", "colorama", "coverage", "exceptiongroup", "packaging", "pygments"}
 
 # These call functions that the test has handed them, such as finalizers. Such a call is the test's.
 _CALLERS_FOR_THE_TEST = {
@@ -186,6 +188,7 @@ def _is_infrastructure(caller: FrameType, project: ProjectCode) -> bool:
             return frame.f_code.co_name not in _FUNCTIONS_THAT_CALL_FOR_THE_TEST
         if project.owns_file(file):
             return False
-        has_met_a_library = has_met_a_library or not is_standard(file)
+        if package not in _THEIR_DEPENDENCIES and not is_standard(file):
+            has_met_a_library = True
         frame = frame.f_back
     return False  # a thread of the test's

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import sys
 from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from types import SimpleNamespace
@@ -160,9 +161,8 @@ def _literals(values: Mapping[str, object]) -> dict[str, object]:
 
 
 def _is_configured() -> bool:
-    from pytest_django.lazy_django import django_settings_is_configured
-
-    return bool(django_settings_is_configured())
+    conf = sys.modules.get("django.conf")
+    return conf is not None and bool(conf.settings.configured)
 
 
 def _scratch_folder(config: pytest.Config) -> str:

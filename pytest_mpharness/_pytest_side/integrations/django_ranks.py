@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import importlib
 import os
 import sqlite3
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -40,7 +40,7 @@ class DjangoState:
         if not (settings.configured or os.environ.get("DJANGO_SETTINGS_MODULE")):
             settings.configure(**self.settings, DATABASES=self.databases)  # as a conftest has done
         elif not settings.configured and os.environ.get("DJANGO_CONFIGURATION"):
-            __import__("configurations.importer").importer.install()  # as pytest-django does
+            importlib.import_module("configurations.importer").install()  # as pytest-django does
         if is_new:
             _forget_inherited_connections()
         _point_connections(self.databases, keep_copies=not is_new and self.refusals is None)
@@ -75,9 +75,9 @@ def close(connection: Any) -> None:
 
 def is_unblocked(connection: Any) -> bool:
     """Return whether pytest-django and the running test allow the connection to be used."""
-    return type(connection).ensure_connection.__name__ != "_blocking_wrapper" and "connect" not in vars(
-        connection
-    )
+    is_blocked = type(connection).ensure_connection.__name__ == "_blocking_wrapper"
+    is_forbidden = "connect" in vars(connection)  # replaced if the test does not list this database
+    return not (is_blocked or is_forbidden)
 
 
 def remember_real_connect(blocker: Any) -> None:
@@ -99,9 +99,9 @@ def _forget_inherited_connections() -> None:
 
     for connection in connections.all(initialized_only=True):
         if not (connection.vendor == "sqlite" and connection.is_in_memory_db()):  # else it is a copy already
-            _process.inherited.append(dict(vars(connection)))
+            inherited = dict(vars(connection))
+            _process.inherited.append(inherited)
             vars(connection).clear()
-            inherited: Any = _process.inherited[-1]
             connection.__init__(inherited["settings_dict"], inherited["alias"])
         if pools := getattr(connection, "_connection_pools", None):
             _process.inherited.append(dict(pools))
@@ -162,7 +162,9 @@ def _leave_the_data_to_the_controller() -> None:
 
     def check_set_up(cls: type) -> None:
         if _process.state is None or not _process.state.commits:
-            sys.modules["pytest"].fail(
+            import pytest  # not at the top, since a launched function has no need of it
+
+            pytest.fail(
                 "a rank has asked to commit to the database, and the controller has not prepared for that.\n"
                 + _MARK_THE_TEST,
                 pytrace=False,
