@@ -34,7 +34,6 @@ __tracebackhide__ = True
 
 _IN_CONTROLLER = ("django_test_environment", "django_db_setup", "django_db_modify_db_settings")
 _ON_BOTH_SIDES = ("django_db_blocker", "_django_setup_unittest", "_fail_for_invalid_template_variable")
-_MAIL_SETTINGS = ("EMAIL_BACKEND", "MAILERS")
 _COMMITTING_FIXTURES = ("transactional_db", "live_server")
 
 _SETTINGS_FOR_COMMANDS = """\
@@ -140,7 +139,11 @@ def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str
     databases = {alias: _literals(connections[alias].settings_dict) for alias in connections}
     for alias in _refusals(item):
         databases[alias] = {"ENGINE": "django.db.backends.dummy"}  # which raises at the first query
-    mail = _literals({name: x for name, x in django_ranks.plain_settings().items() if name in _MAIL_SETTINGS})
+    settings = django_ranks.plain_settings()
+    mail_setting = (
+        "MAILERS" if "MAILERS" in settings else "EMAIL_BACKEND"
+    )  # Django 6.1 has either, never both
+    mail = {mail_setting: settings[mail_setting]}
     source = _SETTINGS_FOR_COMMANDS.format(module=module, databases=databases, mail=mail)
     name, folder = (
         f"mpharness_settings_{hashlib.sha256(source.encode()).hexdigest()[:12]}",
