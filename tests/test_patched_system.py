@@ -78,6 +78,20 @@ def test_the_harness_is_first_imported_under_a_mock(project, target, method):
     project.run().assert_outcomes(passed=2)
 
 
+def test_a_launch_gives_no_file_a_name_in_the_temporary_folder(project, tmp_path, monkeypatch):
+    """A pytest that is killed at that moment would leave it behind."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    source = """
+        def test_a(mp_context):
+            opened, folder = [], os.environ["TMPDIR"]
+            sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
+            mp_context.start_processes(abs)
+            assert folder in opened  # for a file with no name
+            assert [path for path in opened if path.startswith(folder + "/")] == []
+    """
+    project.run_all(source).assert_outcomes(passed=3)
+
+
 def test_a_spy_on_os_sees_only_the_tests_own_calls(project):
     source = """
         import tempfile

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import FileIO
 
-from . import descriptors, system, unpatched
+from . import descriptors, system
 from .channel import BrokenChannel, Channel
 from .ends import Ends
 from .messages import Answer, Entered, Question, Report, Rested, StopAnswer
@@ -196,7 +196,7 @@ class Rank:
             self.history.stacks = format_stacks(self._dump.decode("ascii", "replace"))
         if exit_code != 0 and self.stderr.is_on_a_full_disk():
             self.history.full_disk = (
-                os.path.dirname(self.stderr.path) if self.stderr.path else unpatched.tempfile.gettempdir()
+                os.path.dirname(self.stderr.path) if self.stderr.path else system.temporary_folders.own()
             )
         self.when_ended(self.history)
         self.step, self.due = None, math.inf

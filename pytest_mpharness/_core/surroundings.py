@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from . import alarms, environment, limits, marks, system, unpatched, warden
+from . import alarms, environment, limits, marks, system, warden
 from .environment import changes_in, updated
 from .limits import Limits
 from .measuring import Plan
@@ -19,7 +18,6 @@ from .unpatched import os
 
 __tracebackhide__ = True
 
-_TEMP_VARIABLES = ("TMPDIR", "TEMP", "TMP")
 _IDENTITY = ("MP_RANK", "MP_WORLD_SIZE")
 
 
@@ -76,11 +74,6 @@ class Surroundings:
         since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
         return {**since_import, **self.env_option}
 
-    def _temporary_folder(self) -> str | None:
-        if not self.env_option.keys().isdisjoint(_TEMP_VARIABLES):
-            return None
-        return _find_temporary_folder(tuple(map(self.environ.get, _TEMP_VARIABLES)))
-
     def begin(
         self,
         name: str,
@@ -111,7 +104,7 @@ class Surroundings:
             late_environ={} if job is None else self._late_environ(),
             cwd=self.cwd,
             limits=self.limits,
-            temporary_folder=self._temporary_folder(),
+            temporary_folder=system.temporary_folders.for_environment(self.environ),
             sys_path=self.sys_path,
             argv=list(sys.argv),
             authkey=bytes(controller.authkey),
@@ -126,16 +119,6 @@ class Surroundings:
             lasts=lasts,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]
-
-
-@functools.lru_cache(maxsize=1)
-def _find_temporary_folder(variables: tuple[str | None, ...]) -> str | None:
-    """Search as ``tempfile`` does, which writes a file. ``variables`` only tells when to search again."""
-    unpatched.tempfile.tempdir = None
-    try:
-        return unpatched.tempfile.gettempdir()
-    except OSError:
-        return None
 
 
 def _anchored(entry: str) -> str:

@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from . import environment, marks, system, unpatched
+from . import environment, marks, system
 from .unpatched import os
 
 if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
@@ -73,7 +73,7 @@ class _Warden:
 
 def _temporary_folder() -> str:
     try:
-        return unpatched.tempfile.gettempdir()
+        return system.temporary_folders.own()
     except OSError:  # none can be written to, which the launch will explain
         return environment.current().get("TMPDIR", "/tmp")
 

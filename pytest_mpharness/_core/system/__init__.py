@@ -10,7 +10,7 @@ from __future__ import annotations
 import sys
 from typing import TYPE_CHECKING
 
-from . import green_threads, signalling
+from . import green_threads, signalling, temporary_folders
 from .common import (
     HAS_ABSTRACT_SOCKETS,
     HAS_SIGNALS,
@@ -59,6 +59,7 @@ __all__ = [
     "processes",
     "signalling",
     "signals",
+    "temporary_folders",
     "terminal",
     "wall_clock",
     "wires",

@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import unpatched
 from ..unpatched import os
+from . import temporary_folders
 
 assert sys.platform != "win32"
 
@@ -22,7 +23,7 @@ except ImportError:
 
 def on_disk() -> FileIO:
     """A file with no name, so that no death can leave it behind."""
-    return unpatched.tempfile.TemporaryFile(buffering=0)
+    return unpatched.tempfile.TemporaryFile(buffering=0, dir=temporary_folders.own())
 
 
 def in_memory() -> FileIO:

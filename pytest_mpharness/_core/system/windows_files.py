@@ -12,6 +12,7 @@ from ctypes import wintypes
 from io import FileIO
 
 from ..unpatched import os, tempfile
+from . import temporary_folders
 
 _APPEND = 0x4 | 0x80 | 0x100000  # FILE_APPEND_DATA, FILE_READ_ATTRIBUTES, SYNCHRONIZE
 _SHARE_ALL = 7
@@ -27,7 +28,7 @@ class _Overlapped(ctypes.Structure):
 
 def on_disk() -> FileIO:
     """The system deletes it with its last handle, so no death can leave it behind."""
-    with tempfile.TemporaryFile(buffering=0) as wrapper:
+    with tempfile.TemporaryFile(buffering=0, dir=temporary_folders.own()) as wrapper:
         return FileIO(os.dup(wrapper.fileno()), "r+")
 
 
