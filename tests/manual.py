@@ -11,7 +11,7 @@ from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[1]
 SETTINGS = {"ini": "pytest.ini", "toml": "pyproject.toml"}
-EXTRAS = {"torch": "import torch\n", "django": "from django"}  # and the text that shows the need
+EXTRAS = {"torch": "import torch\n", "django": "from django"}  # and the text that shows a page needs it
 VARYING = {
     r"[-_=]{3,}": "--",
     r"\d+\.\d+": "0.0",

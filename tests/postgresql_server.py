@@ -29,7 +29,7 @@ def postgresql_server():
     port = context.free_port()
     with tempfile.TemporaryDirectory() as folder:
         as_user = []
-        if os.geteuid() == 0:  # as whom PostgreSQL refuses to run
+        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
             shutil.chown(folder, "postgres")
             as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
         initdb = [*as_user, f"{programs}/initdb", "--no-sync", "-A", "trust", "-U", "postgres", folder]

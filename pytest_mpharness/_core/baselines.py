@@ -61,14 +61,14 @@ class Baseline:
         """What the block changes stays for later turns, until the function that it gets is called."""
         changes = _Changes()
         self._kept.append(changes)
-        environ, cwd, path = environment.current(), _cwd(), list(sys.path)
+        environ, cwd, path = environment.current(), current_directory(), list(sys.path)
         limits_before = limits.current()
         try:
             yield lambda: self._kept.remove(changes)
         finally:
             changes.environ = changes_in(environment.current(), environ)
-            changes.cwd = None if _cwd() == cwd else _cwd()
-            changes.limits = dict(limits.current().items() - limits_before.items())
+            changes.cwd = None if current_directory() == cwd else current_directory()
+            changes.limits = limits.changed_since(limits_before)
             changes.sys_path = [entry for entry in sys.path if entry not in path]
 
     def _limits(self) -> Limits:
@@ -80,7 +80,8 @@ class Baseline:
         return {**self._begin.late_environ, **kept}
 
 
-def _cwd() -> str | None:
+def current_directory() -> str | None:
+    """Return the working directory, or None if it has been deleted."""
     with contextlib.suppress(OSError):
         return os.getcwd()
     return None

@@ -41,7 +41,7 @@ def find_culprit(
 
 
 def _readable_parts(value: object) -> list[tuple[str, object]]:
-    """A mock that poses as a function may not bear inspection."""
+    """Return the parts up to the first error. A mock that poses as a function may raise one."""
     found = []
     with contextlib.suppress(Exception):
         for part in islice(_parts(value), _MAX_PARTS):

@@ -26,6 +26,10 @@ def current() -> Limits:
     return {"umask": umask, **{number: resource.getrlimit(number) for number in _RESOURCES}}
 
 
+def changed_since(earlier: Limits) -> Limits:
+    return dict(current().items() - earlier.items())
+
+
 def apply(limits: Limits) -> None:
     for name, value in limits.items():
         if name == "umask":

@@ -80,7 +80,7 @@ def _make_copy(name: str) -> None:
     spec = _find(name, _copy_of(package).__path__ if package else [*_search_path, *sys.path])
     assert spec.loader is not None
     if package and isinstance(spec.loader, ExtensionFileLoader):
-        # Unlike those of the standard library, a package's extension may not bear a second initialisation.
+        # Unlike those of the standard library, a package's extension may break if initialised twice.
         module = _copies[name] = import_module(name)
     else:
         module = _copies[name] = importlib.util.module_from_spec(spec)
@@ -134,7 +134,7 @@ class _Finder:
     """Finds the harness's modules ahead of pytest's import hook, which fails while ``os.path`` is mocked."""
 
     def __init__(self) -> None:
-        self.importing_threads: list[int] = []  # all that these import is for the harness
+        self.importing_threads: list[int] = []  # those inside bypassing_pytest()
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name.startswith("pytest_mpharness.") or _shared_thread.get_ident() in self.importing_threads:

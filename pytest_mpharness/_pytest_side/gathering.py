@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from typing import TypeVar
 
 import pytest
 
@@ -29,6 +30,8 @@ from .phases import Phase, SessionExit, SessionStop
 from .placement import Placement
 
 __tracebackhide__ = True
+
+T = TypeVar("T")
 
 
 class Gathering:
@@ -57,7 +60,7 @@ class Gathering:
         return Merger(self.group.histories, self.group.notes(Phase), self.group.options.timeout, location)
 
     def verdict(self) -> Result | None:
-        for note in (each for sent in self.group.notes(SessionExit).values() for each in sent):
+        for note in self._from_all_ranks(SessionExit):
             pytest.exit(note.reason, note.returncode)
         verdict = self.merger().verdict(self.group.failures(), self._subtests())
         tripped = self._tripwires_used()
@@ -73,6 +76,9 @@ class Gathering:
             and not (has_failed or self._tripwires_used())
         )
 
+    def _from_all_ranks(self, kind: type[T]) -> list[T]:
+        return [message for sent in self.group.notes(kind).values() for message in sent]
+
     def _tripwires_used(self) -> dict[int, list[str]]:
         by_rank = self.group.notes(Tripped).items()
         return {rank: [each.message for each in sent] for rank, sent in by_rank if sent}
@@ -86,12 +92,12 @@ class Gathering:
         item, self.is_closed = self._item, True
         for rank, text in self.logs.close().items():
             item.add_report_section(f"rank {rank}{self.suffix}", "log", text)
-        for measured in (each for sent in self.group.notes(Measured).values() for each in sent):
+        for measured in self._from_all_ranks(Measured):
             assert self.meter is not None
             self.meter.add(measured)
-        for stop in (each for sent in self.group.notes(SessionStop).values() for each in sent):
+        for stop in self._from_all_ranks(SessionStop):
             setattr(item.session, stop.flag, stop.reason)
-        for note in (each for sent in self.group.notes(notes.Note).values() for each in sent):
+        for note in self._from_all_ranks(notes.Note):
             notes.add(item.config, note.text)
         rank_warnings.record(item, self.group.notes(rank_warnings.Warned))
         properties.record(item, self.group.notes(properties.Property))

@@ -40,7 +40,7 @@ Hooks = list[tuple[Any, Any]]  # each a caller, and one implementation that it c
 Location = tuple[str, int]
 Definitions = Sequence[pytest.FixtureDef[object]]  # of one name. The last overrides those before it
 
-_NO_ORIGINAL = getattr(_pytest.monkeypatch, "notset", _pytest.compat.NOTSET)  # the first until pytest 9
+_NO_ORIGINAL = getattr(_pytest.monkeypatch, "notset", _pytest.compat.NOTSET)  # pytest 9.2 has only NOTSET
 
 _kept: list[object] = []  # replaced in a forked rank, and not to be finalised there
 
@@ -263,9 +263,8 @@ def patches_since(
     patch: Any, counts: tuple[int, int], *, missing: object
 ) -> list[tuple[Any, Any, object, bool]]:
     """Return the owner, the key and the original value of each newer patch, and whether it is of an item."""
-    newer = [(*x, False) for x in patch._setattr[counts[0] :]] + [
-        (*x, True) for x in patch._setitem[counts[1] :]
-    ]
+    newer = [(*entry, False) for entry in patch._setattr[counts[0] :]]
+    newer += [(*entry, True) for entry in patch._setitem[counts[1] :]]
     return [
         (owner, key, missing if old is _NO_ORIGINAL else old, is_item) for owner, key, old, is_item in newer
     ]

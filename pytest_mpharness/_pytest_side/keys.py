@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
 CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
 DURATIONS = "mpharness-durations"  # the name of a plugin
-RECORDER_NAME = "mpharness-recorder"  # the same
+RECORDER_NAME = "mpharness-recorder"  # the name of a plugin
 
 # On the config.
 SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # once they have been needed

@@ -126,8 +126,9 @@ class Placement:
     def describe_definition(self, definition: pytest.FixtureDef[object]) -> str:
         """``fixture 'engine' (session scope, conftest.py:14)``."""
         file, line = self._location(definition)
-        path = file.removeprefix(str(self.item.config.rootpath / "_")[:-1]).rpartition("site-packages")[2]
-        path = path.lstrip("/\\") if "site-packages" in file else path
+        path = file.removeprefix(str(self.item.config.rootpath / "_")[:-1])
+        if "site-packages" in file:
+            path = path.rpartition("site-packages")[2].lstrip("/\\")
         return f"fixture {definition.argname!r} ({definition.scope} scope, {path}:{line})"
 
     def advice(self, definition: pytest.FixtureDef[object], side: Side) -> str:

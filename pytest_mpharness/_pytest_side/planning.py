@@ -52,7 +52,7 @@ def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None
 def note_launch_without_patches(item: pytest.Item) -> None:
     """Called when a test launches a function by a start method that inherits no patch."""
     if isinstance(item, pytest.Function) and item.config.stash[RECORDER].has_changes():
-        amend_reports(item.config)  # which carry the note
+        amend_reports(item.config)  # the note travels on a report
         choices = _choices(read_markers(item), settings_of(item.config))
         findings.note_launch_without_patches(Placement(item, choices))
 

@@ -81,7 +81,7 @@ def without_rank_fixtures(item: pytest.Function, in_controller: Collection[str])
 def _tolerant(config: pytest.Config, hook: Callable[..., Any], *, is_wrapper: bool) -> Callable[..., Any]:
     """Return a form of ``hook`` whose failure leaves the report as it is."""
 
-    def tell(error: Exception) -> None:
+    def add_note(error: Exception) -> None:
         if not isinstance(error, _OnlyInRanks):
             notes.add(
                 config,
@@ -94,7 +94,7 @@ def _tolerant(config: pytest.Config, hook: Callable[..., Any], *, is_wrapper: bo
         try:
             return hook(*args, **kwargs)
         except Exception as error:
-            tell(error)
+            add_note(error)
             return None
 
     def wrap(*args: Any, **kwargs: Any) -> Generator[None, object, object]:
@@ -102,7 +102,7 @@ def _tolerant(config: pytest.Config, hook: Callable[..., Any], *, is_wrapper: bo
         try:
             next(steps)
         except Exception as error:
-            tell(error)
+            add_note(error)
             return (yield)
         result = yield
         try:
@@ -110,7 +110,7 @@ def _tolerant(config: pytest.Config, hook: Callable[..., Any], *, is_wrapper: bo
         except StopIteration as stop:
             return stop.value
         except Exception as error:
-            tell(error)
+            add_note(error)
         return result
 
     return wrap if is_wrapper else call

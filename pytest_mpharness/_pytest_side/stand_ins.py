@@ -102,7 +102,7 @@ class StandIns:
         self._environ = set(answer.environ.items())
         limits.apply(answer.changed_limits)
         values = answer.cargo.unpack(self._changes)
-        # If a patch has spoilt the pickle, the rank has a tripwire for it now, and is not sent it again.
+        # No values means that a patch failed to unpickle. It is a tripwire now, so ask again without it.
         return values[fixture] if values else self._value(original)
 
     def _inherited(self, fixture: Fixture) -> list[object]:

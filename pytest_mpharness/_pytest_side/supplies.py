@@ -44,7 +44,7 @@ class WantBaseTemp(Question):
 @record
 class Supplied:
     cargo: Cargo
-    # What such fixtures have changed since the launch.
+    # What the fixtures that ranks have asked for have changed since the launch.
     environ: dict[str, str | None]
     changed_limits: limits.Limits
 
@@ -72,6 +72,7 @@ class Supplier:
     def set_up(self) -> None:
         placement, item = self._placement, self._item
         _check_names(placement)
+        # Wide fixtures come first, so that Django's databases can be prepared before a function fixture runs.
         for fixture in placement.in_controller:
             if placement.definition(fixture).scope != "function":
                 self._get(*fixture)
@@ -107,12 +108,12 @@ class Supplier:
         self,
         values: Mapping[Fixture, object],
         held: Collection[int],
-        receivers: str,
+        ranks_description: str,
         unloadable: Collection[int] = (),
     ) -> Cargo:
         placement, item = self._placement, self._item
         preparations = self._preparations("spawn")
-        packer = ChangePacker(placement, receivers)
+        packer = ChangePacker(placement, ranks_description)
         changes = packer.pack(held, [placement.definition(fixture) for fixture in values], unloadable)
         labelled = {f"patch {number}": value for number, value in enumerate(packer.values, 1)}
         for fixture, value in values.items():
@@ -174,7 +175,7 @@ class Supplier:
             rank.answer(question, RemoteError.capture(error))
         else:
             changes = environment.changes_in(environment.current(), self._environ)
-            new_limits = dict(limits.current().items() - self._limits.items())
+            new_limits = limits.changed_since(self._limits)
             rank.answer(question, Supplied(cargo, changes, new_limits), cargo.parcel.fds)
 
     def _give_base_temp(self, rank: Rank, question: WantBaseTemp) -> None:

@@ -1,9 +1,9 @@
 """The one function that sends signals, and its check that the target is not a stranger.
 
-The harness kills processes on machines that run other people's. So a pid is signalled only if it is an
-``int`` above 1, and belongs to a process that this one has started or to a descendant of one. There are
-two more targets, whose pids come straight from the kernel and may be 1 in a container: this process itself,
-and the controller that has started it.
+The harness kills processes on shared machines. So a pid is signalled only if it is an ``int`` above 1,
+and belongs to a process that this one has started or to a descendant of one. There are two more targets,
+whose pids come straight from the kernel and may be 1 in a container: this process itself, and the
+controller that has started it.
 """
 
 from __future__ import annotations
@@ -24,6 +24,10 @@ class NotOurProcess(PermissionError):
     """The harness has refused to signal a process that it did not start."""
 
 
+def _refusal(pid: object) -> NotOurProcess:
+    return NotOurProcess(f"{pid!r} is not the id of a process that the harness has started")
+
+
 class _Targets:
     def __init__(self) -> None:
         self.started: set[int] = set()  # until their exit has been seen
@@ -37,7 +41,7 @@ _targets = _Targets()
 def add_started(pid: int, *, leads_group: bool) -> None:
     """Record a process that this one has just started. Raises NotOurProcess for anything but a real pid."""
     if not is_real_pid(pid):
-        raise NotOurProcess(f"{pid!r} is not the id of a process that the harness has started")
+        raise _refusal(pid)
     _targets.started.add(pid)
     if leads_group:
         _targets.groups.add(pid)
@@ -76,7 +80,7 @@ def send_signal(
     else:
         is_ours = is_real_pid(pid) and (pid in _targets.started or _is_descendant(pid, has_our_mark))
     if not is_ours:
-        raise NotOurProcess(f"{pid!r} is not the id of a process that the harness has started")
+        raise _refusal(pid)
     processes.kill(pid, number, to_group=to_group)
 
 

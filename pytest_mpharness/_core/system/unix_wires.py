@@ -9,10 +9,9 @@ import errno
 import sys
 from collections.abc import Sequence
 from io import FileIO
+from typing import Any
 
 assert sys.platform != "win32"
-
-from typing import Any
 
 from ..unpatched import os, select, selectors
 from . import green_threads

@@ -41,7 +41,7 @@ def note_launch_without_patches(placement: Placement) -> None:
 
 
 def _lost_effect(run: FixtureRun) -> str | None:
-    # A fixture that gives a value is not there for the caches that it fills on the way.
+    # If a fixture gives a value, a cache that it fills is not its purpose, and needs no note.
     lost = set(run.lost_globals) - set(() if run.gave_none else run.filled_caches)
     if lost:
         names = sorted(lost, key=lambda name: (name.startswith("_"), name))

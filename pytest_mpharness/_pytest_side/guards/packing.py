@@ -162,7 +162,7 @@ def _reduce_function(function: FunctionType, module: ModuleType) -> Any:
 
 
 def _reduce_cell(cell: CellType) -> Any:
-    """The contents follow the cell, since they may lead back to it."""
+    """Pickle the contents after the cell, since they may refer back to it."""
     try:
         contents = {"cell_contents": cell.cell_contents}
     except ValueError:  # it is empty

@@ -18,7 +18,8 @@ from typing import Any
 
 import pytest
 
-from ..._core import environment, limits, unpatched
+from ..._core import environment, limits
+from ..._core.baselines import current_directory
 from .. import integrations
 from ..keys import RANK
 from ..origins import ProjectCode, is_standard
@@ -96,12 +97,12 @@ class Recorder:
         return bool(self._changes)
 
     def changes_for(self, placement: Placement) -> list[Change]:
-        """Return those that a test's ranks get, oldest first. One that nobody undoes outlasts its fixture."""
+        """Return the changes that a test's ranks get, oldest first, including any that were never undone."""
         if self._interceptor.error is not None:
             raise self._interceptor.error
         for change in self._changes:
             if change.fixture.is_active:
-                self._follow(change)
+                self._update_value(change)
         self._changes = [x for x in self._changes if x.fixture.is_active or x.slot.holds(x.value)]
         return [
             x for x in self._changes if x.is_in_force() and placement.carries_effects_of(x.fixture.definition)
@@ -117,7 +118,7 @@ class Recorder:
                 change.known_route = owner.then(change.slot.key, change.slot.is_item)
         return change.known_route
 
-    def _follow(self, change: Change) -> None:
+    def _update_value(self, change: Change) -> None:
         """A plain test would see the present value, whoever has assigned it or changed it in place since.
 
         A new serial number makes reused ranks replace their copy.
@@ -181,7 +182,7 @@ class Recorder:
             set_up.snapshot.add([module])
 
     def _finish_patches(self, set_up: _SetUp) -> None:
-        """Bring a fixture's patches up to the end of its set-up."""
+        """Update the record of a fixture's patches to their state at the end of its set-up."""
         run = set_up.run
         for target, original in set_up.patched_dicts:  # the block of patch.dict may change any item
             for key in {**original, **dict(target)}:
@@ -233,14 +234,11 @@ class Recorder:
 
     def _carried_state(self) -> object:
         """Return the state that ranks take over from their controller without a recorded change."""
-        cwd = None
-        with contextlib.suppress(OSError):
-            cwd = unpatched.os.getcwd()
         of_plugins = integrations.carried_state(self._config)
-        return environment.current(), cwd, list(sys.path), limits.current(), of_plugins
+        return environment.current(), current_directory(), list(sys.path), limits.current(), of_plugins
 
     def _plugins(self) -> list[object]:
-        """Conftests are among them, of which ``sys.modules`` may have only the last."""
+        """Return the plugins. They include all conftests, while ``sys.modules`` may have only the last."""
         return list(self._config.pluginmanager.get_plugins())
 
     def _libraries(self) -> tuple[str, ...]:

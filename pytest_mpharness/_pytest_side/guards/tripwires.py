@@ -55,17 +55,18 @@ class Tripped:
 
 
 class TripLog:
-    """Takes the news of a tripwire to the controller, from a rank and from the children that it forks."""
+    """Tells the controller when a rank, or a child that it has forked, uses a tripwire."""
 
     def __init__(self, link: Link, project: ProjectCode) -> None:
         self.project = project
         self._link = link
         self._pid = system.getpid()
         self._reported: set[str] = set()
-        self._from_children: tuple[int, int] | None = None  # they have no channel, so they write to a file
+        self._from_children: tuple[int, int] | None = None  # a file that children write to
         self._read_up_to = 0
 
     def open(self) -> None:
+        """Create the file through which forked children report, since they have no channel."""
         if self._from_children is None:
             with system.files.in_memory() as file, system.files.appender(file) as appender:
                 self._from_children = os.dup(file.fileno()), os.dup(appender.fileno())  # open until the exit
@@ -113,7 +114,7 @@ class Tripwire:
     def __getattr__(self, name: str) -> Any:
         if name in _DESCRIPTIONS:
             return getattr(self._mp_original, name)
-        # Libraries look for these on whatever they find in a module, which is no use of the patch.
+        # Libraries look for these on whatever they find in a module, so they do not count as a use.
         if name.startswith(("__", "_pytest", "pytest_", "_is_coroutine")):
             raise AttributeError(name)
         return getattr(self._mp_use(sys._getframe(1)), name)
@@ -127,7 +128,7 @@ class Tripwire:
         return original if bind is None else bind(original, instance, owner)
 
     def __hash__(self) -> int:
-        return id(self)  # so that it can sit in a set or a cache, which is no use either
+        return id(self)  # putting it in a set or a cache does not count as a use
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         self._mp_trip()  # another process would get the original
@@ -178,9 +179,8 @@ def _is_infrastructure(caller: FrameType, project: ProjectCode) -> bool:
     while frame is not None:
         module, file = str(frame.f_globals.get("__name__")), frame.f_code.co_filename
         package = module.partition(".")[0]
-        if module in _CALLERS_FOR_THE_TEST or frame.f_code.co_name.startswith(
-            "test"
-        ):  # which may be installed
+        # A test is recognised by its name too, since its file may be part of an installed package.
+        if module in _CALLERS_FOR_THE_TEST or frame.f_code.co_name.startswith("test"):
             return False
         if package in _INFRASTRUCTURE:
             if has_met_a_library:

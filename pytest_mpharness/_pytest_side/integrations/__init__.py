@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..._core import unpatched
 
@@ -46,18 +46,23 @@ def activate(config: pytest.Config) -> None:
 
 def before_function_fixtures(placement: Placement) -> None:
     """In the controller, between a rank test's fixtures of wider scope and its shared function fixtures."""
-    if django := placement.item.config.pluginmanager.get_plugin("mpharness-django"):
+    if django := _django(placement.item.config):
         django.before_function_fixtures(placement)
 
 
 def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables to add for a command that the test launches, which can run no hook's function."""
+    """Return the variables to add for a launched command, which ``pytest_mp_prepare_rank`` cannot reach."""
     activate(item.config)
-    django = item.config.pluginmanager.get_plugin("mpharness-django")
+    django = _django(item.config)
     return {} if django is None else dict(django.command_variables(item, environ))
 
 
 def carried_state(config: pytest.Config) -> object:
     """Return the state that integrations send to ranks. A fixture that changes it needs no note."""
-    django = config.pluginmanager.get_plugin("mpharness-django")
+    django = _django(config)
     return None if django is None else django.carried_state()
+
+
+def _django(config: pytest.Config) -> Any:
+    """Return the integration for pytest-django, or None if it is not active."""
+    return config.pluginmanager.get_plugin("mpharness-django")

@@ -85,11 +85,9 @@ def _merge(result: Any, rank: int, own: Any, fixtures: list[Any], *, is_first: b
     result.labels += [x for x in own.labels if x not in result.labels and x.name not in _LABELS_OF_A_PROCESS]
     result.links += [link for link in own.links if link not in result.links]
     if is_first:  # what allure.dynamic may have set
-        result.name, result.description, result.descriptionHtml = (
-            own.name,
-            own.description,
-            own.descriptionHtml,
-        )
+        result.name = own.name
+        result.description = own.description
+        result.descriptionHtml = own.descriptionHtml
         known = {parameter.name for parameter in result.parameters}
         result.parameters += [parameter for parameter in own.parameters if parameter.name not in known]
 

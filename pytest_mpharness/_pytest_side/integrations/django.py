@@ -84,7 +84,7 @@ def _live_server_at(host: str, port: int, request: pytest.FixtureRequest) -> obj
 def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> None:
     if RANK in request.config.stash or not _is_configured():
         return
-    if fixturedef.argname in ("django_db_setup", "live_server"):  # the second looks at the connections too
+    if fixturedef.argname in ("django_db_setup", "live_server"):  # live_server reads the connections too
         _keep_sqlite_in_files(request.config)
 
 
@@ -140,15 +140,12 @@ def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str
     for alias in _refusals(item):
         databases[alias] = {"ENGINE": "django.db.backends.dummy"}  # which raises at the first query
     settings = django_ranks.plain_settings()
-    mail_setting = (
-        "MAILERS" if "MAILERS" in settings else "EMAIL_BACKEND"
-    )  # Django 6.1 has either, never both
+    # Django 6.1 allows only one of these two settings.
+    mail_setting = "MAILERS" if "MAILERS" in settings else "EMAIL_BACKEND"
     mail = {mail_setting: settings[mail_setting]}
     source = _SETTINGS_FOR_COMMANDS.format(module=module, databases=databases, mail=mail)
-    name, folder = (
-        f"mpharness_settings_{hashlib.sha256(source.encode()).hexdigest()[:12]}",
-        _scratch_folder(item.config),
-    )
+    name = f"mpharness_settings_{hashlib.sha256(source.encode()).hexdigest()[:12]}"
+    folder = _scratch_folder(item.config)
     with unpatched.io.open(os.path.join(folder, f"{name}.py"), "w", encoding="utf-8") as file:
         file.write(source)
     return {
@@ -187,7 +184,7 @@ def _commits(item: Any) -> bool:
 
 
 def _keep_sqlite_in_files(config: pytest.Config) -> None:
-    """Before the test databases are created. One in memory could not be seen from another process."""
+    """Have the test databases created in files, since no other process can see one in memory."""
     from django.db import connections
 
     if _REAL_NAMES in config.stash:
@@ -198,7 +195,7 @@ def _keep_sqlite_in_files(config: pytest.Config) -> None:
         test = connection.settings_dict["TEST"]
         if connection.vendor == "sqlite" and connection.creation.is_in_memory_db(test["NAME"] or ":memory:"):
             test["NAME"] = str(internals.base_temp(config) / f"django-test-{number}.sqlite3")
-            django_ranks.close(connection)  # Django would leave one to a database in memory open
+            django_ranks.close(connection)  # Django never closes a connection to an in-memory database
 
 
 def before_function_fixtures(placement: Placement) -> None:
@@ -225,14 +222,14 @@ def before_function_fixtures(placement: Placement) -> None:
     def get(name: str) -> Any:
         return get_fixture(name, 0)
 
-    is_a_case = item.cls is not None and issubclass(item.cls, SimpleTestCase)
+    is_test_case = item.cls is not None and issubclass(item.cls, SimpleTestCase)
     uses_a_database = (
-        bool(item.cls.databases) if is_a_case else item.get_closest_marker("django_db") is not None
+        bool(item.cls.databases) if is_test_case else item.get_closest_marker("django_db") is not None
     )
     if uses_a_database or "_django_db_helper" in item.fixturenames or _commits(item):
         get("django_db_setup")
     if _commits(item):
-        if is_a_case:
+        if is_test_case:
             _prepare_case(item, get("django_db_blocker"))
         else:
             get("_django_db_helper")
@@ -271,7 +268,7 @@ def _prepare_case(item: pytest.Function, blocker: Any) -> None:
 
 
 def _refusals(item: pytest.Item) -> dict[str, str]:
-    """Return why a launched function must not use each database that it must not use."""
+    """Return the databases that a launched function must not use, as a reason for each alias."""
     from django.db import connections
 
     real_names = item.config.stash.get(_REAL_NAMES, {})

@@ -1,4 +1,4 @@
-"""inline-snapshot: ranks compare, but only the controller can rewrite the source, so say how to get there."""
+"""inline-snapshot: ranks can compare snapshots but not write them, so the user is told what to do instead."""
 
 from __future__ import annotations
 
