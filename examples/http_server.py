@@ -4,6 +4,7 @@ import http.server
 import json
 import os
 import signal
+import socketserver
 import sys
 import threading
 
@@ -19,7 +20,8 @@ class Handler(http.server.BaseHTTPRequestHandler):
 
 
 if __name__ == "__main__":
-    with http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), Handler) as server:
+    # HTTPServer would look up the name of its host, which can take a minute.
+    with socketserver.ThreadingTCPServer(("127.0.0.1", int(sys.argv[1])), Handler) as server:
         signal.signal(signal.SIGTERM, lambda *_: threading.Thread(target=server.shutdown).start())
         print("listening")
         server.serve_forever(poll_interval=0.05)

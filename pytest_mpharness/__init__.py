@@ -9,9 +9,13 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ._core.accounts import Details
+    from ._core.debugger import NoTerminal
     from ._core.errors import (
+        CollectiveError,
         ExpectationFailed,
         PeerLost,
+        PeerRefused,
         ProcessException,
         ProcessExitedException,
         ProcessRaisedException,
@@ -21,15 +25,17 @@ if TYPE_CHECKING:
     from ._core.expectations import Exits, Killed, Raises, Stopped
     from ._core.options import ENV_VAR_PARALLEL_START
     from ._core.outcomes import Outcome
+    from ._core.time_limits import TimeLimitExceeded
     from ._pytest_side.sides import per_rank, shared
+    from ._toolkit.context import Context
     from ._toolkit.dropin import get_context, launch, spawn, start_processes
     from ._toolkit.executor import Executor
     from ._toolkit.process_group import ProcessGroup
     from ._toolkit.rank_pool import RankPool
     from ._toolkit.roles import Role
-    from ._toolkit.torch_groups import torch_process_group
+    from ._toolkit.torch_groups import TooFewGpus, torch_process_group
     from ._toolkit.tying import die_with_parent
-    from ._toolkit.world import current_world
+    from ._toolkit.world import UnsendableValue, World, current_world
 
 # pytest would rewrite the asserts of our modules: a second's work in each run, where it cannot cache them.
 for _finder in sys.meta_path:
@@ -40,12 +46,17 @@ from ._core import unpatched as _unpatched  # noqa: E402
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
+    "CollectiveError",
+    "Context",
+    "Details",
     "Executor",
     "Exits",
     "ExpectationFailed",
     "Killed",
+    "NoTerminal",
     "Outcome",
     "PeerLost",
+    "PeerRefused",
     "ProcessException",
     "ProcessExitedException",
     "ProcessGroup",
@@ -56,6 +67,10 @@ __all__ = [
     "RankPool",
     "Role",
     "Stopped",
+    "TimeLimitExceeded",
+    "TooFewGpus",
+    "UnsendableValue",
+    "World",
     "current_world",
     "die_with_parent",
     "get_context",
@@ -69,20 +84,24 @@ __all__ = [
 
 # Loaded on first use: every pytest run imports this package.
 _HOMES = {
+    "._core.accounts": "Details",
+    "._core.debugger": "NoTerminal",
     "._core.errors": "ExpectationFailed ProcessException ProcessExitedException ProcessRaisedException "
-    "ProcessStartException ProcessTimeoutException PeerLost",
+    "ProcessStartException ProcessTimeoutException CollectiveError PeerLost PeerRefused",
     "._core.expectations": "Exits Killed Raises Stopped",
     "._core.options": "ENV_VAR_PARALLEL_START",
     "._core.outcomes": "Outcome",
+    "._core.time_limits": "TimeLimitExceeded",
     "._pytest_side.sides": "per_rank shared",
+    "._toolkit.context": "Context",
     "._toolkit.dropin": "get_context launch spawn start_processes",
     "._toolkit.executor": "Executor",
     "._toolkit.process_group": "ProcessGroup",
     "._toolkit.rank_pool": "RankPool",
     "._toolkit.roles": "Role",
-    "._toolkit.torch_groups": "torch_process_group",
+    "._toolkit.torch_groups": "TooFewGpus torch_process_group",
     "._toolkit.tying": "die_with_parent",
-    "._toolkit.world": "current_world",
+    "._toolkit.world": "UnsendableValue World current_world",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still refuse a misspelt name

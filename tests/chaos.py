@@ -215,7 +215,7 @@ def survivors(tag, within):
     """Found by their environment, which the harness does not go by."""
     until = time.monotonic() + within
     while True:
-        pool = [template._rank.history.pid for template in template_pool._pool.templates.values()]
+        pool = [rank.history.pid for template in template_pool.current.keys for rank in template._ranks]
         helpers = {os.getpid(), resource_tracker._resource_tracker._pid, *pool}
         left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_warden(p)]
         left += [p for p in psutil.Process().children() if p.pid not in helpers and not lives(p.pid)]

@@ -37,7 +37,7 @@ import signal
 from pytest_mpharness._core.unpatched import fcntl, os, resource
 for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN"), (resource, "prlimit")]:
     vars(module).pop(name, None)
-os.pidfd_open = lambda pid: os.close(-1)  # an OSError, as from an old kernel
+os.pidfd_open = lambda pid, flags=0: os.close(-1)  # an OSError, as from an old kernel
 """
 
 

@@ -31,7 +31,7 @@ SCRIPT = """
         except KeyboardInterrupt:
             pass
         sys.settrace(None)
-        helpers = [template._rank.history.pid for template in template_pool._pool.templates.values()]
+        helpers = [rank.history.pid for template in template_pool.current.keys for rank in template._ranks]
         helpers.append(resource_tracker._resource_tracker._pid)
         assert {child.pid for child in me.children(recursive=True)} <= set(helpers)
     print(count)

@@ -304,4 +304,4 @@ def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code
 
 
 def test_the_mark_is_the_resource_limit_here():
-    assert marks.by_limit
+    assert marks.limit is not None

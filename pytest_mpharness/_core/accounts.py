@@ -15,7 +15,7 @@ from .errors import (
 from .outcomes import History
 from .records import record
 from .verdicts import Failure
-from .wording import first_line, name_ranks, name_with_role
+from .wording import encodable, first_line, name_ranks, name_with_role
 
 _MOST_LEAKS = 20
 
@@ -24,6 +24,9 @@ class Details(Exception):
     """The cause of an exception whose own message is fixed, so that a traceback shows the rest."""
 
     __module__ = "pytest_mpharness"
+
+    def __init__(self, text: str) -> None:
+        super().__init__(encodable(text))
 
 
 @record

@@ -23,6 +23,9 @@ class AlarmThread:
     def wake_at(self, moment: float) -> None:
         self._moments.put(moment)
 
+    def suspended_seconds(self) -> float:
+        return 0
+
     def dismiss(self) -> None:
         self._moments.put(math.nan)
 

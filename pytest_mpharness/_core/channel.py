@@ -132,11 +132,15 @@ def file_holding(data: bytes) -> FileIO:
     """Ready to be read, as by the receiver of its descriptor."""
     file = system.files.in_memory()
     try:
-        rest = memoryview(data)
-        while rest:
-            rest = rest[file.write(rest) :]
+        write_all(file, data)
         file.seek(0)
     except BaseException:
         file.close()
         raise
     return file
+
+
+def write_all(file: FileIO, data: bytes | memoryview) -> None:
+    rest = memoryview(data)
+    while rest:
+        rest = rest[file.write(rest) :]

@@ -40,7 +40,12 @@ class Crew:
             return False
         endings = {(h.stop_reason, h.report and h.report.kind) for h in self._latest.histories}
         is_in_step = endings in ({(None, "returned")}, {(None, "withdrew")})
-        return is_in_step and not any(rank.has_died() for rank in self._resting.values())
+        return is_in_step and not self.has_lost_a_resting_rank()
+
+    def has_lost_a_resting_rank(self) -> bool:
+        """Whether one has died since its last turn, and not of that turn's stop."""
+        signalled = self.signalled()
+        return any(rank.has_died() for index, rank in self._resting.items() if index not in signalled)
 
     def launch(
         self, work: Work, options: Options, rules: Sequence[Rule], echo: Echo, *, lasts: bool

@@ -32,6 +32,8 @@ class TerminalReturned:
 
 
 class NoTerminal(RuntimeError):
+    """A rank has reached a breakpoint, and its controller has no terminal to lend it."""
+
     __module__ = "pytest_mpharness"
 
     def __str__(self) -> str:

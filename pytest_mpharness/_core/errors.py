@@ -6,6 +6,8 @@ import pickle
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
+from .wording import encodable
+
 if TYPE_CHECKING:
     from .outcomes import Outcome
 
@@ -14,16 +16,22 @@ class ProcessException(Exception):
     """A group failed. ``error_index`` is the rank that failed first, and ``pid`` its process."""
 
     __module__ = "pytest_mpharness"
+    _may_retry = False  # its group has timed out, and nothing else has failed
 
     def __init__(self, msg: str, error_index: int, pid: int | None) -> None:
-        Exception.__init__(self, msg)
-        self.msg = msg
+        self.msg = encodable(msg)
+        Exception.__init__(self, self.msg)
         self.error_index = error_index
         self.pid = self.error_pid = pid
         self.outcomes: list[Outcome] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (type(self), self.msg), _picklable_state(self)
+
+    def __copy__(self) -> ProcessException:
+        copy = _rebuild(type(self), self.msg)
+        vars(copy).update(vars(self))
+        return copy
 
 
 class ProcessRaisedException(ProcessException):
@@ -74,9 +82,6 @@ class CollectiveError(RuntimeError):
 
     __module__ = "pytest_mpharness"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuild_by_name, (type(self).__name__, self.args), vars(self)
-
 
 class PeerLost(CollectiveError):
     """A collective waits for ranks that have ended. ``ranks`` lists them."""
@@ -92,27 +97,43 @@ class PeerRefused(CollectiveError):
     __module__ = "pytest_mpharness"
 
 
-def _rebuild_by_name(name: str, args: tuple[Any, ...]) -> object:
-    """pickle would look for the class among the package's public names."""
-    return globals()[name](*args)
-
-
 def _rebuild(kind: type[ProcessException], msg: str) -> ProcessException:
     error = kind.__new__(kind)
     error.args = (msg,)
     return error
 
 
+class _Pickled:
+    """It is unpickled as the value whose pickle it holds."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_or_drop, (self._data,)
+
+
+def _load_or_drop(data: bytes) -> object:
+    try:
+        return pickle.loads(data)
+    except Exception:
+        return None
+
+
 def _picklable_state(error: ProcessException) -> dict[str, Any]:
     """Its attributes, less the values and exceptions that only cloudpickle could bring here."""
     from dataclasses import replace
 
+    # Each value is pickled once. Trying it first would double the work at each level of nested groups.
+    pickles: dict[int, _Pickled | None] = {}
+
     def portable(value: Any) -> Any:
-        try:
-            pickle.dumps(value)
-        except Exception:
-            return None
-        return value
+        if id(value) not in pickles:
+            try:
+                pickles[id(value)] = _Pickled(pickle.dumps(value))
+            except Exception:
+                pickles[id(value)] = None
+        return pickles[id(value)]
 
     state = dict(vars(error))
     state["outcomes"] = [

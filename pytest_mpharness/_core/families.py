@@ -168,5 +168,5 @@ def _wears(mark: int, pid: int) -> bool:
 def _command(process: psutil.Process) -> str:
     try:
         return " ".join(process.cmdline())
-    except psutil.Error:
+    except (psutil.Error, OSError, SystemError):  # on macOS, psutil lets the other two through
         return ""

@@ -87,6 +87,11 @@ class Group:
         found = filter(None, map(self._verdict, self.ranks))
         return sorted(found, key=lambda failure: (failure.is_no_cause, failure.history.failed_at))
 
+    def has_only_timed_out(self) -> bool:
+        """Whether it has failed by a timeout, and by nothing else but what follows from one."""
+        causes = [failure.history for failure in self.failures() if not failure.has_lost_a_peer]
+        return bool(causes) and all(history.has_only_timed_out for history in causes)
+
     def is_decided(self) -> bool:
         """Whether there is nothing more to wait for before the ranks that remain are stopped."""
         return self._only_servers_run() or self._is_failing() or any(map(_frees_peers, self.ranks))
@@ -144,8 +149,31 @@ class Group:
             self.timeout = timeout
             self.supervisor.stop(late, "timeout")
 
-    def tell_of_leaks(self, *, may_raise: bool = True) -> None:
-        """Of a group that has closed, and once. Another failure must not be hidden by this one."""
+    def report_findings(self, *, may_raise: bool = True) -> None:
+        """Report leaked processes, and the exceptions that ranks could not raise.
+
+        Call it after ``close()``; later calls do nothing. Pass ``may_raise=False`` when another failure is
+        being reported, so that these do not replace it.
+        """
+        try:
+            self._report_leaks(may_raise)
+        except Exception:
+            may_raise = False
+            raise
+        finally:
+            self._report_unhandled(may_raise)
+
+    def _report_unhandled(self, may_raise: bool) -> None:
+        alike: dict[tuple[str, bool], set[int]] = {}
+        for rank in self.ranks:
+            while rank.unhandled:
+                sent = rank.unhandled.pop(0)
+                alike.setdefault((sent.text, sent.in_thread), set()).add(rank.history.rank)
+        for (text, in_thread), ranks in alike.items():
+            with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
+                host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=in_thread)
+
+    def _report_leaks(self, may_raise: bool) -> None:
         leaks = {rank.history.rank: rank.leaks for rank in self.ranks if rank.leaks}
         if not leaks or self._has_told_of_leaks or self.options.leaks == "ignore":
             return
@@ -174,7 +202,9 @@ class Group:
         if not (failures := self.failures()):
             return None
         last_words = self.ranks[failures[0].history.rank].stderr.tail()
-        return Account(self.histories, failures, self.timeout).exception(last_words, self.log_note())
+        error = Account(self.histories, failures, self.timeout).exception(last_words, self.log_note())
+        error._may_retry = self.has_only_timed_out()
+        return error
 
     def log_note(self) -> str:
         return f"The logs are in {self.logbook.folder}" if self.logbook else ""

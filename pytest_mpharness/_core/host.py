@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -50,8 +51,24 @@ class Host:
         """Of the test that runs."""
         return None
 
+    def project_root(self) -> str:
+        """Return the folder of the user's project."""
+        return sys.path[0] if sys.path else ""
+
+    def note(self, text: str, *, is_detail: bool = False) -> None:
+        """Tell the user of a finding that is no fault of theirs. A detail is shown only on request."""
+        if not is_detail and text not in _logged_notes:
+            import logging
+
+            _logged_notes.add(text)
+            logging.getLogger("pytest_mpharness").warning(text)
+
     def warn(self, message: str) -> None:
         warnings.warn(message, stacklevel=1)
+
+    def warn_of_exception(self, message: str, *, in_thread: bool) -> None:
+        """A launched function has had an exception in a thread, or else an unraisable one."""
+        self.warn(message)
 
     def group_finished(self, group: object) -> None:
         """All ranks of this ``ProcessGroup`` have ended."""
@@ -60,5 +77,6 @@ class Host:
         """In a forked rank that only runs a function: undo what would swallow its output."""
 
 
+_logged_notes: set[str] = set()
 current = Host()
 rewriter: Rewriter | None = None  # a rank takes over its controller's

@@ -122,13 +122,16 @@ def join_multiprocessing(begin: Begin, lifeline: int, tracker: int | None) -> No
     if tracker is not None:
         from multiprocessing.resource_tracker import _resource_tracker
 
+        if (inherited := vars(_resource_tracker).get("_fd")) is not None:
+            os.close(inherited)
         vars(_resource_tracker).update(_fd=tracker, _pid=None)
 
 
 def wind_down() -> None:
-    """Do in a forked rank what an interpreter does at its exit: join threads, then run exit handlers."""
+    """Do what an interpreter does at its exit, while the errors that come of it can still be reported."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+    gc.collect()
 
 
 def flush_streams() -> None:

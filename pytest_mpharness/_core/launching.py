@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import itertools
 import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field
@@ -15,9 +16,9 @@ from . import (
     interruptions,
     open_groups,
     pinning,
+    preloading,
     processes,
     system,
-    template_pool,
     templates,
     warden,
 )
@@ -54,6 +55,8 @@ _ADVICE: dict[int | None, str] = {
     ),
 }
 
+_launches = itertools.count()
+
 
 @record
 class Work:
@@ -61,7 +64,7 @@ class Work:
 
     job: Job
     parcel: Parcel  # the values inside the job
-    preload: template_pool.Preload | None = None
+    preload: preloading.Preload | None = None
     warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
     listeners: Mapping[type, Listener] = field(default_factory=dict)
     meter: Meter | None = field(default_factory=current_meter)
@@ -122,6 +125,7 @@ class Launch:
             raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
         self._is_parallel = options.starts_in_parallel()
         self._seats = list(seats)
+        self._first_turn = next(_launches)  # so that two launches of one rank each differ in their hash seed
         self._rules = [seat.rule for seat in seats]
         echo = "cut" if echo == "plain" and host.current.captures_output() else echo
         group = self.group = Group(options, self._rules, echo)
@@ -181,6 +185,9 @@ class Launch:
         except templates.TemplateTimeout as timeout:
             self._time_out_the_rest(timeout.stacks)
             return False
+        if system.wires.MAY_LOSE_SOCKETS and work.parcel.fds:
+            # The caller may close its copies next. One of ours would keep a peer from seeing the rank's end.
+            self._supervisor.run_until(self.group.all_loaded)
         return True
 
     def _start_batch(
@@ -190,7 +197,9 @@ class Launch:
         begins = [self._begin(index, work, own, is_new=True) for index, own in owns.items()]
         starter: processes.Starter
         if template is not None:
-            starter = partial(template.fork, deadline=self._supervisor.deadline)
+            starter = partial(
+                template.fork, first_turn=self._first_turn + indices.start, deadline=self._supervisor.deadline
+            )
         elif self.group.options.start_method == "fork":
             starter = partial(map, partial(processes.fork, main=partial(run_forked, job=work.job)))
         else:
@@ -249,12 +258,18 @@ class Launch:
         preloads = self.group.options.preload and not (work.meter and surroundings.env_option)
         warm = [*work.warm, "coverage"] if work.meter else work.warm
         preload = work.preload if preloads else None
-        return template_pool.acquire(surroundings, preload, warm, self._supervisor.deadline, stack)
+        own = surroundings.rank_variables(0, self.group.options.nprocs, self.master_port())
+        supervisor = self._supervisor
+        timeout = supervisor.deadline - system.now()
+        template = preloading.acquire(surroundings, own, preload, warm, timeout, stack)
+        # That may have taken several imports where a spawned rank does one, so each had the whole timeout.
+        supervisor.set_deadline(system.now() + timeout)
+        return template
 
     def _wait_for_a_turn(self) -> bool:
         if not self._is_parallel:
             self._supervisor.run_until(self.group.all_loaded)
-        if system.now() < self._supervisor.deadline:
+        if not self._supervisor.is_past_deadline(system.now()):
             return True
         self._time_out_the_rest()
         return False

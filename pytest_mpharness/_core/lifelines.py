@@ -8,9 +8,7 @@ from .unpatched import _thread, os
 
 
 def watch(read_end: int, mark: int) -> None:
-    if not system.processes.ARMS_LIFELINES:
-        # Not a threading.Thread, which the user's code would see and a template would count as unsafe.
-        _thread.start_new_thread(_watch, (read_end, mark))
+    _thread.start_new_thread(_watch, (read_end, mark))  # the user's code would see a threading.Thread
 
 
 def _watch(read_end: int, mark: int) -> None:

@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from typing import Any
 
-from .marks import resource
+from .marks import limit, resource
 from .unpatched import os
 
 # The umask under "umask", and each soft and hard limit under the number of its resource.
 Limits = dict[str | int, Any]
 
-# The module has no name for RLIMIT_LOCKS, which holds each rank's own mark.
-_RESOURCES = sorted({getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")})
+# Without the one that holds each rank's own mark.
+_RESOURCES = sorted(
+    {getattr(resource, name) for name in dir(resource) if name.startswith("RLIMIT_")} - {limit}
+)
 _PRIVATE = 0o077
 
 

@@ -46,6 +46,7 @@ class Link:
         self.report: Report | None = None
         self.interrupted = False
         self.when_loaded: list[Callable[[], object]] = []
+        self.around_exit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
         self.channel = Channel(ends.channel)
         self._stacks = ends.stacks
         self._send_lock = _thread.allocate_lock()
@@ -59,6 +60,10 @@ class Link:
     @property
     def rank(self) -> int:
         return self.begin.rank
+
+    @property
+    def is_being_stopped(self) -> bool:
+        return self._stop_seen
 
     @property
     def _stop_signal(self) -> int:
@@ -161,9 +166,10 @@ class Link:
     def withdrew(self) -> None:
         self._report(Report("withdrew", self.stage, system.now(), 0, True, frees_peers=True))
 
-    def gave_way(self, error: BaseException | None = None) -> None:
-        """The stop has unwound the target, and ``error`` is what came out of it."""
-        remote = None if error is None or _is_the_stop(error) else RemoteError.capture(error)
+    def gave_way(self, *errors: BaseException) -> None:
+        """The stop has unwound the target, and ``errors`` are what came out of it."""
+        failures = [error for error in errors if not _is_the_stop(error, self._stop_signal)]
+        remote = RemoteError.capture(failures[0]) if failures else None
         self._send_report(Report("interrupted", self.stage, system.now(), -self._stop_signal, error=remote))
 
     def failed(
@@ -249,10 +255,12 @@ class Link:
 current: Link | None = None  # in a rank
 
 
-def _is_the_stop(error: BaseException) -> bool:
+def _is_the_stop(error: BaseException, stop_signal: int) -> bool:
     if inner := getattr(error, "exceptions", None):  # task groups wrap it
-        return all(map(_is_the_stop, inner))
-    return isinstance(error, SystemExit | KeyboardInterrupt)
+        return all(_is_the_stop(each, stop_signal) for each in inner)
+    if isinstance(error, SystemExit):
+        return error.code in (None, 0, 128 + stop_signal)
+    return isinstance(error, KeyboardInterrupt)
 
 
 def _exit_code(error: SystemExit) -> int:

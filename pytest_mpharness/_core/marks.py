@@ -2,6 +2,8 @@
 
 On Linux it is the soft RLIMIT_LOCKS, which the kernel keeps but has not enforced since 2.4. Unlike a
 variable it is visible after a bare fork, and outlasts a wiped environment and a new process title.
+Under a finite hard limit the numbers below it are too few to tell our processes from strangers, so another
+limit serves that has no effect at such a size.
 """
 
 from __future__ import annotations
@@ -17,7 +19,8 @@ from . import environment, newcomers, system
 from .unpatched import os
 
 _VARIABLE = "MP_HARNESS_MARK"
-_LIMIT = 10  # RLIMIT_LOCKS, which the module does not name
+# RLIMIT_LOCKS, RLIMIT_RSS and RLIMIT_RTTIME, each with its line in /proc.
+_LIMITS = {10: b"Max file locks", 5: b"Max resident set", 15: b"Max realtime timeout"}
 _RESCANS = 10
 
 _next_child = threading.local()
@@ -30,19 +33,37 @@ except ImportError:
     resource = None
 
 
-def _can_use_the_limit() -> bool:
-    if sys.platform != "linux" or not hasattr(resource, "prlimit"):
-        return False
+def _has_room(number: int) -> bool:
     try:
-        limits = resource.prlimit(0, _LIMIT)
-        resource.prlimit(0, _LIMIT, limits)  # a sandbox may refuse
-        is_own_proc = os.readlink("/proc/self") == str(system.getpid())
-        return bool(is_own_proc and limits[1] == resource.RLIM_INFINITY)
+        limits = resource.prlimit(0, number)
+        resource.prlimit(0, number, limits)  # a sandbox may refuse
+        return bool(limits[1] == resource.RLIM_INFINITY)
     except (OSError, ValueError):
         return False
 
 
-by_limit = _can_use_the_limit()
+def _choose_limit() -> int | None:
+    if sys.platform != "linux" or not hasattr(resource, "prlimit"):
+        return None
+    with contextlib.suppress(OSError):
+        if os.readlink("/proc/self") == str(system.getpid()):
+            return next(filter(_has_room, _LIMITS), None)
+    return None
+
+
+limit = _choose_limit()  # the resource whose soft limit holds marks, or None if the variable does
+
+
+def weakness() -> str | None:
+    """Return a note for the user if marks are easier to lose than they usually are on this system."""
+    if sys.platform != "linux" or (limit is not None and _has_room(limit)):
+        return None
+    return (
+        "Containment is weaker here. A daemon that has left its rank's process group may go unnoticed, even "
+        'under leaks="fail", and may outlive this run.\n'
+        "The harness tags processes through a resource limit. That needs /proc, and a hard limit that is "
+        "unlimited from the start of the run for `ulimit -x`, `ulimit -m` or `ulimit -R`."
+    )
 
 
 def new_range() -> range:
@@ -53,20 +74,20 @@ def new_range() -> range:
 
 def variables(mark: int) -> dict[str, str]:
     """What the environment of its wearer must hold."""
-    return {} if by_limit else {_VARIABLE: str(mark)}
+    return {} if limit is not None else {_VARIABLE: str(mark)}
 
 
 def wear(mark: int) -> None:
-    if by_limit:
+    if limit is not None:
         put_on(0, mark)
     else:
         environment.change(variables(mark))
 
 
 def put_on(pid: int, mark: int) -> None:
-    if by_limit:
+    if limit is not None:
         with contextlib.suppress(OSError, ValueError):
-            resource.prlimit(pid, _LIMIT, (mark, resource.RLIM_INFINITY))
+            resource.prlimit(pid, limit, (mark, resource.RLIM_INFINITY))
 
 
 @contextlib.contextmanager
@@ -81,25 +102,25 @@ def passing_on(mark: int) -> Iterator[None]:
 
 def worn_by(pid: int) -> int | None:
     """Raises ProcessLookupError."""
-    if by_limit:
+    if limit is not None:
         try:
-            return int(resource.prlimit(pid, _LIMIT)[0])
+            return int(resource.prlimit(pid, limit)[0])
         except PermissionError:  # its user or group is another
-            return _listed_limit(pid)
+            return _listed_limit(pid, limit)
     from .unpatched import psutil
 
     try:
         return int(psutil.Process(pid).environ()[_VARIABLE])
-    except (psutil.ZombieProcess, psutil.AccessDenied, KeyError, ValueError, OSError):
+    except (psutil.ZombieProcess, psutil.AccessDenied, KeyError, ValueError, OSError, SystemError):
         return None
     except psutil.NoSuchProcess:
         raise ProcessLookupError from None
 
 
-def _listed_limit(pid: int) -> int | None:
+def _listed_limit(pid: int, number: int) -> int | None:
     try:
         with FileIO(f"/proc/{pid}/limits") as file:
-            return int(file.readall().partition(b"Max file locks")[2].split()[0])
+            return int(file.readall().partition(_LIMITS[number])[2].split()[0])
     except (FileNotFoundError, PermissionError, ProcessLookupError, IndexError, ValueError):
         return None
 
@@ -112,7 +133,7 @@ def in_use(wanted: Container[int]) -> set[int]:
 def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[int]:
     """As ``in_use``, where only ``first_pid``, given out after ``moment``, and later ones can wear them."""
     found = set()
-    if by_limit:
+    if limit is not None:
         with contextlib.suppress(newcomers.Unknown):
             for pid in newcomers.since(first_pid, moment):
                 try:
@@ -141,7 +162,7 @@ def survey() -> Iterator[tuple[int, int | None]]:
 
 
 def all_pids() -> set[int]:
-    if by_limit:
+    if limit is not None:
         return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
     from .unpatched import psutil
 

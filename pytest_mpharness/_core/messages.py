@@ -37,6 +37,7 @@ class Begin:
     stop_signal: int
     parent: tuple[str, int]  # the controller's name and pid
     controller_listens: bool  # for system.signals.ALARM
+    watches_lifeline: bool  # with a thread, since the kernel does not
     job: bytes | None  # None under fork, where the rank has inherited it
     with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
     coverage: Plan | None
@@ -66,6 +67,14 @@ class Report:
     value: bytes | None = None
     error: RemoteError | None = None
     frees_peers: bool = False  # no failure, but the peers may be waiting for this rank in vain
+
+
+@record
+class Unhandled:
+    """An exception in a thread, or one that Python could not raise."""
+
+    text: str
+    in_thread: bool
 
 
 class Rested:

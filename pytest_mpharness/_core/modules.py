@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from typing import NamedTuple, Protocol
@@ -55,13 +55,12 @@ class Modules:
                 name = name.rpartition(".")[0]
         return cls(needed, locations, host.rewriter)
 
-    def versions(self) -> dict[str, Hashable]:
+    @staticmethod
+    def versions(names: Iterable[str]) -> Iterator[Hashable]:
         """Tells apart two modules of one name, such as those that tests write to temporary folders."""
-        versions: dict[str, Hashable] = {}
-        for name in self.needed:
+        for name in names:
             path = getattr(sys.modules.get(name), "__file__", None)
-            versions[name] = (path, os.stat(path).st_mtime_ns) if path and os.path.exists(path) else None
-        return versions
+            yield name, path, os.stat(path).st_mtime_ns if path and os.path.exists(path) else None
 
     def install(self) -> None:
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Modules))]
@@ -69,9 +68,9 @@ class Modules:
             host.rewriter = self.rewriter
             self.rewriter.arrive(self.needed)
 
-    def import_all(self) -> None:
+    def import_these(self, names: Iterable[str]) -> None:
         self.install()
-        for name in self.needed:
+        for name in names:
             unpatched.import_module(name)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:

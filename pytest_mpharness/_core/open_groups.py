@@ -51,7 +51,7 @@ def _close_all() -> None:
     with contextlib.ExitStack() as stack:
         stack.callback(template_pool.retire_all)
         for group in _groups:
-            stack.callback(group.tell_of_leaks, may_raise=False)
+            stack.callback(group.report_findings, may_raise=False)
             stack.callback(group.close, "cancel")
 
 

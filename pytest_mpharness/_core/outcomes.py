@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import signal
 from dataclasses import dataclass, field
@@ -50,6 +51,7 @@ class History:
     role: str | None = None
     replica: int = 0
     is_command: bool = False
+    has_died_idle: bool = False  # between two turns
     stage: Stage = "load"  # for a command, its prelude
     entered_at: float = 0  # that stage
     loaded_at: float | None = None
@@ -92,7 +94,7 @@ class History:
             return "killed"
         if report and report.kind in ("returned", "withdrew") and code == 0:
             return "returned"
-        return "start_failed" if self.stage == "load" else "exited"
+        return "start_failed" if self.stage == "load" and not self.has_died_idle else "exited"
 
     @property
     def error(self) -> RemoteError | None:
@@ -104,6 +106,23 @@ class History:
     def kept_its_word(self) -> bool:
         """False after a crash or a hang on the way out: the exit was not the one announced."""
         return self.report is None or self.exit_code == self.report.exit_code
+
+    @property
+    def error_code_at_stop(self) -> int | None:
+        """The code of a stopped rank that has exited with an error. 128 plus our signal's number is none."""
+        code = self.report.exit_code if self.report and self.report.kind == "exited" else self.exit_code
+        return code if code is not None and code > 0 and code - 128 not in self.signals else None
+
+    @property
+    def has_only_timed_out(self) -> bool:
+        """Whether it has timed out, and had not failed before that."""
+        has_failed = self._failed_before_stop() or self.written_at < (self.stopped_at or 0)
+        return self.kind == "timed_out" and not has_failed
+
+    @functools.cached_property
+    def _exception(self) -> BaseException | None:
+        """One object for all outcomes, so that a pickle holds it once however deep groups are nested."""
+        return self.error.rebuild() if self.error else None
 
     @property
     def failed_at(self) -> float:
@@ -146,7 +165,7 @@ class History:
             pid=self.pid,
             kind=self.kind,
             value=self.value,
-            exception=self.error.rebuild() if self.error else None,
+            exception=self._exception,
             traceback=self.error.traceback if self.error else self.stacks or None,
             exit_code=code,
             signal_name=signal_name(-code) if code is not None and code < 0 else None,

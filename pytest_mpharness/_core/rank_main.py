@@ -19,20 +19,23 @@ from .unpatched import os
 
 def run_spawned() -> NoReturn:
     ends = Ends.from_fds([system.processes.inherit(int(number)) for number in sys.argv[2:]])
-    report = _live(ends, None, is_forked=False)
+    report = _live(ends, None, None, is_forked=False)
     ends.channel.leave_open()
     if report.exit_code >= 0:
         sys.exit(report.exit_code)  # a whole finalisation, in which native code can still crash
     _leave(report)
 
 
-def run_forked(ends: Ends, job: Job | None = None) -> NoReturn:
-    """``job`` is given under fork. A template's rank reads it from the channel."""
+def run_forked(ends: Ends, job: Job | None = None, restore: Callable[[], object] | None = None) -> NoReturn:
+    """``job`` is given under fork. A template's rank reads it from the channel.
+
+    ``restore`` puts back what the template's imports have changed in the rank's surroundings.
+    """
     interpreter.forget_parent()
-    _leave(_live(ends, job, is_forked=True))
+    _leave(_live(ends, job, restore, is_forked=True))
 
 
-def _live(ends: Ends, job: Job | None, *, is_forked: bool) -> Report:
+def _live(ends: Ends, job: Job | None, restore: Callable[[], object] | None, *, is_forked: bool) -> Report:
     from_template = is_forked and job is None
     interpreter.redirect_output(ends)
     if not from_template:  # which has done it
@@ -51,13 +54,16 @@ def _live(ends: Ends, job: Job | None, *, is_forked: bool) -> Report:
     if not from_template:  # a template's handlers are those of the imports that it did for this rank
         interpreter.reset_signals(*system.signals.TO_RESET, begin.stop_signal)
     link.listen(begin)
-    lifelines.watch(lifeline, begin.mark)
+    if begin.watches_lifeline:
+        lifelines.watch(lifeline, begin.mark)
     link.when_loaded.append(debugger.install)
 
     def move_in() -> None:
         system.signals.unblock_all()
         pinning.pin(begin.cpus)
         interpreter.take_surroundings(begin)
+        if restore is not None:
+            restore()
         interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
 
     _take_turn(link, job, fds, move_in, int if is_forked else interpreter.start_collecting)
@@ -65,6 +71,10 @@ def _live(ends: Ends, job: Job | None, *, is_forked: bool) -> Report:
         _take_turn(link, None, link.rest(), partial(_move_back_in, link))
     link.leave()
     assert link.report is not None
+    # The stop signal would not have waited for threads and children, so a stopped rank does not.
+    if link.report.kind != "interrupted":
+        with link.around_exit():
+            interpreter.wind_down()
     return link.report
 
 
@@ -99,9 +109,6 @@ def _take_turn(
 
 
 def _leave(report: Report) -> NoReturn:
-    # The stop signal would not have waited for threads and children, so a stopped rank does not.
-    if report.kind != "interrupted":
-        interpreter.wind_down()
     interpreter.flush_streams()
     if report.exit_code < 0:
         system.processes.die_of(-report.exit_code)

@@ -13,7 +13,7 @@ from io import FileIO
 from . import descriptors, system
 from .channel import BrokenChannel, Channel
 from .ends import Ends
-from .messages import Answer, Entered, Question, Report, Rested, StopAnswer
+from .messages import Answer, Entered, Question, Report, Rested, StopAnswer, Unhandled
 from .outcomes import History
 from .output import Echo, Stream
 from .processes import Process
@@ -32,6 +32,7 @@ class Rank:
         self.mark = 0  # which its descendants wear too
         self.born_at = -math.inf  # just before its process, which may have served earlier turns
         self.leaks: list[str] = []  # the descendants that the harness has had to kill
+        self.unhandled: list[Unhandled] = []  # until they have been reported
         self.was_signalled = False  # by the user
         self.has_rested = False
         self.when_ended: Callable[[History], object] = id
@@ -143,6 +144,8 @@ class Rank:
                 history.report = Report("raised", "exit", message.at, message.exit_code, error=remote)
         elif isinstance(message, StopAnswer):
             self.stop_answer = message
+        elif isinstance(message, Unhandled):
+            self.unhandled.append(message)
         elif isinstance(message, Rested):
             self.has_rested = True
         else:

@@ -40,14 +40,14 @@ class Scope:
             for group in self.groups:
                 closers.callback(group.close)
 
-    def tell_of_leaks(self, *, may_raise: bool = True) -> None:
+    def report_findings(self, *, may_raise: bool = True) -> None:
         """Once it has closed."""
         try:
             for group in self.groups:
-                group.tell_of_leaks(may_raise=may_raise)
+                group.report_findings(may_raise=may_raise)
         finally:
             for group in self.groups:
-                group.tell_of_leaks(may_raise=False)
+                group.report_findings(may_raise=False)
 
 
 # The innermost comes last. The pytest side pushes and pops.

@@ -18,6 +18,7 @@ from .ends import Ends
 from .messages import Question
 from .outcomes import StopReason
 from .output import Echo
+from .pauses import Pauses
 from .processes import Lost, Starter
 from .ranks import Rank
 from .stopping import StopRoutine
@@ -36,6 +37,7 @@ class Supervisor:
     def __init__(self, routine: StopRoutine, deadline: float = math.inf, echo: Echo = "off") -> None:
         self.ranks: list[Rank] = []
         self.deadline = deadline
+        self._pauses = Pauses()
         self.listeners: dict[type, Listener] = {}  # by the type of the note
         self.before_waiting: Callable[[], float] = lambda: math.inf  # gives the latest end of that wait
         self.resting: dict[int, Rank] = {}  # where lasting ranks go at the end of their turn
@@ -89,6 +91,7 @@ class Supervisor:
             self._open()
             rank = self.resting.pop(index)
             rank.history.started_at = system.now()
+            rank.history.has_died_idle = rank.has_died()
             self.ranks.append(rank)
             self._watch(rank)
         return rank
@@ -98,6 +101,14 @@ class Supervisor:
         rank.history.ended_at = system.now()
         self.ranks.append(rank)
         return rank
+
+    def set_deadline(self, deadline: float) -> None:
+        self.deadline, self._pauses = deadline, Pauses()
+
+    def is_past_deadline(self, moment: float) -> bool:
+        if moment >= self.deadline:
+            self.deadline += self._pauses.take()
+        return moment >= self.deadline
 
     def all_ended(self) -> bool:
         return not self._running
@@ -264,13 +275,14 @@ class Supervisor:
             self._selector.unregister(file)
 
     def _note_overrun(self, rank: Rank) -> None:
-        if (report := rank.history.report) and report.at > self.deadline:
+        if (report := rank.history.report) and self.is_past_deadline(report.at):
             rank.history.note_stop("timeout", self.deadline, "body")  # while nobody looked
 
     def _run_due_steps(self) -> None:
         now = system.now()
+        is_late = self.is_past_deadline(now)
         for rank in self._running:
-            if now >= self.deadline:
+            if is_late:
                 self._routine.begin(rank, "timeout")
             if rank.step is not None and now >= rank.due:
                 rank.step(rank)

@@ -48,6 +48,9 @@ class Surroundings:
         return cls(environ, options.env, cwd, limits.current(), sys_path, import_environ)
 
     def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> Surroundings:
+        return replace(self, environ={**self.environ, **self.rank_variables(rank, nprocs, master_port)})
+
+    def rank_variables(self, rank: int, nprocs: int, master_port: int | None) -> dict[str, str]:
         """``master_port`` asks for torchrun's variables."""
         own: dict[str, object] = dict(zip(_IDENTITY, (rank, nprocs), strict=True))
         torchrun: dict[str, object] = {}
@@ -55,14 +58,12 @@ class Surroundings:
             torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nprocs, "LOCAL_WORLD_SIZE": nprocs}
             torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master_port}
         own |= {name: value for name, value in torchrun.items() if name not in self.env_option}
-        return replace(self, environ={**self.environ, **{k: str(v) for k, v in own.items()}})
+        return {name: str(value) for name, value in own.items()}
 
-    def for_template(self, given: Mapping[str, str | None]) -> Surroundings:
-        """Its imports serve many tests, so they do not see what one of them has set."""
-        base = self.import_environ
-        changes = {**given, **dict.fromkeys(_IDENTITY)}
-        environ = updated(self.environ if base is None else base, changes)
-        return replace(self, environ=environ, import_environ=None).marked()
+    def for_template(self, before_tests: Mapping[str, str], kept: Mapping[str, str | None]) -> Surroundings:
+        """With the environment ``before_tests``, the option ``env`` and the variables ``kept``."""
+        environ = updated(before_tests, {**kept, **self.env_option, **dict.fromkeys(_IDENTITY)})
+        return replace(self, environ=environ, import_environ=None)
 
     def marked(self, mark: int = 0) -> Surroundings:
         """With a new mark, or with that of a rank that exists."""
@@ -93,7 +94,8 @@ class Surroundings:
         """With its descriptors. A rank that inherits its job gets none, and a template no ``options``."""
         controller = multiprocessing.current_process()
         # One tracker for all, as in multiprocessing: a rank's own would unlink shared memory at its exit.
-        tracker = system.processes.resource_tracker() if job is not None and is_new else None
+        # Newer Pythons close its descriptor in a fork, so that needs it too, but need not start one.
+        tracker = system.processes.resource_tracker(start=job is not None) if is_new else None
         message = Begin(
             name=name,
             rank=rank,
@@ -112,6 +114,8 @@ class Surroundings:
             stop_signal=int((options or Options).stop_signal),
             parent=(controller.name, system.getpid()),
             controller_listens=alarms.listen() and may_ring and system.HAS_SIGNALS,
+            # A template must have no thread when it forks. It ends with its channel.
+            watches_lifeline=options is not None and not system.processes.arms_lifelines(),
             job=job,
             with_tracker=tracker is not None,
             coverage=coverage,

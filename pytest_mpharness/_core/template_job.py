@@ -1,30 +1,35 @@
-"""What a template does: import when asked, fork ranks, and pass on their exit codes."""
+"""What a template does: import when asked, fork ranks and other templates, and pass on their exit codes."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import importlib
 import sys
-import threading
 from collections.abc import Callable
 from io import FileIO
 
 from . import descriptors, interpreter, processes, system
 from .ends import Ends
+from .import_watch import ImportedState, ImportWatch
 from .link import Link
+from .origins import ProjectCode
 from .rank_main import run_forked
 from .records import record
-from .unpatched import os, selectors
+from .unpatched import selectors
 
 _FDS_A_RANK = len(Ends._fields) + 1
+
+_imported = ImportedState()  # a template that is forked from this one continues it
 
 
 @record
 class Import:
-    """Answered with whether it worked and the template is still safe to fork."""
+    """Answered with an ImportReport."""
 
     load: Callable[[], object]
+    project: ProjectCode
 
 
 class Fork:
@@ -35,6 +40,7 @@ class TemplateJob:
     def run(self, link: Link) -> None:
         link.enter("body")
         _tidy()
+        _imported.sys_path = list(sys.path)
         selector = descriptors.private(selectors.DefaultSelector)
         selector.register(link.channel, selectors.EVENT_READ)
         ranks: dict[processes.Child, FileIO] = {}
@@ -46,32 +52,11 @@ class TemplateJob:
             while received := link.channel.receive(wait=False):
                 request, fds = received
                 if isinstance(request, Import):
-                    link.send(_import(request))
+                    report = ImportWatch(request.project, _imported).run(request.load)
+                    _tidy()  # last, since any import fills the caches again
+                    link.send(report)
                 else:
                     link.send(_fork(fds, ranks, selector))
-
-
-def _import(request: Import) -> bool:
-    try:
-        request.load()
-    except BaseException:
-        return False  # the ranks will meet the error themselves, and report it
-    # PyTorch's own flag misses torch.cuda.is_available(), but covers GPUs of other makers.
-    cuda = sys.modules.get("torch.cuda")
-    has_a_gpu = (cuda and cuda.is_initialized()) or _has_started_cuda()
-    _tidy()  # last, since any import fills the caches again
-    return threading.active_count() == 1 and not has_a_gpu
-
-
-def _has_started_cuda() -> bool:
-    """Whether the driver is initialised, by any library. A fork of this process cannot use a GPU then."""
-    try:
-        import ctypes
-
-        driver = ctypes.CDLL("libcuda.so.1", vars(os)["RTLD_NOLOAD"])
-    except (ImportError, OSError):
-        return False
-    return not driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int()))  # an error until then
 
 
 def _tidy() -> None:
@@ -88,7 +73,7 @@ def _fork(
     children, errors = [], []
     try:
         for ends, _ in batch:
-            children.append(processes.fork(ends, run_forked))
+            children.append(processes.fork(ends, functools.partial(run_forked, restore=_imported.restore)))
     except OSError as error:
         errors.append(error)
     for child, (ends, status) in zip(children, batch, strict=False):

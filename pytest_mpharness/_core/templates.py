@@ -1,18 +1,26 @@
-"""The warm processes from which ``forkserver`` ranks are forked. Each is a rank with a supervisor."""
+"""The warm processes from which ``forkserver`` ranks are forked. Each is a rank with a supervisor.
+
+Forks share their parent's hash seed, and with it the order of sets. So a template is a pair of processes
+that do the same imports, and ranks are forked from the two in turn.
+"""
 
 from __future__ import annotations
 
-import functools
 import math
 import pickle
+import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from io import FileIO
 from typing import Any
 
-from . import descriptors, processes, system
+from . import descriptors, host, processes, system
 from .ends import Ends
+from .import_watch import ImportReport
+from .origins import project_at
+from .ranks import Rank
 from .signal_names import SIGKILL
 from .stopping import StopRoutine
 from .supervisor import Supervisor
@@ -28,49 +36,74 @@ class TemplateTimeout(Exception):
 
 
 class TemplateDied(OSError):
-    pass
+    exit_code: int | None
 
 
 class Template:
-    def __init__(self, surroundings: Surroundings) -> None:
-        self.versions: dict[str, Hashable] = {}
+    def __init__(self, surroundings: Surroundings, parent: Template | None = None) -> None:
+        """It is forked from ``parent``, or else spawned."""
+        self.parent = parent
+        self.used_at = system.now()
+        self.modules: frozenset[str] = frozenset()
+        self.step: ImportReport | None = None  # of the project's code that it has run
+        self.read_by_libraries: set[str] = set()  # variables
         self._users = 0  # launches under way, and ranks that it has forked
         self._users_lock = threading.RLock()
         self._retired = False
         self._lock = threading.RLock()
         self._supervisor = Supervisor(StopRoutine(SIGKILL, 0))
-        spawn = functools.partial(processes.spawn, environ=surroundings.environ, cwd=surroundings.cwd)
+        self._ranks = self._supervisor.ranks
+        seed = surroundings.environ.get("PYTHONHASHSEED", "")
+        has_fixed_seed = seed.isdecimal() and not sys.flags.ignore_environment
         try:
-            self._supervisor.start(functools.partial(map, spawn), [surroundings.mark])
-            [self._rank] = self._supervisor.ranks
-            self._rank.send(*surroundings.begin("template", pickle.dumps(TemplateJob())))
+            for side in range(1 if has_fixed_seed else 2):
+                self._start_process(side, surroundings.marked())
         except BaseException:
             self._supervisor.close()
             raise
 
+    def _start_process(self, side: int, own: Surroundings) -> None:
+        starter: processes.Starter
+        if self.parent is None:
+            starter = partial(map, partial(processes.spawn, environ=own.environ, cwd=own.cwd))
+        else:
+            starter = partial(self.parent.fork, first_turn=side, deadline=system.now())
+        self._supervisor.start(starter, [own.mark])
+        self._ranks[side].send(*own.begin("template", pickle.dumps(TemplateJob())))
+
     def is_alive(self) -> bool:
         self._supervisor.poll()
-        return self._rank.running
+        return all(rank.running for rank in self._ranks)
 
-    def load(self, load: Callable[[], object], deadline: float) -> bool:
+    def load(self, load: Callable[[], object], timeout: float) -> ImportReport:
+        request = Import(load, project_at(host.current.project_root()))
         try:
-            return self._ask(Import(load), (), deadline) is True
-        except TemplateDied:
-            return False
+            reports = self._ask(request, dict.fromkeys(self._ranks, ()), system.now() + timeout).values()
+        except TemplateDied as death:
+            return ImportReport(
+                f"its import outside a rank has ended the process with code {death.exit_code}"
+            )
+        report: ImportReport = max(reports, key=lambda each: each.obstacle is not None)
+        self.modules = report.modules
+        return report
 
-    def fork(self, batch: Sequence[Ends], deadline: float) -> Iterator[processes.Process]:
+    def fork(self, batch: Sequence[Ends], first_turn: int, deadline: float) -> Iterator[processes.Process]:
+        """``first_turn`` says which of its processes forks the first of the batch."""
+        parents = [self._ranks[(first_turn + index) % len(self._ranks)] for index in range(len(batch))]
         statuses: list[FileIO] = []
         try:
             with ExitStack() as stack:
-                fds = []
-                for ends in batch:
+                fds: dict[Rank, list[int]] = {}
+                for parent, ends in zip(parents, batch, strict=True):
                     status, theirs = descriptors.pipe()
                     statuses.append(status)
                     stack.callback(descriptors.close, theirs)
                     system.wires.never_wait(status)
-                    fds += [*ends.fds(), theirs.fileno()]
+                    fds.setdefault(parent, []).extend([*ends.fds(), theirs.fileno()])
                 answers = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_PATIENCE))
-            for answer in answers:
+            # After an error, a later fork of the other process finds its channel closed, and exits.
+            for parent in parents:
+                answer = answers[parent].pop(0)
                 if isinstance(answer, OSError):
                     raise answer
                 yield _Grandchild(answer, statuses.pop(0), self)
@@ -78,7 +111,8 @@ class Template:
             descriptors.close(*statuses)
 
     def wake(self) -> None:
-        self._rank.request(system.signals.CONTINUE)
+        for rank in self._ranks:
+            rank.request(system.signals.CONTINUE)
 
     def hold(self) -> None:
         with self._users_lock:
@@ -93,24 +127,41 @@ class Template:
         if unused:
             self._supervisor.close()
 
-    def _ask(self, request: object, fds: Sequence[int], deadline: float) -> Any:
-        rank, supervisor = self._rank, self._supervisor
+    def _ask(self, request: object, fds: Mapping[Rank, Sequence[int]], deadline: float) -> dict[Rank, Any]:
+        """Send the request to each of these processes, with its descriptors, and return their answers."""
+        supervisor = self._supervisor
+
+        def have_answered() -> bool:
+            return all(rank.notes and not rank.history.stop_reason for rank in fds)
+
+        def has_one_died() -> bool:
+            return any(not rank.running and rank.history.stop_reason is None for rank in fds)
+
         with self._lock:
-            supervisor.deadline = deadline
+            supervisor.set_deadline(deadline)
             try:
-                rank.send(request, fds)
-                answered = supervisor.run_until(lambda: bool(rank.notes) and not rank.history.stop_reason)
+                for rank, own in fds.items():
+                    rank.send(request, own)
+                supervisor.run_until(lambda: have_answered() or has_one_died())
+                if have_answered():
+                    return {rank: rank.notes.pop() for rank in fds}
+                ended = [rank for rank in fds if not rank.running]
+                raise _explain_end(min(ended, key=lambda rank: bool(rank.notes)))
             except BaseException:
-                supervisor.close()  # its answer would be taken for that of the next request
+                supervisor.close()  # an answer would be taken for that of the next request
                 raise
             finally:
-                supervisor.deadline = math.inf
-            if answered:
-                return rank.notes.pop()
-        if rank.history.kind == "timed_out":
-            raise TemplateTimeout(rank.history.stacks)
-        last_words = rank.history.error.traceback if rank.history.error else rank.stderr.tail()
-        raise TemplateDied(f"its template ended with code {rank.history.exit_code}\n{last_words}".rstrip())
+                supervisor.set_deadline(math.inf)
+
+
+def _explain_end(rank: Rank) -> Exception:
+    history = rank.history
+    if history.kind == "timed_out":
+        return TemplateTimeout(history.stacks)
+    last_words = history.error.traceback if history.error else rank.stderr.tail()
+    error = TemplateDied(f"its template ended with code {history.exit_code}\n{last_words}".rstrip())
+    error.exit_code = history.exit_code
+    return error
 
 
 class _Grandchild:

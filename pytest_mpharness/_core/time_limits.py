@@ -6,12 +6,16 @@ import math
 from collections.abc import Callable
 
 from . import alarms, system
+from .pauses import Pauses
 
 __tracebackhide__ = True
 
 
-class Overtime(SystemExit):
-    """No ``except Exception`` takes it, and the event loops of asyncio, gevent and eventlet pass it on."""
+class TimeLimitExceeded(SystemExit):
+    """Interrupts a driver test at its timeout.
+
+    No ``except Exception`` takes it, and the event loops of asyncio, gevent and eventlet pass it on.
+    """
 
     __module__ = "pytest_mpharness"
 
@@ -20,13 +24,14 @@ class TimeLimit:
     def __init__(self, seconds: float, again_after: float = 1.0) -> None:
         """``again_after`` is for code that blocks again as it unwinds."""
         self.deadline = math.inf
-        self.interruption: Overtime | None = None  # the first
+        self.interruption: TimeLimitExceeded | None = None  # the first
         self._seconds = seconds
         self._again_after = again_after
         self._is_running = False
+        self._pauses = Pauses()
 
     def run(self, code: Callable[[], object]) -> None:
-        """Raises Overtime, unless the code swallows it. In any other thread there is no limit."""
+        """Raises TimeLimitExceeded, unless the code swallows it. In any other thread there is no limit."""
         self.deadline = system.now() + self._seconds
         self._is_running = system.is_main_thread()
         try:
@@ -43,10 +48,11 @@ class TimeLimit:
     def attend(self) -> None:
         if not self._is_running or system.now() < self.deadline:
             return
-        if self.interruption is None and not self.expire():
+        self.deadline += self._pauses.take()
+        if system.now() < self.deadline or (self.interruption is None and not self.expire()):
             return
         self.deadline = system.now() + self._again_after
-        error = Overtime(f"the limit of {self._seconds:g} s has passed")
+        error = TimeLimitExceeded(f"the limit of {self._seconds:g} s has passed")
         self.interruption = self.interruption or error
         raise error
 

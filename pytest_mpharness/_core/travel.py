@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import marshal
+import math
+import mmap
 import operator
 import pickle
 import sys
+import weakref
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from io import BytesIO  # before any test can mock it
+from io import BytesIO, FileIO  # before any test can mock them
 from multiprocessing import connection, context, reduction
 from pickle import dumps
 from types import CodeType, FunctionType, ModuleType
@@ -17,13 +21,15 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-from . import system
+from . import descriptors, system
+from .channel import write_all
 from .culprits import find_culprit
 from .modules import Modules
 from .records import record
 
 Reducer = Callable[[Any], Any]
 
+_LARGE = 1 << 20  # bytes
 _ATOMS = (type(None), bool, int, float, str)
 _WINDOWS_PIPE = getattr(connection, "PipeConnection", None)
 
@@ -56,6 +62,7 @@ class Parcel:
     data: bytes = b""
     modules: Modules | None = None
     fds: tuple[int, ...] = ()
+    file: _SentFd | int | None = None  # which holds the data in its place, if that is large
 
     @classmethod
     def pack(
@@ -64,44 +71,80 @@ class Parcel:
         start_method: str,
         by_path: Sequence[ModuleType] = (),
         reduce: Reducer | None = None,
+        *,
+        share_tensors: bool = True,
+        may_use_a_file: bool = False,
     ) -> Parcel:
         """Raises Unsendable, with the label of the value at fault.
 
         ``by_path`` are modules that the rank will have loaded, but whose name may stand for another.
         ``reduce`` is asked first how to pickle each object, and returns NotImplemented to decline.
+        ``may_use_a_file`` spares the controller copies of large data, and costs it a descriptor.
         """
         if start_method == "fork" or not values:
             return cls(values)
+        new_pickler = functools.partial(_OutboundPickler, by_path, reduce, share_tensors)
+        output = _Output(_LARGE if may_use_a_file else math.inf)
         try:
-            pickler = _OutboundPickler(by_path, reduce)
-            data = pickler.pack(values)
+            pickler = new_pickler(output)
+            pickler.write(values)
         except Exception as error:
-            label, path, cause = find_culprit(
-                values, lambda x: _OutboundPickler(by_path, reduce).pack(x), error
-            )
+            label, path, cause = find_culprit(values, lambda x: new_pickler(BytesIO()).write(x), error)
             reason = str(cause).rstrip(".") or type(cause).__name__
             advice = cause.ADVICE if isinstance(cause, _LockOfFork) else None
             raise Unsendable(label, f"{reason}, in {path}" if path else reason, advice) from None
         modules = Modules.locate(pickler.modules)
+        file = None if output.file is None else pickler.duplicate_for_child(output.file.fileno())
         # The values stay alive with the parcel: a lock that is collected is gone for the ranks too.
-        return cls(values, data, modules, tuple(pickler.fds))
+        parcel = cls(values, output.memory.getvalue(), modules, tuple(pickler.fds), file)
+        vars(parcel)["output"] = output  # and so does the file
+        return parcel
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (None, self.data, self.modules) if self.data else ({},)
+        return Parcel, (None, self.data, self.modules, (), self.file) if self.data or self.file else ({},)
 
     def unpack(self) -> Mapping[str, Any]:
         if self.values is not None:
             return self.values
         if self.modules is not None:
             self.modules.install()
-        unpickler = pickle.Unpickler(file := BytesIO(self.data))
-        values: Mapping[str, Any] = unpickler.load()
-        if file.tell() < len(self.data):
-            classes, of_main = unpickler.load()
-            _originals.update(classes)
-            # The script does not run again, but what came from it must pickle by name, as for a queue.
-            vars(sys.modules["__main__"]).update(of_main)
-        return values
+        if not isinstance(self.file, int):
+            return _load(BytesIO(self.data), len(self.data))
+        # All ranks share the file's offset, so each reads it through a mapping.
+        with FileIO(self.file), mmap.mmap(self.file, 0, access=mmap.ACCESS_READ) as data:
+            return _load(data, len(data))
+
+
+def _load(file: Any, size: int) -> Mapping[str, Any]:
+    unpickler = pickle.Unpickler(file)
+    values: Mapping[str, Any] = unpickler.load()
+    if file.tell() < size:
+        classes, of_main = unpickler.load()
+        _originals.update(classes)
+        # The script does not run again, but what came from it must pickle by name, as for a queue.
+        vars(sys.modules["__main__"]).update(of_main)
+    return values
+
+
+class _Output:
+    """Takes a pickle into memory, and moves it to a file once it passes ``limit`` bytes."""
+
+    def __init__(self, limit: float) -> None:
+        self.memory = BytesIO()
+        self.file: FileIO | None = None
+        self._limit = limit
+
+    def write(self, data: bytes | pickle.PickleBuffer) -> None:
+        view = pickle.PickleBuffer(data).raw()
+        if self.file is None and self.memory.tell() + len(view) > self._limit:
+            self.file = descriptors.private(system.files.in_memory)
+            weakref.finalize(self, descriptors.close, self.file).atexit = False
+            write_all(self.file, self.memory.getvalue())
+            self.memory = BytesIO()
+        if self.file is None:
+            self.memory.write(view)
+        else:
+            write_all(self.file, view)
 
 
 @record
@@ -127,13 +170,14 @@ class _DupFd:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self) -> None:
-        self._buffer = BytesIO()
-        super().__init__(self._buffer, pickle.HIGHEST_PROTOCOL)
+    def __init__(self, output: BytesIO | _Output) -> None:
+        super().__init__(output, pickle.HIGHEST_PROTOCOL)
 
-    def pack(self, value: object) -> bytes:
-        self.dump(value)
-        return self._buffer.getvalue()
+    @classmethod
+    def pack(cls, value: object) -> bytes:
+        output = BytesIO()
+        cls(output).dump(value)
+        return output.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is CodeType:  # cloudpickle would drop the file name, and tracebacks their source
@@ -153,8 +197,15 @@ class _OutboundPickler(_Pickler):
     )
     DupFd = _DupFd
 
-    def __init__(self, by_path: Sequence[ModuleType], reduce: Reducer | None) -> None:
-        super().__init__()
+    def __init__(
+        self,
+        by_path: Sequence[ModuleType],
+        reduce: Reducer | None,
+        share_tensors: bool,
+        output: BytesIO | _Output,
+    ) -> None:
+        super().__init__(output)
+        self._share_tensors = share_tensors
         self._by_path = by_path
         self._reduce = reduce
         self.fds: list[int] = []
@@ -162,14 +213,13 @@ class _OutboundPickler(_Pickler):
         self._classes: list[tuple[type, int]] = []
         self._of_main: dict[str, object] = {}
 
-    def pack(self, value: object) -> bytes:
+    def write(self, value: object) -> None:
         before = context.get_spawning_popen()
         context.set_spawning_popen(self)
         try:
-            data = super().pack(value)
+            self.dump(value)
             if self._classes or self._of_main:
-                return super().pack((list(self._classes), dict(self._of_main)))
-            return data
+                self.dump((list(self._classes), dict(self._of_main)))
         finally:
             context.set_spawning_popen(before)
 
@@ -181,6 +231,11 @@ class _OutboundPickler(_Pickler):
         if self._reduce is not None and (reduced := self._reduce(obj)) is not NotImplemented:
             return reduced
         kind = type(obj)
+        if "torch" in sys.modules and str(kind.__module__).partition(".")[0] == "torch":
+            from . import tensors
+
+            if (reduced := tensors.reduce(obj, share=self._share_tensors)) is not NotImplemented:
+                return reduced
         locks = sys.modules.get("multiprocessing.synchronize")
         if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None and not _WINDOWS_PIPE:
             raise _LockOfFork("it holds a lock of the fork start method")
@@ -223,7 +278,7 @@ class _ResultPickler(_Pickler):
             return reduced
         copy = None
         with contextlib.suppress(Exception):
-            copy = _Pickler().pack(obj)
+            copy = _Pickler.pack(obj)
         # Under fork a class has the id that it had in the controller.
         return _same_class, (obj.__bases__[0], obj.__name__, _originals.get(obj, id(obj)), copy)
 
@@ -240,4 +295,4 @@ def _same_class(base: type, name: str, original_id: int, copy: bytes | None) -> 
 
 def pack_result(value: object) -> bytes:
     """Without multiprocessing's reducers, which need the sender alive. ``pickle.loads`` reads it."""
-    return dumps(value) if type(value) in _ATOMS else _ResultPickler().pack(value)
+    return dumps(value) if type(value) in _ATOMS else _ResultPickler.pack(value)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
+from .errors import PeerLost
 from .expectations import Exits, Expectation, Killed, Raises, Regex, Stopped
 from .messages import Stage
 from .outcomes import History
@@ -58,6 +59,10 @@ class Failure:
         return self.history.error is not None and self.history.error.is_an_echo
 
     @property
+    def has_lost_a_peer(self) -> bool:
+        return self.is_an_echo or (self.history.error is not None and self.history.error.is_a(PeerLost))
+
+    @property
     def is_no_cause(self) -> bool:
         """A server is meant to run on, so a timeout is the doing of another rank."""
         return self.is_an_echo or (isinstance(self.expectation, Stopped) and self.history.kind == "timed_out")
@@ -96,7 +101,7 @@ def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
         if history.written_at < (history.stopped_at or 0):
             return False  # the command had failed, but was slow to exit
         if isinstance(expectation, Stopped):
-            return not (history.error or (expectation.graceful and history.exit_code == -SIGKILL))
+            return _has_stopped_well(history, expectation)
         # Stopped for another's sake, it had no chance. Left running to the end, it missed its cue.
         return expectation is None or history.stop_reason != "close"
     if expectation is None and history.is_command:
@@ -128,6 +133,13 @@ def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
     return stderr_holds(expectation.stderr)
 
 
+def _has_stopped_well(history: History, expectation: Stopped) -> bool:
+    if history.error or (expectation.graceful and history.exit_code == -SIGKILL):
+        return False
+    # Many programs answer a signal with an error code, so only `graceful` holds a command to account.
+    return history.error_code_at_stop is None or (history.is_command and not expectation.graceful)
+
+
 def _has_a_bad_file(history: History) -> bool:
     """A signal may cut a command short as it writes."""
     return history.bad_file is not None and (history.exit_code or 0) >= 0
@@ -149,15 +161,20 @@ def describe(history: History) -> str:
 
 
 def _describe(history: History) -> str:
-    kind, where = history.kind, _STAGES[history.failed_in]
+    kind = history.kind
+    where = " while it waited for its next job" if history.has_died_idle else _STAGES[history.failed_in]
     if history.fault:
         return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {history.fault}"
+    if kind == "timed_out" and history.report and not history.has_only_timed_out:
+        return f"{describe_exit(history.report.exit_code)}, and then timed out{where}"
     if kind == "timed_out":
         return f"timed out{where}"
     if kind == "returned":
         return "returned"
     if kind == "stopped" and history.error:
         return f"raised {first_line(history.error.summary)} as it was stopped"
+    if kind == "stopped" and history.error_code_at_stop is not None:
+        return f"{describe_exit(history.error_code_at_stop)} as it was stopped"
     if kind == "stopped":
         forced = history.exit_code == -SIGKILL
         return f"was stopped by the harness{', and needed SIGKILL' if forced else ''}"

@@ -9,7 +9,7 @@ import sys
 import threading
 from typing import TYPE_CHECKING
 
-from . import environment, marks, system
+from . import environment, host, marks, system
 from .unpatched import os
 
 if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
@@ -25,12 +25,15 @@ class _Warden:
         self._helper: _Helper | None = None
         self._folders = ""  # how their paths begin
         self._wakes_at = math.inf
+        self._suspended_earlier = 0.0
         self._has_exit_handler = False
         self._lock = threading.RLock()
 
     def new_mark(self) -> int:
         """Whoever wears it dies with this process."""
         self.engage()
+        if weakness := marks.weakness():
+            host.current.note(weakness)
         return self._marks[next(self._serials) % len(self._marks)]
 
     def make_folder(self, name: str) -> str:
@@ -60,12 +63,18 @@ class _Warden:
                 if self._helper is not None:
                     self._helper.wake_at(moment)
 
+    def suspended_seconds(self) -> float:
+        """Return for how long this process has been suspended in all, while a warden ran."""
+        with self._lock:
+            return self._suspended_earlier + (self._helper.suspended_seconds() if self._helper else 0)
+
     def is_idle(self) -> bool:
         return self._helper is None or (self._wakes_at == math.inf and not marks.in_use(self._marks))
 
     def dismiss(self) -> None:
         """It does what it would do at this process's death. Returns when it has ended."""
         with self._lock:
+            self._suspended_earlier = self.suspended_seconds()
             helper, self._helper = self._helper, None
         if helper is not None:
             helper.dismiss()

@@ -13,7 +13,7 @@ import importlib.util
 
 from . import descriptors, environment, marks, system, unpatched
 from .unpatched import os
-from .warden_main import MOMENT, SOCKET_FD
+from .warden_main import COUNTER_FD, MOMENT, SOCKET_FD
 
 _BOOT = (
     "import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv[1:3]]; "
@@ -26,15 +26,17 @@ class WardenProcess:
     def __init__(self, own_marks: range, folders: str, *, is_a_fork: bool) -> None:
         """Raises OSError."""
         overseer = 0 if is_a_fork else _overseer()
-        means = (int(system.signals.ALARM), int(marks.by_limit))
+        means = (int(system.signals.ALARM), marks.limit or 0)
         numbers = (system.getpid(), overseer, *means, own_marks.start, own_marks.stop)
         self._socket, theirs = descriptors.private_pair(socket.socketpair)
+        counter = None
         try:
             theirs.setblocking(True)
             self._socket.setblocking(False)
-            _start(theirs.fileno(), [folders, *map(str, numbers)])
+            counter = self._counter = descriptors.private(system.files.in_memory)
+            _start({SOCKET_FD: theirs.fileno(), COUNTER_FD: counter.fileno()}, [folders, *map(str, numbers)])
         except BaseException:
-            descriptors.close(self._socket)
+            descriptors.close(self._socket, counter)
             raise
         finally:
             descriptors.close(theirs)
@@ -52,6 +54,9 @@ class WardenProcess:
         with contextlib.suppress(OSError):
             self._socket.send(MOMENT.pack(moment), system.wires.NO_SIGPIPE)
 
+    def suspended_seconds(self) -> float:
+        return self._counter.tell() / 1000
+
     def dismiss(self) -> None:
         try:
             with contextlib.suppress(OSError):
@@ -59,10 +64,10 @@ class WardenProcess:
                 self._socket.settimeout(_EXIT_PATIENCE)
                 self._socket.recv(1)
         finally:
-            descriptors.close(self._socket)
+            descriptors.close(self._socket, self._counter)
 
 
-def _start(fd: int, arguments: list[str]) -> None:
+def _start(fds: dict[int, int], arguments: list[str]) -> None:
     """Through a shell that exits, so that code which waits for or kills all its children misses it."""
     with unpatched.bypassing_pytest():
         psutil = importlib.util.find_spec("psutil")
@@ -72,10 +77,10 @@ def _start(fd: int, arguments: list[str]) -> None:
         k: v for k, v in environment.current().items() if k == "PYTHONHOME" or not k.startswith("PYTHON")
     }
     # In two steps, since dup2 of a descriptor onto itself would leave it close-on-exec.
-    spare = max(fd, SOCKET_FD) + 1
+    spare = max(*fds, *fds.values()) + 1
     files: list[tuple[object, ...]] = [
-        (os.POSIX_SPAWN_DUP2, fd, spare),
-        (os.POSIX_SPAWN_DUP2, spare, SOCKET_FD),
+        *((os.POSIX_SPAWN_DUP2, ours, spare + index) for index, ours in enumerate(fds.values())),
+        *((os.POSIX_SPAWN_DUP2, spare + index, theirs) for index, theirs in enumerate(fds)),
         *((os.POSIX_SPAWN_OPEN, standard, os.devnull, os.O_RDWR, 0) for standard in range(3)),
     ]
     argv = ["sh", "-c", '"$@" &', "sh", *python, *arguments]

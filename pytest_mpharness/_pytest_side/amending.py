@@ -39,6 +39,7 @@ class _Amender:
             try:
                 with pytest_version.checked():
                     run.amend_report(call, report)
+                    run.make_sendable(report)
             except pytest_version.UnsupportedPytest as error:  # which would end the session here
                 report.outcome, report.longrepr = "failed", str(error)
             if call.when == "teardown":

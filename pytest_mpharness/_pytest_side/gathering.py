@@ -26,7 +26,7 @@ from .folding import fold
 from .guards.tripwires import Tripped
 from .logs import Logged, Logs
 from .merging import Merger, Result
-from .phases import Phase, SessionExit, SessionStop
+from .phases import EarlyError, Phase, SessionExit, SessionStop
 from .placement import Placement
 
 __tracebackhide__ = True
@@ -67,14 +67,27 @@ class Gathering:
         return self.merger().tripwire(tripped, verdict) if tripped else verdict
 
     def has_only_timed_out(self) -> bool:
-        """Whether a timeout is the first failure."""
-        failures = self.group.failures()
-        has_failed = any(phase.outcome == "failed" for own in self._subtests().values() for phase in own)
-        return (
-            bool(failures)
-            and failures[0].history.kind == "timed_out"
-            and not (has_failed or self._tripwires_used())
-        )
+        """Whether a retry would hide no other failure."""
+        subtest_phases = [phase for own in self._subtests().values() for phase in own]
+        # A teardown that fails once the timeout has stopped its rank is a result of that.
+        late = {history.rank for history in self.group.histories if history.stop_reason == "timeout"}
+        phases = [
+            phase
+            for rank, own in self.group.notes(Phase).items()
+            for phase in own
+            if not (phase.raised and (phase.when != "teardown" or rank in late))
+        ]
+        has_failed = any(phase.outcome == "failed" for phase in (*subtest_phases, *phases))
+        has_other_news = has_failed or self._from_all_ranks(EarlyError) or self._tripwires_used()
+        return self.group.has_only_timed_out() and not has_other_news
+
+    def _report_unfinished_phases(self) -> None:
+        """Show the errors of ranks that hung or crashed before pytest could report them."""
+        phases = self.group.notes(Phase)
+        for rank, sent in self.group.notes(EarlyError).items():
+            if sent and not any(phase.when == "teardown" for phase in phases[rank]):
+                text = "\n\n".join(early.error.traceback for early in sent)
+                self._item.add_report_section(f"rank {rank}{self.suffix}", "earlier errors of", text)
 
     def _from_all_ranks(self, kind: type[T]) -> list[T]:
         return [message for sent in self.group.notes(kind).values() for message in sent]
@@ -92,6 +105,7 @@ class Gathering:
         item, self.is_closed = self._item, True
         for rank, text in self.logs.close().items():
             item.add_report_section(f"rank {rank}{self.suffix}", "log", text)
+        self._report_unfinished_phases()
         for measured in self._from_all_ranks(Measured):
             assert self.meter is not None
             self.meter.add(measured)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._core.host import Host
-from . import integrations, pytest_version
+from . import integrations, notes, pytest_version
 from .keys import DURATIONS, RANK, RECORDER_NAME
 
 if TYPE_CHECKING:
@@ -71,11 +71,33 @@ class PytestHost(Host):
     def command_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
         return {} if self.item is None else integrations.command_variables(self.item, environ)
 
+    def project_root(self) -> str:
+        return str(self._config.rootpath)
+
+    def note(self, text: str, *, is_detail: bool = False) -> None:
+        from .amending import amend_reports
+
+        config = self._config
+        if not is_detail or config.get_verbosity() > 0 or config.pluginmanager.has_plugin(DURATIONS):
+            amend_reports(config)  # the note travels on a report
+            notes.add(config, text)
+
     def warn(self, message: str) -> None:
-        if self.item is None:
-            warnings.warn(pytest.PytestWarning(message), stacklevel=1)
+        self._warn(pytest.PytestWarning, message)
+
+    def warn_of_exception(self, message: str, *, in_thread: bool) -> None:
+        if in_thread:
+            self._warn(pytest.PytestUnhandledThreadExceptionWarning, message)
         else:
-            self.item.warn(pytest.PytestWarning(message))
+            self._warn(pytest.PytestUnraisableExceptionWarning, message)
+
+    def _warn(self, category: type[pytest.PytestWarning], message: str) -> None:
+        from .._core.wording import encodable
+
+        if self.item is None:
+            warnings.warn(category(encodable(message)), stacklevel=1)
+        else:
+            self.item.warn(category(encodable(message)))
 
     def group_finished(self, group: object) -> None:
         if self.item is not None and RANK not in self._config.stash:

@@ -27,9 +27,13 @@ from _pytest.assertion import rewrite, truncate, util
 from _pytest.capture import MultiCapture
 from _pytest.debugging import PdbInvoke, pytestPDB
 from _pytest.fixtures import getfixturemarker
+from _pytest.junitxml import bin_xml_escape
 from _pytest.logging import catching_logs
 from _pytest.runner import check_interactive_exception
+from _pytest.threadexception import collect_thread_exception
 from _pytest.tmpdir import tmppath_result_key
+from _pytest.unraisableexception import collect_unraisable
+from _pytest.warnings import catch_warnings_for_item
 
 from .._core.wording import encodable
 
@@ -284,6 +288,20 @@ def configure(config: pytest.Config) -> pytest.Session:
     return session
 
 
+def allow_imported_plugins(patch: pytest.MonkeyPatch) -> None:
+    """pytest would warn of a plugin that a template has imported, since it cannot rewrite its asserts."""
+    patch.setattr(rewrite.AssertionRewritingHook, "_warn_already_imported", lambda *args: None)
+
+
+def load_conftests(config: Any, folder: Path) -> None:
+    config.pluginmanager._loadconftestmodules(
+        folder,
+        config.getoption("importmode"),
+        rootpath=config.rootpath,
+        consider_namespace_packages=config.getini("consider_namespace_packages"),
+    )
+
+
 def rewrite_initial_paths(session: Any) -> None:
     """pytest rewrites the asserts of a file that it is given, whatever its name, but looks only once."""
     hook = session.config.pluginmanager.rewrite_hook
@@ -343,6 +361,30 @@ def forget_controller(item: Any) -> None:
         cleanups.clear()
     item._report_sections.clear()
     forget_captures(item.config)
+
+
+def warning_filters_of(item: pytest.Item) -> AbstractContextManager[object]:
+    if not item.config.pluginmanager.has_plugin("warnings"):
+        return contextlib.nullcontext()
+    return catch_warnings_for_item(item.config, item.ihook, "runtest", item)
+
+
+def warn_of_unhandled_exceptions(config: pytest.Config) -> None:
+    """Do for those of threads and finalizers what pytest does after each phase. A filter may raise."""
+    __tracebackhide__ = True
+    with contextlib.ExitStack() as stack:
+        if config.pluginmanager.has_plugin("unraisableexception"):
+            stack.callback(collect_unraisable, config)
+        if config.pluginmanager.has_plugin("threadexception"):
+            stack.callback(collect_thread_exception, config)
+
+
+def wrap_finalizers(item: Any, wrap: Callable[[Callable[[], object]], Callable[[], object]]) -> None:
+    """Of the nodes that are set up, and of the item's fixtures."""
+    of_nodes = [finalizers for finalizers, _ in item.session._setupstate.stack.values()]
+    of_fixtures = [each._finalizers for each in item._request._fixture_defs.values()] if item._request else []
+    for finalizers in (*of_nodes, *of_fixtures):
+        finalizers[:] = map(wrap, finalizers)
 
 
 # Capture, logs and the debugger
@@ -433,6 +475,11 @@ def location(item: pytest.Item) -> Location:
     return str(item.path), (item.location[1] or 0) + 1
 
 
+def escape_for_xml(value: object) -> str:
+    """pytest does this for a property's value, but not for its name."""
+    return bin_xml_escape(value)
+
+
 def safe_repr(value: object) -> str:
     return saferepr(value)
 
@@ -466,16 +513,17 @@ def compose_failure(
     composed.sections += getattr(longrepr, "sections", ())
     for title, text in sections:
         composed.addsection(title, text)
-    return _encodable(composed)
+    return make_encodable(composed)
 
 
-def _encodable(part: Any) -> Any:
+def make_encodable(part: Any) -> Any:
+    """Return a part of a report without the lone surrogates that xdist cannot send."""
     if isinstance(part, str):
         return encodable(part)
     if type(part) in (list, tuple):
-        return type(part)(map(_encodable, part))
+        return type(part)(map(make_encodable, part))
     if dataclasses.is_dataclass(part):
-        vars(part).update({name: _encodable(value) for name, value in vars(part).items()})
+        vars(part).update({name: make_encodable(value) for name, value in vars(part).items()})
     return part
 
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
+    from .._core.origins import ProjectCode
     from .._core.scopes import Scope
     from .reuse import Keeper
     from .runs import Run
@@ -31,3 +32,9 @@ FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
 # On an item, from its set-up to its teardown.
 RUN: pytest.StashKey[Run] = pytest.StashKey()
 TEST_SCOPE: pytest.StashKey[Scope] = pytest.StashKey()  # owns what the package's functions launch
+
+
+def project_code(config: pytest.Config) -> ProjectCode:
+    from .._core.origins import project_at
+
+    return project_at(str(config.rootpath))

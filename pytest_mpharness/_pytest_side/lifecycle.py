@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from .._core import host, scopes, unpatched
-from . import pytest_version
+from . import late_markers, pytest_version
 from .asserts import AssertRewriter
 from .flags import settings_of
 from .hosting import PytestHost
@@ -79,15 +79,22 @@ class Lifecycle:
         self._host.item = item
         scope = item.stash[TEST_SCOPE] = scopes.Scope()
         scopes.stack.append(scope)
-        if not isinstance(item, pytest.Function) or RANK in item.config.stash:
-            return (yield)
-        if not _uses_us(item, item.fixturenames):
-            return (yield)
-        # Planning may fail or skip, and must come after the skip marks have had their say.
-        with pytest.MonkeyPatch.context() as patch:
-            set_up = functools.partial(_plan_and_set_up, item, self._next_items.get(item), patch)
-            patch.setitem(vars(item), "setup", set_up)
-            return (yield)
+        if RANK in item.config.stash or not (
+            isinstance(item, pytest.Function) and _uses_us(item, item.fixturenames)
+        ):
+            result = yield
+        else:
+            # Planning may fail or skip, and must come after the skip marks have had their say.
+            with pytest.MonkeyPatch.context() as patch:
+                set_up = functools.partial(_plan_and_set_up, item, self._next_items.get(item), patch)
+                patch.setitem(vars(item), "setup", set_up)
+                result = yield
+        late_markers.check(item)
+        return result
+
+    @pytest.hookimpl(trylast=True)
+    def pytest_runtest_call(self, item: pytest.Item) -> None:
+        late_markers.check(item)  # the body may have added one
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
@@ -155,13 +162,7 @@ class Lifecycle:
 
 
 def _uses_us(item: pytest.Function, fixtures: list[str]) -> bool:
-    node: pytest.Item | pytest.Collector | None = item
-    while node is not None:  # get_closest_marker would take five times as long
-        for mark in node.own_markers:
-            if mark.name == "mp":
-                return True
-        node = node.parent
-    return not _OUR_FIXTURES.isdisjoint(fixtures)
+    return late_markers.count(item) > 0 or not _OUR_FIXTURES.isdisjoint(fixtures)
 
 
 def _plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None, patch: pytest.MonkeyPatch) -> None:
@@ -187,4 +188,4 @@ def _close(scope: scopes.Scope) -> None:
     scope.close()
     for group in scope.groups:
         group.log_unobserved_error()
-    scope.tell_of_leaks()
+    scope.report_findings()

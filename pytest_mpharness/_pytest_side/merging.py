@@ -8,7 +8,7 @@ from typing import Any
 import pytest
 
 from .._core.accounts import Account, Fold
-from .._core.errors import PeerLost, ProcessException
+from .._core.errors import ProcessException
 from .._core.outcomes import History
 from .._core.records import record
 from .._core.remote_errors import RemoteError
@@ -54,7 +54,7 @@ class Merger:
 
     def verdict(self, failures: Sequence[Failure], subtests: Mapping[int, Sequence[Phase]]) -> Result | None:
         """None for a plain pass. A failure outranks an expected failure, and that outranks a skip."""
-        causes = [failure for failure in failures if not _has_lost_a_peer(failure)]
+        causes = [failure for failure in failures if not failure.has_lost_a_peer]
         has_withdrawn = any(h.report and h.report.kind == "withdrew" for h in self.histories)
         if has_withdrawn or any(map(self._is_xfail, causes)):
             failures = causes
@@ -198,10 +198,6 @@ def _chosen(phases: Mapping[int, Sequence[Phase]], wanted: Callable[[Phase], boo
 
 def _verb(fold: Fold) -> str:
     return "timed out" if fold.first.history.kind == "timed_out" else "failed later"
-
-
-def _has_lost_a_peer(failure: Failure) -> bool:
-    return failure.is_an_echo or (failure.history.error is not None and failure.history.error.is_a(PeerLost))
 
 
 def _failed_quietly(phase: Phase) -> bool:

@@ -9,6 +9,7 @@ import pytest
 
 from .._core.errors import PeerLost
 from .._core.records import record
+from .._core.remote_errors import RemoteError
 from . import internals, report_hooks
 
 
@@ -40,6 +41,13 @@ class Phase:
             is_lost,
             report_hooks.added_attributes(report),
         )
+
+
+@record
+class EarlyError:
+    """An error of a finalizer or of a TestCase's method, sent ahead of the phase that will report it."""
+
+    error: RemoteError
 
 
 def _is_only_peer_lost(error: BaseException | None) -> bool:

@@ -10,8 +10,7 @@ import pytest
 
 from .._core.records import record
 from . import internals
-from .keys import RANK_FIXTURES
-from .origins import ProjectCode
+from .keys import RANK_FIXTURES, project_code
 from .refusals import refuse
 from .sides import Lists, Side, decorated_side
 
@@ -134,7 +133,7 @@ class Placement:
     def advice(self, definition: pytest.FixtureDef[object], side: Side) -> str:
         """Return the start of a sentence that tells the user how to move a fixture to ``side``."""
         name = definition.argname
-        if ProjectCode.of(self.item.config).owns_file(self._location(definition)[0]):
+        if project_code(self.item.config).owns_file(self._location(definition)[0]):
             return f"Put @pytest_mpharness.{side} above it"
         return f'Add {side}=["{name}"] to the mp marker, or {name} to the ini key mp_{side}_fixtures'
 

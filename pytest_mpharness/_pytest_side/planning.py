@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from .._core.expectations import Stopped
-from . import integrations, internals
+from . import integrations, internals, late_markers
 from .amending import amend_reports
 from .cases import cases_of
 from .flags import settings_of
@@ -45,6 +45,7 @@ def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None
         run = item.stash[RUN] = _plan(item, nextitem)
     except (TypeError, ValueError) as error:
         refuse(str(error))
+    late_markers.accept_present(item)
     run.take_over()
     item.setup()
 

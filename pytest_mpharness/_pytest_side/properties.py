@@ -26,7 +26,7 @@ class Property:
     @classmethod
     def of(cls, name: str, value: object, fixture: str | None = None) -> Property:
         is_text = isinstance(value, str) or not is_plain(value, builtin=True)
-        return cls(encodable(str(name)), encodable(str(value)) if is_text else value, fixture)
+        return cls(internals.escape_for_xml(name), encodable(str(value)) if is_text else value, fixture)
 
 
 class SentProperties(list[tuple[str, object]]):

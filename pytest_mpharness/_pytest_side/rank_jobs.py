@@ -8,7 +8,7 @@ from .._core import travel
 from .._core.link import Link
 from .._core.records import record
 from . import internals, neighbours, pytest_version, sessions
-from .addresses import Additions, Address, Source
+from .addresses import Additions, Address
 from .amending import amend_reports
 from .cargo import Cargo
 from .keys import RUN
@@ -98,13 +98,6 @@ _WIRING: pytest.StashKey[_Wiring] = pytest.StashKey()
 def prepare_to_fork(config: pytest.Config) -> None:
     if _Wiring.of(config).plugins != config.pluginmanager.get_plugins():
         config.stash[_WIRING] = _Wiring(config)
-
-
-def preload(source: Source) -> None:
-    """In a template."""
-    for items in source.collect().values():
-        prepare_to_fork(items[0].config)
-        break
 
 
 _workers: dict[Link, Worker] = {}  # by link, since a nested rank inherits its controller's

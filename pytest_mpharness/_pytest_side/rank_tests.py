@@ -16,19 +16,19 @@ from .._core.expectations import Exits, Raises
 from .._core.groups import WITHDRAWAL_GRACE, Group
 from .._core.launching import Work, launch
 from .._core.options import Options
-from .._core.template_pool import Preload
 from .._core.unpatched import os
 from .._core.verdicts import Rule
 from .._toolkit.process_group import ProcessGroup
 from .._toolkit.retrying import Attempts
-from . import report_hooks, setup_show
+from . import late_markers, report_hooks, setup_show
 from .addresses import Additions, Address
 from .cargo import Cargo
 from .gathering import Gathering
 from .keys import FAILED_IN_RANKS, IMPORT_ENVIRON
 from .merging import Result
 from .placement import Choices, Placement
-from .rank_jobs import TestJob, preload, prepare_to_fork
+from .preload_steps import preload_for
+from .rank_jobs import TestJob, prepare_to_fork
 from .refusals import refuse
 from .reuse import Keeper
 from .runs import Run
@@ -70,6 +70,7 @@ class RankRun(Run):
                 return
             supplier = Supplier(placement, self.options.start_method)
             supplier.set_up()
+        late_markers.check(item)
         self._attempts, self._groups = Attempts(self.options.retries), []
         self._launch = functools.partial(self._start_ranks, placement, supplier)
         if gathering := self._launch():
@@ -84,9 +85,8 @@ class RankRun(Run):
         job = self._job(placement, supplier, rules, gathering)
         listeners = {**supplier.listeners, **gathering.listeners}
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
-        work = Work(
-            job, job.cargo.parcel, _preload(job.test), _warm(item), listeners, gathering.meter, environ
-        )
+        preload = preload_for(item) if self.options.start_method == "forkserver" else None
+        work = Work(job, job.cargo.parcel, preload, _warm(item), listeners, gathering.meter, environ)
         try:
             if self._keeper is None:
                 group = launch(work, self.options, rules, self.echo)
@@ -111,7 +111,7 @@ class RankRun(Run):
             self._merge_rank_data(self._gathering)
             self._gathering.report_body(may_fail=self._verdict is None)
             try:
-                self._gathering.group.tell_of_leaks(may_raise=self._verdict is None)
+                self._gathering.group.report_findings(may_raise=self._verdict is None)
             except ProcessException as error:
                 self._verdict = self._gathering.merger().leak(error)
         self._deliver(self._verdict)
@@ -231,7 +231,7 @@ class RankRun(Run):
         while not gathering.is_closed:
             self._settle_attempt(gathering)
             if (verdict := self._verdict) and self._attempts.has_more() and gathering.has_only_timed_out():
-                gathering.group.tell_of_leaks(may_raise=False)
+                gathering.group.report_findings(may_raise=False)
                 self._attempts.try_again(str(verdict.error or verdict.longrepr))
                 gathering = self._launch() or gathering
         return gathering
@@ -263,7 +263,7 @@ class RankRun(Run):
         gathering.group.close("cancel")
         self._close(gathering)
         gathering.report_teardown()
-        gathering.group.tell_of_leaks(may_raise=False)
+        gathering.group.report_findings(may_raise=False)
         gathering.group.shrink_output()
         if not was_cut_short:
             self._deliver(gathering.merger().teardown_error(has_failed=self._verdict is not None))
@@ -293,9 +293,3 @@ def _warm(item: pytest.Function) -> list[str]:
     """What a template imports for the ranks."""
     wants_torch = "mp_torch" in item.fixturenames and importlib.util.find_spec("torch") is not None
     return [TestJob.__module__, *["torch.distributed"] * wants_torch]
-
-
-def _preload(test: object) -> Preload | None:
-    if not isinstance(test, Address):
-        return None
-    return Preload(test.source.invocation, {test.source.path: None}, functools.partial(preload, test.source))

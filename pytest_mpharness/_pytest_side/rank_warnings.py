@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, TextIO
 
 import pytest
@@ -14,6 +16,8 @@ from .._core import system
 from .._core.link import Link
 from .._core.wording import encodable, name_ranks
 from .folding import fold
+
+_MOST_REPEATS = 100  # of one warning in one test. The rest are only counted, since pytest keeps each
 
 
 @dataclass(frozen=True)
@@ -24,9 +28,14 @@ class Warned:
     lineno: int
 
 
-def forward_warnings(link: Link) -> None:
-    """At once, so that a crash loses none. ``pytest.warns`` and ``recwarn`` put this aside as they record."""
+@contextlib.contextmanager
+def forwarding_warnings(config: pytest.Config, link: Link) -> Iterator[None]:
+    """Send each at once, so that a crash loses none. Use it inside pytest's own ``catch_warnings``.
+
+    ``pytest.warns`` and ``recwarn`` put this aside as they record.
+    """
     pid = system.getpid()
+    counts: Counter[Warned] = Counter()
 
     def show(
         message: Warning | str, category: type[Warning], filename: str, lineno: int, *more: Any, **named: Any
@@ -35,9 +44,17 @@ def forward_warnings(link: Link) -> None:
             print_warning(message, category, filename, lineno, *more, **named)
             return
         lineage = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
-        link.send(Warned(encodable(str(message)), lineage, filename, lineno))
+        warned = Warned(encodable(str(message)), lineage, encodable(filename), lineno)
+        counts[warned] += 1
+        if counts[warned] <= _MOST_REPEATS:
+            link.send(warned)
 
-    warnings.showwarning = show
+    if config.pluginmanager.has_plugin("warnings"):
+        warnings.showwarning = show
+    yield
+    for warned, count in list(counts.items()):
+        if count > _MOST_REPEATS:
+            link.send(replace(warned, text=f"{warned.text} (repeated {count - _MOST_REPEATS:,} more times)"))
 
 
 def print_warning(

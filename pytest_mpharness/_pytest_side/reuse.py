@@ -18,7 +18,7 @@ from .._core.output import Echo
 from .._core.travel import Parcel
 from .._core.verdicts import Rule
 from .._core.wording import first_line
-from . import internals, setup_show
+from . import internals, rank_warnings, setup_show
 from .cases import cases_of
 from .flags import settings_of
 from .markers import is_rank_test, read_markers
@@ -142,6 +142,7 @@ class Keeper:
         for rank in group.ranks if self._echo == "off" else ():
             for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
                 item.add_report_section(f"rank {rank.history.rank} as it retired", name, stream.excerpt())
+        rank_warnings.record(item, group.notes(rank_warnings.Warned))
         merger = Merger(group.histories, group.notes(Phase), group.timeout, internals.location(self._item))
         result = merger.teardown_error(has_failed=not self.is_sound)
         failures = [failure for failure in group.failures() if failure.history.rank not in signalled]
@@ -154,7 +155,7 @@ class Keeper:
                 f"{summary} (in reused ranks, after their last test)\n\n{result.longrepr}"
             )
         try:
-            group.tell_of_leaks(may_raise=result is None)
+            group.report_findings(may_raise=result is None)
         except (ProcessException, Warning) as error:
             self._complaints.append(str(error))
 

@@ -86,7 +86,7 @@ class Run:
         yield Context(Launcher(self.launch_defaults(), scope, self.echo, environ))
         scope.close()
         failure = next(_unseen_failures(scope.groups), None)
-        scope.tell_of_leaks(may_raise=failure is None)
+        scope.report_findings(may_raise=failure is None)
         if failure:
             raise failure
 
@@ -124,6 +124,11 @@ class Run:
             for failure in () if self.may_raise else _unseen_failures(self._scope.groups):
                 text = f"{failure}\n\n{failure.__cause__ or ''}".rstrip()
                 report.sections.insert(0, ("Failure of a group that was not joined", text))
+
+    def make_sendable(self, report: pytest.TestReport) -> None:
+        """A rank's text may hold an undecodable file name, on which xdist would end the session."""
+        report.longrepr = internals.make_encodable(report.longrepr)
+        report.sections = internals.make_encodable(report.sections)
 
     def show_output(self, group: Group, suffix: str = "") -> None:
         if self.echo != "off":

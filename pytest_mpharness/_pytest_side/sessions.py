@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import pickle
 import sys
 import warnings
-from collections.abc import Callable, Generator
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
@@ -27,10 +28,12 @@ _REPORTER_HOOKS = (
 
 def collect(invocation: bytes, path: str) -> ByName:
     """The tests of a file, which is collected once in a process and in those that it forks."""
-    global _collector
-    if _collector is None:
-        _collector = _Collector(pickle.loads(invocation))
-    return _collector.collect(path)
+    return _collector(invocation).collect(path)
+
+
+def start(invocation: bytes) -> pytest.Config:
+    """Start the session, unless this process or its template has."""
+    return _collector(invocation).config
 
 
 def hooks_to_mute(config: pytest.Config) -> internals.Hooks:
@@ -60,7 +63,6 @@ class _Collector:
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
         self._files: dict[str, ByName] = {}
-        self._folders: dict[Path, object] = {}
         self._path = self._folder
         self._found: list[pytest.Item] = []
         self._errors: list[str] = []
@@ -68,7 +70,8 @@ class _Collector:
             patch.chdir(self._folder)
             # The controller has shown those of start-up. catch_warnings would undo pytest's filters.
             patch.setattr(warnings, "showwarning", lambda *args, **kwargs: None)
-            config = internals.parse_config(list(invocation.args), invocation.load_plugins())
+            internals.allow_imported_plugins(patch)
+            config = self.config = internals.parse_config(list(invocation.args), invocation.load_plugins())
             neighbours.before_configure()
             patch.setattr(pytest.Cache, "get", _without_the_suites_lists(pytest.Cache.get))
             self._session = internals.configure(config)
@@ -77,9 +80,6 @@ class _Collector:
             config.hook.pytest_sessionstart(session=self._session)
             integrations.activate(config)
         config.pluginmanager.register(self)
-        # Another file may follow, and pytest would drop the conftests that no file has needed so far.
-        fixtures = config.pluginmanager.get_plugin("funcmanage")
-        internals.unhook(internals.hooks_of(config, fixtures, "pytest_collection_finish"))
 
     def collect(self, name: str) -> ByName:
         if name not in self._files:
@@ -108,13 +108,8 @@ class _Collector:
     def pytest_ignore_collect(self, collection_path: Path) -> bool:
         return not self._path.is_relative_to(collection_path)
 
-    @pytest.hookimpl(wrapper=True)
-    def pytest_collect_directory(self, path: Path) -> Generator[None, object, object]:
-        """pytest ties a conftest's fixtures to the first node of its folder, so there is no second."""
-        return self._folders.setdefault(path, (yield))
-
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """``import conftest`` finds the last one loaded, and files come to a template in any order."""
+        """``import conftest`` finds the last one loaded, which may be that of another folder."""
         if isinstance(collector, pytest.Module):
             sys.modules.update({module.__name__: module for module in internals.conftests(collector)})
 
@@ -126,4 +121,6 @@ class _Collector:
             self._errors.append(str(report.longrepr))
 
 
-_collector: _Collector | None = None
+@functools.cache
+def _collector(invocation: bytes) -> _Collector:
+    return _Collector(pickle.loads(invocation))

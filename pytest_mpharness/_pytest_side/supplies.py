@@ -120,7 +120,14 @@ class Supplier:
             labelled[placement.describe(fixture)] = value_for_ranks(
                 item, placement.definition(fixture), value
             )
-        parcel = Parcel.pack(labelled, "spawn", internals.conftests(item), packer.reduce)
+        parcel = Parcel.pack(
+            labelled,
+            "spawn",
+            internals.conftests(item),
+            packer.reduce,
+            share_tensors=False,
+            may_use_a_file=True,
+        )
         return Cargo(tuple(values), parcel, changes, preparations)
 
     def _preparations(self, start_method: str) -> Preparations:

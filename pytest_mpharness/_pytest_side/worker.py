@@ -16,18 +16,18 @@ from .._core import debugger, system
 from .._core.link import Link
 from .._core.options import Options
 from .._core.records import record
+from .._core.remote_errors import RemoteError
 from .._toolkit import torch_groups
-from . import internals, neighbours, rank_data
+from . import internals, late_markers, neighbours, rank_data
 from .guards.applying import AppliedChanges
 from .guards.tripwires import TripLog
-from .keys import RANK, RUN
+from .keys import RANK, RUN, project_code
 from .logs import SendingHandler
-from .origins import ProjectCode
 from .paths import PathsGiven, paths_in
-from .phases import Phase, SessionExit, SessionStop
+from .phases import EarlyError, Phase, SessionExit, SessionStop
 from .placement import Choices, Fixture, Placement
 from .properties import SentProperties
-from .rank_warnings import forward_warnings
+from .rank_warnings import forwarding_warnings
 from .runs import Run
 from .setup_show import FixtureAction
 from .stand_ins import StandIns
@@ -78,6 +78,7 @@ class _InterruptibleRun(Run):
 
     def set_up(self) -> None:
         self.item.addfinalizer(self._last_finalizer)
+        late_markers.accept_present(self.item)
         with self._link.interruptible():
             self.item.ihook.pytest_mp_rank_start(rank=self._link.rank, nprocs=self.options.nprocs)
             super().set_up()
@@ -91,11 +92,12 @@ class Worker:
     def begin(self, brief: Brief, item: pytest.Function, link: Link) -> None:
         self._brief = brief
         self._item = item
-        self._trips = TripLog(link, ProjectCode.of(item.config))
+        self._trips = TripLog(link, project_code(item.config))
         self.changes = AppliedChanges(link, self._trips)
         self._stand_ins = StandIns(link, self.changes)
         self._link = link
         self._body_error: BaseException | None = None
+        self._last_sent_early: BaseException | None = None
         self._patch: pytest.MonkeyPatch  # undone after each test
         self._log_handler: logging.Handler = logging.NullHandler()
         if handlers := internals.log_handlers(item.config):
@@ -103,6 +105,7 @@ class Worker:
             if handlers.root_level < logging.root.level:  # setLevel visits every logger
                 logging.root.setLevel(handlers.root_level)
         item.config.stash[RANK] = link.rank
+        link.around_exit = self._reporting_errors_at_exit
 
     @functools.cached_property
     def inherited_items(self) -> dict[int, pytest.Function]:
@@ -130,19 +133,29 @@ class Worker:
             self._stand_ins.finish([*stay.changing, *["mp_torch"] * torch_groups.is_missing()])
 
     def tear_down(self, stay: Stay | None) -> None:
-        item = self._item
-        call = pytest.CallInfo.from_call(
-            lambda: internals.tear_down_to(item, Stay.node(stay, item)), "teardown"
-        )
-        error = call.excinfo.value if call.excinfo else None
-        report = pytest.TestReport.from_item_and_call(item, call)
-        self._link.send(Phase.of(report, raised=error is not None, error=error))
+        self._run_late_teardown(lambda: internals.tear_down_to(self._item, Stay.node(stay, self._item)))
+
+    @contextlib.contextmanager
+    def _reporting_errors_at_exit(self) -> Iterator[None]:
+        """What fails in a thread, a finalizer or an exit handler after the last test counts against that."""
+        with internals.warning_filters_of(self._item), forwarding_warnings(self._item.config, self._link):
+            yield
+            self._run_late_teardown(lambda: internals.warn_of_unhandled_exceptions(self._item.config))
+
+    def _run_late_teardown(self, function: Callable[[], None]) -> None:
+        call = pytest.CallInfo.from_call(function, "teardown")
+        if call.excinfo is not None:
+            report = pytest.TestReport.from_item_and_call(self._item, call)
+            self._link.send(Phase.of(report, raised=True, error=call.excinfo.value))
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Function) -> bool:
+        with forwarding_warnings(item.config, self._link):
+            self._run_phases(item)
+        return True
+
+    def _run_phases(self, item: pytest.Function) -> None:
         link = self._link
-        if item.config.pluginmanager.has_plugin("warnings"):
-            forward_warnings(link)
         neighbours.seed_hypothesis(item, self._brief.seed, self._patch)
         link.enter("setup")
         self._run_phase("setup")
@@ -153,8 +166,22 @@ class Worker:
                 link.enter("body")
             self._run_phase("call")
         link.enter("teardown")
+        internals.wrap_finalizers(item, lambda finalizer: functools.partial(self._finalize, finalizer))
         self._run_phase("teardown", nextitem=Stay.node(self._brief.stay, item))
-        return True
+
+    def _finalize(self, finalizer: Callable[[], object]) -> None:
+        try:
+            finalizer()
+        except BaseException as error:
+            self._send_early(error)
+            raise
+
+    def _send_early(self, error: BaseException) -> None:
+        """pytest reports an error only at the end of its phase, and the rank may hang before that."""
+        is_an_excuse = isinstance(error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest)
+        if not (is_an_excuse or self._link.is_being_stopped or error is self._last_sent_early):
+            self._last_sent_early = error
+            self._link.send(EarlyError(RemoteError.capture(error)))
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
@@ -204,6 +231,7 @@ class Worker:
             yield
         except BaseException as error:
             self._body_error = error
+            self._send_early(error)
             raise
         finally:
             self._link.enter("teardown")
@@ -225,9 +253,9 @@ class Worker:
         ended_at = system.now()
         if link.interrupted and when != "teardown":
             recorded = internals.unittest_errors(item)
-            raised = call.excinfo or next(iter(recorded), None)
+            errors = [raised.value for raised in (call.excinfo, *recorded) if raised is not None]
             recorded.clear()
-            link.gave_way(raised.value if raised else None)
+            link.gave_way(*errors)
             return
         report = item.ihook.pytest_runtest_makereport(item=item, call=call)
         error = call.excinfo.value if call.excinfo else None

@@ -18,7 +18,7 @@ from types import SimpleNamespace
 import pytest
 
 from .._core.records import record
-from .origins import ProjectCode
+from .keys import project_code
 from .plain_data import is_plain
 
 
@@ -51,7 +51,7 @@ class _SeenByTheProject:
         caller = sys._getframe(1)
         while str(caller.f_globals.get("__name__")).startswith("xdist.") and caller.f_back is not None:
             caller = caller.f_back  # xdist.is_xdist_worker() asks for its own caller
-        if instance is self.config and ProjectCode.of(self.config).owns_file(caller.f_code.co_filename):
+        if instance is self.config and project_code(self.config).owns_file(caller.f_code.co_filename):
             return self.value
         raise AttributeError("workerinput")
 
@@ -62,7 +62,7 @@ def _ask_the_project(config: pytest.Config) -> dict[str, object]:
     node = SimpleNamespace(config=config, workerinput=entries, gateway=SimpleNamespace(id="master"))
     for _, plugin in config.pluginmanager.list_name_plugin():
         hook = getattr(plugin, "pytest_configure_node", None)
-        if inspect.isroutine(hook) and ProjectCode.of(config).owns_file(inspect.getfile(hook)):
+        if inspect.isroutine(hook) and project_code(config).owns_file(inspect.getfile(hook)):
             hook(node)
     return entries
 

@@ -15,7 +15,7 @@ from .._core.launching import Launch
 from .._core.ports import Ports
 from .._core.ranks import Rank
 from .._core.searching import Search
-from .._core.time_limits import Overtime, TimeLimit
+from .._core.time_limits import TimeLimit, TimeLimitExceeded
 from .._core.unpatched import os
 from .._core.verdicts import describe
 from .._core.wording import name_with_role
@@ -128,7 +128,7 @@ def _ask_in_time(group: Group, ask: Callable[[], object]) -> bool:
     limit = TimeLimit(group.supervisor.deadline - system.now())
     try:
         limit.run(lambda: answers.append(ask()))
-    except Overtime:
+    except TimeLimitExceeded:
         if limit.interruption is None:
             raise
     return any(answers)

@@ -28,6 +28,8 @@ __tracebackhide__ = True
 
 
 class Context(BaseContext):
+    """The type of ``mp_context``, and of what ``get_context`` returns. Do not create one yourself."""
+
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._name = launcher.defaults.start_method

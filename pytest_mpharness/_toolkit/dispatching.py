@@ -21,6 +21,7 @@ from .._core.errors import ProcessException, ProcessRaisedException
 from .._core.launching import Launch, Seat, Work
 from .._core.options import Options
 from .._core.output import Echo
+from .._core.pauses import Pauses
 from .._core.ranks import Rank
 from .._core.surroundings import Surroundings
 from .._core.travel import Parcel
@@ -76,6 +77,7 @@ class Dispatcher:
         self._idle: deque[_Worker] = deque()
         self._answered_for: set[Rank] = set()  # whose ends are no future's news
         self._is_leaving = False
+        self._pauses = Pauses()
         listeners: dict[type, Any] = dict.fromkeys((Hello, Idle), lambda *letter: self._mail.append(letter))
         self._work = replace(work, listeners=listeners, has_world=False)
         self._surroundings = Surroundings.at_launch(options, work.import_environ)
@@ -129,6 +131,9 @@ class Dispatcher:
 
     def _act(self) -> None:
         now = system.now()  # of the last look. Callbacks and replacements take time in which results come
+        if pause := self._pauses.take():
+            for worker in self._workers.values():
+                worker.deadline += pause
         ended = [worker for worker in self._workers.values() if not worker.rank.running]
         while self._mail:
             self._take(*self._mail.popleft())
@@ -158,7 +163,7 @@ class Dispatcher:
         job, worker.job, worker.question, worker.deadline = worker.job, None, question, math.inf
         result, error, is_spoilt = None, None, question.is_spoilt
         if question.error is not None:
-            error = question.exception() or ProcessRaisedException(
+            error = question.error.rebuild() or ProcessRaisedException(
                 question.error.summary, rank.history.rank, rank.history.pid
             )
             error.__cause__ = Details(f"in worker {rank.history.pid}:\n{question.error.traceback}")

@@ -118,7 +118,7 @@ class Executor(concurrent.futures.Executor):
             atexit.unregister(self.shutdown)
             self._group.close()
         error = self._group.unobserved_error()
-        self._group.tell_of_leaks(may_raise=error is None)
+        self._group.report_findings(may_raise=error is None)
         if error:
             raise error
 

@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from .._core import host
+from .._core import host, unhandled
 from .._core.link import Link
 from .._core.preparations import Preparations
 from .._core.records import record
@@ -33,11 +33,12 @@ class FunctionJob:
             **{f"kwargs[{name!r}]": value for name, value in kwargs.items()},
         }
         preparations = Preparations.pack(host.current.preparations(start_method), start_method)
-        return cls(Parcel.pack(values, start_method), tuple(kwargs), preparations)
+        return cls(Parcel.pack(values, start_method, may_use_a_file=True), tuple(kwargs), preparations)
 
     def run(self, link: Link) -> None:
         host.current.leave()
         host.current = host.Host()
+        unhandled.report_to_controller(link)
         with link.interruptible():
             host.current = host.Host(self.preparations.run())
             fn, *values = self.parcel.unpack().values()

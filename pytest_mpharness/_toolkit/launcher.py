@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,11 +13,13 @@ from .._core import alarms, host, scopes
 from .._core.errors import CannotTravel
 from .._core.groups import Group
 from .._core.launching import Work, launch
+from .._core.leading_imports import leading_imports
 from .._core.modules import Modules
 from .._core.options import Options
+from .._core.origins import project_at
 from .._core.output import Echo
+from .._core.preloading import Preload, Step
 from .._core.records import record
-from .._core.template_pool import Preload
 from .._core.travel import Unsendable
 from .._core.verdicts import Rule
 from .function_job import FunctionJob
@@ -91,11 +94,11 @@ class Launcher:
             if not is_left_to_the_scope:
                 group.observed = True
                 group.close("cancel")
-                group.tell_of_leaks(may_raise=False)
+                group.report_findings(may_raise=False)
             raise
         if scope is None:
             group.close()
-            group.tell_of_leaks()
+            group.report_findings()
         return handle
 
     def work(
@@ -109,12 +112,31 @@ class Launcher:
             raise CannotTravel(f"{news}\n{advice}", 0, None) from None
         preload = None
         if options.start_method == "forkserver" and options.preload and job.parcel.modules:
-            # A lambda travels without its module, but that module's imports are what a rank will use.
-            modules = Modules.locate([*job.parcel.modules.needed, getattr(fn, "__module__", None) or ""])
-            preload = Preload("functions", modules.versions(), modules.import_all)
+            preload = _preload(fn, job.parcel.modules)
         # Test modules import pytest, which is no user code and takes long.
         warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
         return Work(job, job.parcel, preload, warm, import_environ=self.import_environ)
+
+
+def _preload(fn: Callable[..., object], modules: Modules) -> Preload:
+    """``modules`` are those that a rank imports as it unpickles the function and its arguments."""
+    project = project_at(host.current.project_root())
+    libraries = [name for name in modules.needed if project.is_library(sys.modules[name])]
+    own = [name for name in modules.needed if name not in libraries]
+    home = getattr(fn.func if isinstance(fn, functools.partial) else fn, "__module__", None) or ""
+    # A lambda travels without its module, but a rank is likely to use that module's libraries.
+    leading = leading_imports(None if home in libraries else sys.modules.get(home), project)
+    steps = []
+    if home in own and (packages := [*filter(None, [home.rpartition(".")[0]]), *leading.packages]):
+        steps.append(_import_step(Modules.locate(packages), packages))
+    if own:
+        steps.append(_import_step(modules, own))
+    return Preload(None, [*leading.libraries, *libraries], steps)
+
+
+def _import_step(modules: Modules, names: Sequence[str]) -> Step:
+    load = functools.partial(modules.import_these, names)
+    return Step(tuple(modules.versions(names)), ", ".join(names), load)
 
 
 def refuse_retries(given: Mapping[str, object], source: str) -> None:

@@ -136,7 +136,7 @@ class ProcessGroup(_Output):
         """Stop what still runs, and raise a failure that the block did not see."""
         self._group.close("close" if kind is None else "cancel")
         error = self._group.unobserved_error() if kind is None else None
-        self._group.tell_of_leaks(may_raise=kind is None and error is None)
+        self._group.report_findings(may_raise=kind is None and error is None)
         if error:
             raise error
 
@@ -203,7 +203,7 @@ class ProcessGroup(_Output):
         """Stop what still runs, and close the group."""
         self._group.observed = True
         self._group.close("cancel")
-        self._group.tell_of_leaks()
+        self._group.report_findings()
 
     def assert_no_orphans(self, within: float = 5) -> None:
         """Fail if descendants of ended ranks live after ``within`` seconds, or have had to be killed."""

@@ -18,7 +18,6 @@ from .._core.options import PACKAGE_DEFAULTS, Options
 from .._core.verdicts import Rule
 from .calling import call_with_or_without
 from .launcher import Launcher, check_target
-from .process_group import ProcessGroup
 from .retrying import retried
 
 __tracebackhide__ = True
@@ -58,7 +57,7 @@ class RankPool:
     def run(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[Any]:
         """Call ``fn(rank, *args, **kwargs)`` in all ranks, and return the results by rank.
 
-        After a failure it raises, and the next call gets fresh ranks.
+        It raises if a rank fails, or has died since the last call. The next call then gets fresh ranks.
         """
         check_target(fn, args, "RankPool.run")
         if self._pid != system.getpid():
@@ -78,7 +77,7 @@ class RankPool:
 
     def _attempt(self, fn: Callable[..., object], args: Any, kwargs: Any) -> list[Any]:
         if not self._crew.is_fit():
-            self._retire(may_raise=False)
+            self._retire(may_raise=self._crew.has_lost_a_resting_rank())
             self._start()
         return self._take_turn(fn, args, kwargs, self._options, self._rules)
 
@@ -90,16 +89,17 @@ class RankPool:
         self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options, rules: list[Rule]
     ) -> list[Any]:
         group = self._launch(fn, args, kwargs, options, rules, lasts=True)
-        handle = ProcessGroup(group)
+        handle = Launcher(options).hand_over(group)
         try:
             handle.join()
             group.close()
         except BaseException:
+            group.observed = True
             group.close("cancel")
-            group.tell_of_leaks(may_raise=False)
+            group.report_findings(may_raise=False)
             self._retire(may_raise=False)
             raise
-        group.tell_of_leaks()
+        group.report_findings()
         return handle.results
 
     def _retire(self, *, may_raise: bool) -> None:
@@ -111,8 +111,8 @@ class RankPool:
                     group.settle(grace_period=options.kill_after)
                 finally:
                     group.close("cancel")
-                error = group.error()
-                group.tell_of_leaks(may_raise=may_raise and error is None)
+                error = group.unobserved_error()
+                group.report_findings(may_raise=may_raise and error is None)
                 if error and may_raise:
                     raise error
         finally:
@@ -130,7 +130,10 @@ class RankPool:
         # Ranks that exist inherit nothing more.
         method = "spawn" if self._crew.is_resting() else options.start_method
         work = Launcher(options).work(fn, args, kwargs, replace(options, start_method=method))
-        return self._crew.launch(work, options, rules, "plain", lasts=lasts)
+        group = self._crew.launch(work, options, rules, "plain", lasts=lasts)
+        if scopes.stack:  # so that the test's timeout shows its stacks
+            scopes.stack[-1].groups.append(group)
+        return group
 
 
 def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:

@@ -36,9 +36,9 @@ def retried(retries: int, attempt: Callable[[], T]) -> T:
         try:
             return attempt()
         except ProcessTimeoutException as error:
-            if not attempts.has_more():
+            if not (attempts.has_more() and error._may_retry):
                 if attempts.earlier:
-                    last = f"That was attempt {retries + 1} of {retries + 1}."
+                    last = f"That was attempt {len(attempts.earlier) + 1} of {retries + 1}."
                     earlier = (f"Before it, {title}:\n{report}" for title, report in attempts.earlier)
                     error.msg = "\n\n".join([error.msg, last, *earlier])
                     error.args = (error.msg,)

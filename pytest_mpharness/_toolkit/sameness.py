@@ -1,20 +1,28 @@
-"""Compares the values of ranks for ``assert_same``. Unlike ``==`` it takes arrays, and NaN equals NaN."""
+"""Compares the values of ranks for ``assert_same``.
+
+Unlike ``==`` it takes arrays, and NaN equals NaN. Apart from that, what ``==`` tells apart differs here too.
+"""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
+import numbers
+import operator
 import reprlib
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from .._core import host
 from .._core.wording import name_ranks
 from .arrays import beside, library_of
 
 __tracebackhide__ = True
+
+Step = tuple[Literal["item", "attribute"], Any]  # and the key or the name
 
 _MOST_SHOWN = 3
 
@@ -59,34 +67,66 @@ def _explain(left: object, right: object) -> list[str]:
 
 def _difference(left: Any, right: Any, path: str = "") -> tuple[str, Any, Any] | None:
     """The first place at which they differ, and what each has there."""
+    here = path, left, right
     if _is_array(left) or _is_array(right):
         is_same = _kind(left) == _kind(right) and not _unequal(left, right).any()
-        return None if is_same else (path, left, right)
+        return None if is_same else here
     own, other = _parts(left), _parts(right)
     is_alike = type(left) is type(right) or (isinstance(left, Mapping) and isinstance(right, Mapping))
-    if own is None or other is None or not is_alike:
+    if not (is_alike and _compares_by_parts(left) and _compares_by_parts(right)):
         try:
-            return None if left == right or (left != left and right != right) else (path, left, right)
-        except (ValueError, RuntimeError):  # it holds arrays
-            own, other = _attributes(left), _attributes(right)
-    if not (is_alike and own is not None and other is not None and own.keys() == other.keys()):
-        return path, left, right
-    return next(filter(None, (_difference(own[step], other[step], path + step) for step in own)), None)
+            return None if left == right or _are_both_nan(left, right) else here
+        except (ValueError, RuntimeError):  # it holds arrays, so == has no answer
+            if own is None or other is None:
+                own, other = _attributes(left), _attributes(right)
+    if not is_alike or own is None or other is None or own.keys() != other.keys():
+        return here
+    if isinstance(left, OrderedDict) and isinstance(right, OrderedDict) and list(left) != list(right):
+        return here
+    differences = (_difference(own[step], other[step], path + _step_text(step)) for step in own)
+    return next(filter(None, differences), None)
 
 
-def _parts(value: Any) -> dict[str, Any] | None:
-    """Of a container, by the text that leads to each."""
+def _compares_by_parts(value: object) -> bool:
+    """Return whether its ``==`` is known to do no more than compare what ``_parts`` gives."""
+    equals = type(value).__eq__
+    if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping | Sequence):
+        # One that the decorator has written has no source file.
+        return hasattr(equals, "__code__") and equals.__code__.co_filename == "<string>"
+    return any(equals is kind.__eq__ for kind in (list, tuple, deque, dict, OrderedDict, Mapping))
+
+
+def _are_both_nan(left: Any, right: Any) -> bool:
+    """Any other object that is unequal to itself may differ in more than a NaN."""
+    if not all(isinstance(value, numbers.Number) or library_of(value) for value in (left, right)):
+        return False
+    if not all(isinstance(value, numbers.Complex) for value in (left, right)):
+        return bool(left != left and right != right)
+    pairs = (left.real, right.real), (left.imag, right.imag)
+    return all(own == other or (own != own and other != other) for own, other in pairs)
+
+
+def _parts(value: Any) -> dict[Step, Any] | None:
+    """Of a container, by the step that leads to each."""
     if isinstance(value, Mapping):
-        return {f"[{key!r}]": part for key, part in value.items()}
+        return {("item", key): part for key, part in value.items()}
     if isinstance(value, list | tuple | deque):
-        return {f"[{index}]": part for index, part in enumerate(value)}
+        return {("item", index): part for index, part in enumerate(value)}
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {f".{x.name}": getattr(value, x.name) for x in dataclasses.fields(value) if x.compare}
+        fields = dataclasses.fields(value)
+        return {("attribute", field.name): getattr(value, field.name) for field in fields if field.compare}
     return None
 
 
-def _attributes(value: object) -> dict[str, Any] | None:
-    return {f".{name}": part for name, part in vars(value).items()} if hasattr(value, "__dict__") else None
+def _step_text(step: Step) -> str:
+    kind, key = step
+    return f"[{key!r}]" if kind == "item" else f".{key}"
+
+
+def _attributes(value: object) -> dict[Step, Any] | None:
+    if not hasattr(value, "__dict__"):
+        return None
+    return {("attribute", name): part for name, part in vars(value).items()}
 
 
 def _is_array(value: Any) -> bool:
@@ -111,7 +151,19 @@ def _kind(value: Any) -> str:
 
 def _unequal(left: Any, right: Any) -> Any:
     left, right = _dense(left), _dense(beside(right, left))
-    unequal = (left != right) & ((left == left) | (right == right))
+    if fields := getattr(left.dtype, "names", None):
+        left, right = library_of(left).asanyarray(left), library_of(left).asanyarray(right)
+        by_field = (_unequal(left[name], right[name]) for name in fields)
+        # A field may have a shape of its own.
+        flat = (each.any(axis=tuple(range(left.ndim, each.ndim))) for each in by_field)
+        return functools.reduce(operator.or_, flat)
+    if str(left.dtype) == "object":
+        unequal = library_of(left).frompyfunc(lambda *pair: _difference(*pair) is not None, 2, 1)(left, right)
+        unequal = library_of(left).asanyarray(unequal).astype(bool)
+    elif "complex" in str(left.dtype):
+        unequal = _unequal(left.real, right.real) | _unequal(left.imag, right.imag)
+    else:
+        unequal = (left != right) & ((left == left) | (right == right))
     if (masks := sys.modules.get("numpy.ma")) and isinstance(unequal, masks.MaskedArray):
         return unequal.filled(False) | (masks.getmaskarray(left) != masks.getmaskarray(right))
     return unequal

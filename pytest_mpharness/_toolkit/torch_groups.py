@@ -20,6 +20,8 @@ _left_open: list[object] = []
 
 
 class TooFewGpus(RuntimeError):
+    """The backend needs a GPU for each rank. ``mp_torch`` skips the test instead of raising this."""
+
     __module__ = "pytest_mpharness"
 
 
@@ -119,6 +121,7 @@ def _meet(distributed: Any, world: World) -> Any:
         listener.listen(world.size)
         port, options = listener.getsockname()[1], {"master_listen_fd": listener.detach()}
     port = world.broadcast(port)
+    # From PyTorch 2.4 the default server is that of libuv, which long refused a socket that listens already.
     return distributed.TCPStore(
-        "127.0.0.1", port, world.size, world.is_main, wait_for_workers=False, **options
+        "127.0.0.1", port, world.size, world.is_main, wait_for_workers=False, use_libuv=False, **options
     )

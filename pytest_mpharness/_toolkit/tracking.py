@@ -15,7 +15,7 @@ from .._core import host, interruptions, marks, system, warden
 from .._core.preparations import Preparations
 from .._core.scopes import Scope
 from .._core.signal_names import SIGKILL
-from .._core.time_limits import Overtime, TimeLimit
+from .._core.time_limits import TimeLimit, TimeLimitExceeded
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -107,7 +107,7 @@ def track_pool(scope: Scope, pool: Pool, kill_after: float) -> None:
 
     def terminate() -> None:
         # It waits for good on a worker that ignores SIGTERM, or that has died with a queue's lock.
-        with contextlib.suppress(Overtime), interruptions.heeding_ctrl_c():
+        with contextlib.suppress(TimeLimitExceeded), interruptions.heeding_ctrl_c():
             TimeLimit(0.1 if interruptions.in_a_hurry else max(kill_after, 1)).run(pool.terminate)
 
     scope.cleanups.append(terminate)

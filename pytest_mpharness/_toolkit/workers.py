@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import pickle
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -33,19 +32,7 @@ class Idle(Question):
 
     result: bytes | None = None
     error: RemoteError | None = None
-    parts: bytes | None = None  # of the exception, for a class whose __init__ pickle cannot call
     is_spoilt: bool = False  # it has a result that cannot travel
-
-    def exception(self) -> BaseException | None:
-        """The job's own, where it can be rebuilt."""
-        error = self.error.rebuild() if self.error else None
-        if error is None and self.parts is not None:
-            with contextlib.suppress(Exception):
-                kind, args, attributes = pickle.loads(self.parts)
-                error = kind.__new__(kind)
-                error.args = args
-                vars(error).update(attributes)
-        return error
 
 
 # A job, and its modules unless the worker knows them. A tuple is quicker to pickle than a class.
@@ -83,10 +70,7 @@ def _run(order: Order, pickler: Pickler | None, own_link: link.Link) -> Idle:
     except BaseException as error:
         if own_link.interrupted:
             raise
-        parts = None
-        with contextlib.suppress(Exception):
-            parts = travel.pack_result((type(error), error.args, vars(error)))
-        return Idle(error=RemoteError.capture(error), parts=parts)
+        return Idle(error=RemoteError.capture(error))
     try:
         return Idle(travel.pack_result(result) if pickler is None else pickler.dumps(result))
     except Exception as error:

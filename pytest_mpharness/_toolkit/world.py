@@ -169,7 +169,7 @@ def _pack(name: str, value: object) -> bytes:
 
 
 class UnsendableValue(pickle.PicklingError, TypeError):
-    """pickle itself raises either."""
+    """A collective's value cannot be pickled. pickle itself raises either of the bases for that."""
 
     __module__ = "pytest_mpharness"
 

@@ -8,8 +8,11 @@ assert sys.platform != "win32"
 
 import _signal  # type: ignore[import-not-found]
 import contextlib
+import functools
 import math
 import multiprocessing.util
+import struct
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from io import FileIO
 from multiprocessing import resource_tracker as _tracker_module
@@ -19,13 +22,12 @@ from typing import Any
 from .. import unpatched
 from ..signal_names import SIGKILL
 from ..unpatched import os, select
-from .common import HAS_SIGNALS, TICK
+from .common import HAS_SIGNALS, TICK, getpid
 from .unix_files import fcntl
 
-# Whether the kernel kills a rank when its lifeline closes. Without signals, the lifeline carries requests.
-ARMS_LIFELINES = HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")
-
 ABORT_CODE = None  # an abort is a signal
+_PROBE_TIMEOUT = 0.5
+_F_SETOWN_EX, _F_OWNER_TID = 15, 0  # which older Pythons do not name
 
 group_of: Callable[[int], int] = os.getpgid
 
@@ -72,9 +74,20 @@ def inherit(number: int) -> int:
 
 def fork() -> int:
     """Both sides set the child's process group, so that it exists whichever runs first."""
-    pid = os.fork()
+    pid = os.fork() if sys.version_info < (3, 15) else _fork_without_raising()
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.setpgid(pid, pid)
+    return pid
+
+
+def _fork_without_raising() -> int:
+    """Under ``-W error``, Python 3.15 raises its warning about threads after forking, so the pid is lost."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        pid = os.fork()
+    for each in caught if pid else ():
+        with contextlib.suppress(Warning):  # as earlier versions do
+            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
     return pid
 
 
@@ -120,8 +133,10 @@ def parent_sentinel(pid: int, lifeline: int) -> int:
     return lifeline
 
 
-def resource_tracker() -> int | None:
-    """The descriptor of multiprocessing's, where it has one."""
+def resource_tracker(*, start: bool) -> int | None:
+    """Return the descriptor of multiprocessing's. Without ``start``, return None if it does not run."""
+    if not start and vars(_tracker_module._resource_tracker).get("_fd") is None:
+        return None
     # The standard code starts and probes the tracker through `os`, which a test may have faked.
     modules: list[Any] = [_tracker_module, multiprocessing.util]
     own = [module.os for module in modules]
@@ -141,6 +156,35 @@ def die_of(number: int) -> None:
     _signal.raise_signal(number)
 
 
+@functools.cache
+def arms_lifelines() -> bool:
+    """Return whether the kernel can kill a rank when its lifeline closes, and no sooner.
+
+    Sandboxes differ. Some refuse to arm a pipe, and gVisor sends the signal as soon as the write end is
+    armed. So this tries the mechanism on the calling thread, with a signal that is ignored by default.
+    """
+    if not (HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")):  # without signals, the lifeline carries requests
+        return False
+    harmless, signals = _signal.SIGURG, [_signal.SIGURG]
+    this_thread = struct.pack("ii", _F_OWNER_TID, unpatched._thread.get_native_id())
+    read_fd, write_fd = os.pipe()
+    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, signals)
+    try:
+        with FileIO(read_fd) as read_end, FileIO(write_fd, "w") as write_end:
+            for end in (read_end, write_end):
+                fcntl.fcntl(end, fcntl.F_SETOWN, getpid())
+                fcntl.fcntl(end, _F_SETOWN_EX, this_thread)
+                fcntl.fcntl(end, fcntl.F_SETSIG, harmless)
+                fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+            is_early = _signal.sigtimedwait(signals, 0) is not None
+            write_end.close()
+            return not is_early and _signal.sigtimedwait(signals, _PROBE_TIMEOUT) is not None
+    except OSError:
+        return False
+    finally:
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+
+
 def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
     """Have the kernel kill the process group of ``pid`` when the controller lets go of the pipe.
 
@@ -150,7 +194,7 @@ def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
     The kernel signals through the end that is still open. Once the rank has ended the controller holds
     the only copies, and they close in no fixed order, so both are armed.
     """
-    if ARMS_LIFELINES:
+    if arms_lifelines():
         for end in pipe:
             with contextlib.suppress(ProcessLookupError):
                 fcntl.fcntl(end, fcntl.F_SETOWN, -pid)
@@ -169,7 +213,7 @@ def has_leftovers(pid: int) -> bool:
 
 def release_group(pid: int) -> bool:
     """Return whether what is left of a rank's process group needs a signal, for lack of an armed lifeline."""
-    return not ARMS_LIFELINES and has_leftovers(pid)
+    return not arms_lifelines() and has_leftovers(pid)
 
 
 def _has_process(target: int) -> bool:
@@ -185,8 +229,23 @@ def _has_process(target: int) -> bool:
 def is_a_bare_fork(pid: int) -> bool | None:
     """Whether it has not called exec since it was forked. None where the system does not tell."""
     try:
-        with FileIO(f"/proc/{pid}/stat") as file:
-            flags = int(file.readall().rpartition(b")")[2].split()[6])
+        return bool(int(_status_fields(pid)[6]) & 0x40)  # PF_FORKNOEXEC
     except (OSError, IndexError, ValueError):
         return None
-    return bool(flags & 0x40)  # PF_FORKNOEXEC
+
+
+def is_suspended(pid: int) -> bool:
+    """On Linux this needs no psutil, which every warden would have to import."""
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            return _status_fields(pid)[:1] == [b"T"]
+    else:
+        with contextlib.suppress(unpatched.psutil.Error, OSError):
+            return unpatched.psutil.Process(pid).status() == unpatched.psutil.STATUS_STOPPED
+    return False
+
+
+def _status_fields(pid: int) -> list[bytes]:
+    """Return those that follow the process's name in /proc."""
+    with FileIO(f"/proc/{pid}/stat") as file:
+        return file.readall().rpartition(b")")[2].split()

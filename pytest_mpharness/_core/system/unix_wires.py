@@ -23,6 +23,9 @@ _ROOM = 1 << 18
 _FD_ROOM = socket.CMSG_SPACE(4 * 253)  # the most that Linux takes in one call
 _DONT_WAIT, _FDS_CUT = int(socket.MSG_DONTWAIT), int(socket.MSG_CTRUNC)  # enums are slow to combine
 
+# macOS may collect a socket that is on its way to another process, if the sender closes its own copy.
+MAY_LOSE_SOCKETS = sys.platform == "darwin"
+
 Selector = selectors.DefaultSelector
 Handle = int  # what multiprocessing's queues and locks are made of
 
@@ -88,6 +91,10 @@ class Wire:
             return None
         except ConnectionResetError:
             raise EOFError from None
+        except OSError as error:
+            if error.errno == errno.EMSGSIZE:  # how macOS says that it has no room for the descriptors
+                raise OSError(errno.EMFILE, os.strerror(errno.EMFILE)) from None
+            raise
         fds = [fd for _, _, packed in rights for fd in array.array("i", packed)]
         for fd in fds:
             os.close(fd) if flags & _FDS_CUT else os.set_inheritable(fd, False)

@@ -26,7 +26,6 @@ from typing import Any
 from ..unpatched import os, shutil, subprocess, time
 from .common import TICK
 
-ARMS_LIFELINES = False
 ABORT_CODE = 3  # with which abort() exits
 
 _SUSPENDED = 0x4
@@ -158,7 +157,7 @@ def parent_sentinel(pid: int, lifeline: int) -> int:
     return _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
 
 
-def resource_tracker() -> int | None:
+def resource_tracker(*, start: bool) -> int | None:
     return None
 
 
@@ -182,6 +181,10 @@ def interrupt_main_thread(number: int) -> None:
 
 def die_of(number: int) -> None:
     os._exit(_SIGNALLED + number)
+
+
+def arms_lifelines() -> bool:
+    return False
 
 
 def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:

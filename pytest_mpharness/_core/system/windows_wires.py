@@ -26,6 +26,7 @@ T = TypeVar("T")
 _ROOM = 1 << 20
 _HEADER = struct.Struct("!II")  # the number of handles, and of bytes
 _ENTRY = struct.Struct("!?Q")  # whether a handle is to stay one, and its value in the receiver
+MAY_LOSE_SOCKETS = False
 
 
 class Handle(int):

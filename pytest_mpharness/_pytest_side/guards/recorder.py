@@ -20,9 +20,9 @@ import pytest
 
 from ..._core import environment, limits
 from ..._core.baselines import current_directory
+from ..._core.origins import is_standard
 from .. import integrations
-from ..keys import RANK
-from ..origins import ProjectCode, is_standard
+from ..keys import RANK, project_code
 from ..placement import Placement, is_on_either_side
 from ..plain_data import is_plain
 from .interception import Interceptor
@@ -82,7 +82,7 @@ class Recorder:
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config
-        self._project = ProjectCode.of(config)
+        self._project = project_code(config)
         self._changes: list[Change] = []
         self._runs: list[FixtureRun] = []
         self._setting_up: list[_SetUp] = []  # one may ask for another

@@ -8,8 +8,8 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from ..._core import travel, unpatched
+from ..._core.origins import ProjectCode
 from ..._core.records import record
-from ..origins import ProjectCode
 from ..plain_data import is_plain
 from ..stored_attributes import stored_attributes
 

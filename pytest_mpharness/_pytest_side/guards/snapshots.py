@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ..origins import ProjectCode
+from ..._core.origins import ProjectCode
 from ..stored_attributes import stored_attributes
 from .slots import MISSING, Slot
 

@@ -14,9 +14,9 @@ from typing import Any, NoReturn
 
 from ..._core import system
 from ..._core.link import Link
+from ..._core.origins import ProjectCode, is_standard
 from ..._core.records import record
 from ..._core.unpatched import os
-from ..origins import ProjectCode, is_standard
 from ..refusals import Refused
 from .slots import MISSING
 

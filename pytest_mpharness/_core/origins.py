@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import re
 from types import ModuleType
 
-import pytest
-
-from .._core import system
-from .._core.stacks import is_ours
-from .._core.unpatched import os
+from . import system
+from .stacks import is_ours
+from .unpatched import os
 
 _STANDARD_FOLDER = os.path.dirname(contextlib.__file__) + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
@@ -30,9 +29,16 @@ class ProjectCode:
         self._root = root
         self._known: dict[str, bool] = {}
 
-    @classmethod
-    def of(cls, config: pytest.Config) -> ProjectCode:
-        return config.stash.setdefault(_PROJECT, cls(str(config.rootpath)))
+    def __reduce__(self) -> tuple[object, ...]:
+        return project_at, (self._root,)
+
+    def is_library(self, module: ModuleType) -> bool:
+        """Return whether it is someone else's code. A namespace package could be anyone's."""
+        origin = getattr(getattr(module, "__spec__", None), "origin", None)
+        return isinstance(origin, str) and not self.owns_file(origin)
+
+    def short_path(self, file: str) -> str:
+        return file.removeprefix(os.path.join(self._root, ""))
 
     def owns_module(self, module: ModuleType) -> bool:
         file = vars(module).get("__file__")
@@ -53,4 +59,6 @@ class ProjectCode:
         return any(system.exists(os.path.join(self._root, folder, inside)) for folder in ("", "src"))
 
 
-_PROJECT: pytest.StashKey[ProjectCode] = pytest.StashKey()
+@functools.cache
+def project_at(root: str) -> ProjectCode:
+    return ProjectCode(root)

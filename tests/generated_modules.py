@@ -1,0 +1,161 @@
+"""Generates projects whose modules do things at import, and compares their verdicts across start methods."""
+
+import random
+import re
+
+# Each runs at import. It may put values in KEPT, or functions that return one when the test calls them.
+BEHAVIOURS = [
+    "import random; random.seed(5)",
+    "import random; random.seed(6); KEPT['drawn after a seed'] = random.random()",
+    "import random; KEPT['drawn'] = random.random()",
+    "import random; KEPT['drawn before a seed'] = random.random(); random.seed(7)",
+    "import random, time; random.seed(time.time_ns())",
+    "import random; state = random.getstate(); random.seed(8); random.setstate(state)",
+    "import random; KEPT['own generator'] = random.Random().random",
+    "import random; KEPT['seeded generator'] = random.Random(9).random",
+    "import numpy.random; numpy.random.seed(10)",
+    "from numpy.random import seed; seed(11)",
+    "import numpy.random; KEPT['drawn by numpy'] = numpy.random.rand()",
+    "import os; KEPT['rank'] = os.environ.get('MP_RANK')",
+    "from os import getenv; KEPT['torchrun rank'] = getenv('RANK')",
+    "import os; KEPT['of a fixture'] = os.environ.get('SET_BY_FIXTURE')",
+    "import os; os.environ['MODE'] = __name__",
+    "import os; os.environ['LIBRARY_MODE'] = __name__; import mode_reader; KEPT['mode'] = mode_reader.MODE",
+    "import mode_reader; KEPT['mode'] = mode_reader.MODE",
+    "file = open(__file__); KEPT['file'] = lambda: len(file.read(9)) + file.tell()",
+    "import mmap; memory = mmap.mmap(-1, 1); KEPT['memory'] = lambda: count_up(memory)",
+    "import sqlite3; db = sqlite3.connect(':memory:'); KEPT['db'] = lambda: db.execute('select 1').fetchone()",
+    "import threading; thread = threading.Thread(target=threading.Event().wait, daemon=True); "
+    "thread.start(); KEPT['thread'] = thread.is_alive",
+    "KEPT['list'] = lambda seen=[]: seen.append(0) or len(seen)",
+]
+# What a library does for its own use is no concern of the project's.
+BEHAVIOURS_OF_THE_PROJECT = [
+    "import uuid; KEPT['uuid'] = uuid.uuid4()",
+    "from os import getpid; KEPT['pid'] = getpid()",
+    "import datetime; KEPT['time'] = datetime.datetime.now()",
+    "import multiprocessing; KEPT['name'] = multiprocessing.current_process().name",
+    "import numpy.random; KEPT['numpy generator'] = numpy.random.default_rng().random",
+    "import os; KEPT['all variables'] = dict(os.environ).get('MP_RANK')",
+    "import pathlib; KEPT['settings'] = pathlib.Path('settings').read_text()",
+    "import decimal; decimal.getcontext().prec = 5",
+]
+BEHAVIOURS_WITH_TORCH = [
+    "import torch; torch.manual_seed(12)",
+    "import torch; KEPT['weights'] = torch.nn.Linear(2, 1).weight.tolist()",
+    "import torch; torch.manual_seed(13); KEPT['seeded weights'] = torch.randn(2).tolist()",
+    "import torch\nwith torch.random.fork_rng(): torch.manual_seed(14)",
+    "import torch; data = torch.ones(1000, 1000) * 2; KEPT['sum'] = lambda: (data + 1).sum().item()",
+]
+
+SUPPORT = """
+import decimal, fcntl, os, pathlib, random, sys
+KEPT = {}
+
+def count_up(memory):
+    memory[0] += 1
+    return memory[0]
+
+def observe():
+    import numpy.random
+    values = {name: value() if callable(value) else value for name, value in KEPT.items()}
+    values |= {"random": random.random(), "numpy": numpy.random.rand(), "MODE": os.environ.get("MODE")}
+    values["precision"] = decimal.getcontext().prec
+    if WITH_TORCH:
+        import torch
+        values["torch"] = torch.rand(2).tolist()
+    return {name: repr(value) for name, value in values.items()}
+"""
+
+CONFTEST = """
+import pathlib, pytest, pytest_mpharness
+
+@pytest_mpharness.shared
+@pytest.fixture(autouse=True)
+def surroundings(request, monkeypatch):
+    if request.node.callspec.params["number"] == 2:
+        monkeypatch.setenv("SET_BY_FIXTURE", "yes")
+    pathlib.Path("settings").write_text(str(request.node.callspec.params["number"]))
+"""
+
+# The verdict is the failure's message, which says how the values differ between ranks and between tests.
+TESTS = """
+import ast, pathlib, pytest, observing
+
+@pytest.mark.mp(torchrun_env={torchrun_env}, timeout=60)
+@pytest.mark.parametrize("number", [1, 2])
+def test_it(mp_world, number):
+    values = mp_world.all_gather(observing.observe())
+    orders = mp_world.all_gather(list({{f"layer{{index}}" for index in range(40)}}))
+    if mp_world.is_main:
+        file = pathlib.Path(__file__).with_suffix(".seen")
+        earlier = ast.literal_eval(file.read_text()) if number == 2 else values
+        file.write_text(repr(values))
+        facts = {{"order of a set": orders[0] == orders[1]}}
+        for name, value in sorted(values[0].items()):
+            is_constant = value == values[1][name] == earlier[0][name]
+            facts[name] = value if is_constant else (value == values[1][name], value == earlier[0][name])
+        pytest.fail(f"facts {{facts}}", pytrace=False)
+"""
+PRELUDE = "from observing import KEPT, count_up\n"
+
+
+def generate(folder, seed, modules, *, with_torch=False):
+    """Write so many test modules, over which every behaviour is spread, and return their paths."""
+    dice = random.Random(seed)
+    behaviours = BEHAVIOURS_WITH_TORCH if with_torch else BEHAVIOURS + BEHAVIOURS_OF_THE_PROJECT
+    behaviours = dice.sample(behaviours, len(behaviours))
+    files = {
+        "settings": "0",
+        "conftest.py": CONFTEST,
+        "site-packages/observing.py": f"WITH_TORCH = {with_torch}\n{SUPPORT}",
+        "site-packages/mode_reader.py": "import os\nMODE = os.environ.get('LIBRARY_MODE')\n",
+    }
+    paths = []
+    for number in range(modules):
+        imports, inline = [], []
+        for index, behaviour in enumerate(behaviours[number::modules]):
+            name = f"part_{number}_{index}"
+            place = dice.choice(["inline", "helper", "conftest", "library"])
+            if place == "library" and ("KEPT" not in behaviour and "seed" not in behaviour):
+                place = "helper"  # what else a library changes as it loads is there for later modules too
+            if place == "library" and behaviour in BEHAVIOURS_OF_THE_PROJECT:
+                place = "helper"
+            if place == "inline":
+                inline.append(f"def {name}():\n    " + behaviour.replace("\n", "\n    ") + f"\n{name}()\n")
+            elif place == "conftest":
+                files[f"folder_{number}/{name}.py"] = PRELUDE + behaviour
+                conftest = f"folder_{number}/conftest.py"
+                files[conftest] = files.get(conftest, "") + f"import {name}\n"
+            elif place == "helper":
+                files[f"folder_{number}/{name}.py"] = PRELUDE + behaviour
+                imports.append(f"import {name}\n")
+            else:
+                files[f"site-packages/{name}.py"] = f"from observing import count_up\nKEPT = {{}}\n{behaviour}"
+                imports.append(f"import {name}\n")
+                inline.append(f"KEPT.update({name}.KEPT)\n")
+        paths.append(f"folder_{number}/test_{number}.py")
+        tests = TESTS.format(torchrun_env=dice.random() < 0.7)
+        files[paths[-1]] = "".join([*imports, "import torch\n" * with_torch, PRELUDE, *inline, tests])
+    for name, text in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(text)
+    return paths
+
+
+def verdicts(project, method, *paths):
+    """Return the facts that each test has found, by its file and its number."""
+    result = project.run(None, f"--mp-start-methods={method}", "-vv", "--tb=no", *paths)
+    found = re.findall(r"^FAILED (\S+)::test_it\[(\d)-\w+\] - (.*)$", result.stdout.str(), re.MULTILINE)
+    assert len(found) == 2 * len(paths), result.stdout.str()
+    assert all("facts {" in message for *_, message in found), result.stdout.str()
+    return {(path, number): message for path, number, message in found}
+
+
+def compare(project, monkeypatch, seed, modules, alone, *, with_torch=False):
+    """Compare all modules after each other, and then so many of them ``alone``."""
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=":")
+    paths = generate(project.path, seed, modules, with_torch=with_torch)
+    for chosen in (paths, *([path] for path in paths[:alone])):
+        assert verdicts(project, "forkserver", *chosen) == verdicts(project, "spawn", *chosen)
