@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 
-from suites import HEADER
+from suites import module
 
 ENVIRON = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 ENVIRON["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
@@ -30,7 +30,7 @@ def marginal(source, count, *args, outcome="passed", per=1):
 
     def measure(folder):
         if not (file := folder / "test_it.py").exists():
-            file.write_text(HEADER + source)
+            file.write_text(module(source))
             run_pytest(folder, 1, *args, outcome=outcome)  # compiles it
         one, all_ = (run_pytest(folder, size, *args, outcome=outcome) for size in (1, count))
         return (all_ - one) / (count - 1) / per
@@ -44,7 +44,7 @@ def whole(source, count, *args, files=1):
     def measure(folder):
         if not (folder / "test_0.py").exists():
             for number in range(files):
-                (folder / f"test_{number}.py").write_text(HEADER + source)
+                (folder / f"test_{number}.py").write_text(module(source))
             run_pytest(
                 folder, count, "--collect-only", *args, outcome="tests? collected", expected=count * files
             )

@@ -37,6 +37,13 @@ CASES = {
     ),
     "reuse": Case(marginal(ours(reuse=True), 1000), BARE_FORK, "bare fork", 0.5),
     "gloo": Case(GLOO, marginal(torchs_gloo(), 3, *WITHOUT), "torch, defaults", 1 / 30, True),
+    "gloo-no-preload": Case(
+        marginal(our_gloo("DATA = torch.ones(1000, 1000) * 2"), 60),
+        marginal(torchs_gloo(), 3, *WITHOUT),
+        "torch, defaults",
+        1 / 10,
+        True,
+    ),
     "gloo-warm": Case(
         GLOO, marginal(torchs_gloo(start_method="forkserver"), 100, *WITHOUT), "torch, preloaded", 1, True
     ),

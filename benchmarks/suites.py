@@ -3,9 +3,16 @@
 HEADER = """
 import multiprocessing, os, time
 import pytest
-
+"""
+MANY = """
 many = pytest.mark.parametrize("number", range(int(os.environ["TESTS"])))
 """
+
+
+def module(source):
+    """With all imports at the top, as they usually are."""
+    return HEADER + (_TORCH_IMPORTS if "dist." in source else "") + MANY + source
+
 
 PLAIN = """
 @many
@@ -34,10 +41,11 @@ def test_it(number):
 """
 
 
-_TORCH = """
+_TORCH_IMPORTS = """
 import torch
 import torch.distributed as dist
-
+"""
+_TORCH = """
 def add_up():
     tensor = torch.ones(1)
     dist.all_reduce(tensor)
@@ -45,8 +53,9 @@ def add_up():
 """
 
 
-def our_gloo(**options):
+def our_gloo(at_import="", **options):
     return f"""{_TORCH}
+{at_import}
 @pytest.mark.mp(**{options!r})
 @many
 def test_it(number, mp_torch): add_up()

@@ -7,7 +7,6 @@ import re
 BEHAVIOURS = [
     "import random; random.seed(5)",
     "import random; random.seed(6); KEPT['drawn after a seed'] = random.random()",
-    "import random; KEPT['drawn'] = random.random()",
     "import random; KEPT['drawn before a seed'] = random.random(); random.seed(7)",
     "import random, time; random.seed(time.time_ns())",
     "import random; state = random.getstate(); random.seed(8); random.setstate(state)",
@@ -15,7 +14,6 @@ BEHAVIOURS = [
     "import random; KEPT['seeded generator'] = random.Random(9).random",
     "import numpy.random; numpy.random.seed(10)",
     "from numpy.random import seed; seed(11)",
-    "import numpy.random; KEPT['drawn by numpy'] = numpy.random.rand()",
     "import os; KEPT['rank'] = os.environ.get('MP_RANK')",
     "from os import getenv; KEPT['torchrun rank'] = getenv('RANK')",
     "import os; KEPT['of a fixture'] = os.environ.get('SET_BY_FIXTURE')",
@@ -24,13 +22,15 @@ BEHAVIOURS = [
     "import mode_reader; KEPT['mode'] = mode_reader.MODE",
     "file = open(__file__); KEPT['file'] = lambda: len(file.read(9)) + file.tell()",
     "import mmap; memory = mmap.mmap(-1, 1); KEPT['memory'] = lambda: count_up(memory)",
-    "import sqlite3; db = sqlite3.connect(':memory:'); KEPT['db'] = lambda: db.execute('select 1').fetchone()",
+    "import sqlite3; db = sqlite3.connect('db'); KEPT['db'] = db.execute('select 1').fetchone",
     "import threading; thread = threading.Thread(target=threading.Event().wait, daemon=True); "
     "thread.start(); KEPT['thread'] = thread.is_alive",
     "KEPT['list'] = lambda seen=[]: seen.append(0) or len(seen)",
 ]
 # What a library does for its own use is no concern of the project's.
 BEHAVIOURS_OF_THE_PROJECT = [
+    "import random; KEPT['drawn'] = random.random()",
+    "import numpy.random; KEPT['drawn by numpy'] = numpy.random.rand()",
     "import uuid; KEPT['uuid'] = uuid.uuid4()",
     "from os import getpid; KEPT['pid'] = getpid()",
     "import datetime; KEPT['time'] = datetime.datetime.now()",
@@ -131,7 +131,9 @@ def generate(folder, seed, modules, *, with_torch=False):
                 files[f"folder_{number}/{name}.py"] = PRELUDE + behaviour
                 imports.append(f"import {name}\n")
             else:
-                files[f"site-packages/{name}.py"] = f"from observing import count_up\nKEPT = {{}}\n{behaviour}"
+                files[f"site-packages/{name}.py"] = (
+                    f"from observing import count_up\nKEPT = {{}}\n{behaviour}"
+                )
                 imports.append(f"import {name}\n")
                 inline.append(f"KEPT.update({name}.KEPT)\n")
         paths.append(f"folder_{number}/test_{number}.py")
@@ -158,4 +160,6 @@ def compare(project, monkeypatch, seed, modules, alone, *, with_torch=False):
     monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=":")
     paths = generate(project.path, seed, modules, with_torch=with_torch)
     for chosen in (paths, *([path] for path in paths[:alone])):
-        assert verdicts(project, "forkserver", *chosen) == verdicts(project, "spawn", *chosen)
+        found, expected = (verdicts(project, method, *chosen) for method in ("forkserver", "spawn"))
+        for test, verdict in expected.items():
+            assert found[test] == verdict, f"{test} of {chosen}:\n{found[test]}\nand under spawn:\n{verdict}"

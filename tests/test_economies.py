@@ -34,8 +34,9 @@ def test_a_spawn_rank_collects_one_file(project):
     assert project.read("notes").split() == ["other"]
 
 
-def test_many_modules_pay_once_for_a_library(project):
-    project.write("note(os.getpid())", "heavy.py")
+def test_many_modules_pay_once_for_a_library(project, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that a template has one process
+    project.write("note('import')", "heavy.py")
     for number in range(10):
         project.write("import heavy\n@pytest.mark.mp\ndef test_a(): pass", f"test_{number}.py")
     project.run().assert_outcomes(passed=10)

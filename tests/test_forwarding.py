@@ -228,3 +228,16 @@ def test_a_subtest_does_not_swallow_the_stop(project):
             note("went on")
     """).assert_outcomes(failed=1)
     assert not (project.path / "notes").exists()
+
+
+def test_a_warning_that_is_repeated_very_often_is_counted(project):
+    result = project.run("""
+        import warnings
+
+        @pytest.mark.mp(start_method="fork")
+        def test_a():
+            for _ in range(100_000):
+                warnings.warn("old", DeprecationWarning)
+    """)
+    result.assert_outcomes(passed=1, warnings=101)
+    result.stdout.fnmatch_lines(["*DeprecationWarning: old (repeated 99,900 more times)"])

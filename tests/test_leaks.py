@@ -305,3 +305,35 @@ def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code
 
 def test_the_mark_is_the_resource_limit_here():
     assert marks.limit is not None
+
+
+@pytest.mark.parametrize("limits", [[10], [10, 5], [10, 5, 15]], ids=["locks", "and-rss", "and-rttime"])
+def test_a_hard_limit_on_file_locks(project, limits):
+    limit = f"import resource; [resource.setrlimit(each, (1000, 1000)) for each in {limits}]"
+    source = """
+        from pytest_mpharness._core import marks
+
+        @pytest.mark.mp(leaks="fail")
+        def test_a():
+            if marks.limit is not None:
+                leave_daemon()
+    """
+    project.write(source)
+    result = project.pytester.run(sys.executable, "-c", f"{limit}; import pytest; pytest.main([])")
+    project.assert_nothing_is_left()
+    has_room = len(limits) < 3
+    result.assert_outcomes(failed=int(has_room), passed=int(not has_room))
+    result.stdout.fnmatch_lines(
+        ["*ranks 0-1 leaked 2 processes*" if has_room else "- Containment is weaker here.*"]
+    )
+
+
+def test_a_process_whose_environment_psutil_cannot_read_is_passed_over(monkeypatch):
+    """As on macOS."""
+
+    def fail(process):
+        raise SystemError("returned a result with an exception set")
+
+    monkeypatch.setattr(marks, "limit", None)
+    monkeypatch.setattr(unpatched.psutil.Process, "environ", fail)
+    assert marks.in_use(marks.new_range()) == set()

@@ -275,3 +275,33 @@ def test_ranks_outlive_the_thread_that_launched_them(mp_context):
         group = threads.submit(mp_context.start_processes, lambda r: go.acquire(), (), 1, False).result()
     go.release()
     assert group.join()
+
+
+SANDBOXES = {
+    "refuses an owner": "if command == fcntl.F_SETOWN: raise PermissionError",
+    "signals at once": "if command == fcntl.F_SETFL and value == os.O_ASYNC and file.writable(): "
+    "real(file, command, value); os.kill(os.getpid(), signal.SIGURG)",
+    "never signals": "if command == fcntl.F_SETFL and value == os.O_ASYNC: return 0",
+}
+
+
+@pytest.mark.parametrize("sandbox", SANDBOXES)
+def test_a_kernel_that_cannot_arm_a_lifeline(project, sandbox):
+    result = project.python(f"""
+        import psutil
+        from pytest_mpharness._core import system
+        from pytest_mpharness._core.unpatched import fcntl
+
+        def fake(file, command, value=0, real=fcntl.fcntl):
+            {SANDBOXES[sandbox]}
+            return real(file, command, value)
+
+        fcntl.fcntl = fake
+        work = lambda rank: [psutil.Process(pid).num_threads() for pid in (os.getpid(), os.getppid())]
+        print(system.processes.arms_lifelines(), mph.start_processes(work, start_method="forkserver").results)
+    """)
+    assert result.outlines == ["False [[2, 1]]"]  # the rank watches with a thread, and its template has none
+
+
+def test_this_kernel_arms_lifelines():
+    assert system.processes.arms_lifelines()

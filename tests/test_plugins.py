@@ -287,6 +287,7 @@ def test_hypothesis_seed_draws_the_examples_again(project):
 def test_all_of_them_together_keep_the_template(project, monkeypatch):
     monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
     monkeypatch.delenv("PYTEST_PLUGINS")
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that a template has one process
     source = """
         note("import")
 

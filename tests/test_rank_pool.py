@@ -57,10 +57,13 @@ def test_a_death_stops_the_peer_and_the_next_run_is_whole(pool, fault):
     assert pool.run(abs) == [0, 1]
 
 
-def test_a_rank_that_dies_between_runs_is_replaced(pool):
+def test_a_rank_that_dies_between_runs_is_reported_and_replaced(pool):
     victim = pool.run(pid)[1]
     os.kill(victim, 9)
     await_death_unseen(victim)
+    with pytest.raises(mph.ProcessExitedException) as caught:
+        pool.run(abs)
+    assert "rank 1: killed by SIGKILL while it waited for its next job" in str(caught.value.__cause__)
     assert pool.run(abs) == [0, 1]
 
 
@@ -130,3 +133,22 @@ def test_many_runs_leave_nothing(project):
     assert result.ret == 0
     assert result.outlines[0] == result.outlines[1]
     assert project.read("notes") == "exited\n" * 2
+
+
+def test_runs_are_groups_of_their_test(project):
+    project.write("def pytest_mp_group_finished(group): note(group.results)", "conftest.py")
+    source = """
+        def stuck_in_here(rank): block()
+
+        @pytest.mark.mp(timeout=2, driver=True, start_method="fork")
+        def test_a():
+            with mph.RankPool(2, start_method="fork") as pool:
+                pool.run(abs)
+                pool.run(stuck_in_here)
+    """
+    result = project.run(source, "--mp-durations=0")
+    result.assert_outcomes(failed=1, warnings=0)
+    result.stdout.fnmatch_lines(
+        ["Python stack of ranks 0-1*", "*in stuck_in_here", "*fork, reused: 2 groups"]
+    )
+    assert project.read("notes").splitlines() == ["[None, None]", "[0, 1]", "[None, None]"]

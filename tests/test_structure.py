@@ -1,6 +1,7 @@
 """Imports run downwards only, and loading the plugin is cheap."""
 
 import ast
+import re
 import subprocess
 import sys
 from importlib.util import resolve_name
@@ -77,3 +78,12 @@ def test_the_public_names():
     assert [name for name in dir(mph) if not name.startswith("_")] == sorted(mph.__all__)
     with pytest.raises(AttributeError, match="Options"):
         mph.Options  # noqa: B018
+
+
+def test_a_class_that_prints_as_a_public_name_has_it():
+    pattern = r'^class (\w+).*\n(?:(?:    .*)?\n)*?    __module__ = "pytest_mpharness"'
+    names = [
+        name for file in ROOT.rglob("*.py") for name in re.findall(pattern, file.read_text(), re.MULTILINE)
+    ]
+    assert len(names) > 10
+    assert set(names) <= set(mph.__all__)

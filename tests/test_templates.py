@@ -3,58 +3,204 @@
 import pytest
 
 SUITE = """
-    note(f"import {os.getpid()}")
-    IMPORTED_BY = os.getpid()
+    note(f"import {__name__}")
     %s
 
-    def work(rank):
-        return IMPORTED_BY == os.getpid()
+    def work(rank): pass
 
     @pytest.mark.mp
     @pytest.mark.parametrize("n", range(2))
-    def test_ranks(n):
-        assert work(0) is IN_EACH_RANK
+    def test_ranks(n): pass
 
     @pytest.mark.parametrize("n", range(2))
     def test_driver(mp_context, n):
-        assert mp_context.start_processes(work).results == [IN_EACH_RANK] * 2
+        mp_context.start_processes(work)
 """
+RANKS = 4 * 2
 
 
-def test_a_module_is_imported_once_for_rank_tests_and_once_for_functions(project):
-    project.run(SUITE % "IN_EACH_RANK = False").assert_outcomes(passed=4)
-    assert project.read("notes").count("import") == 3  # with the controller's
+@pytest.fixture(autouse=True)
+def two_hash_seeds(monkeypatch):
+    """tox sets a number, and a template then has one process."""
+    monkeypatch.setenv("PYTHONHASHSEED", "random")
 
 
-@pytest.mark.parametrize(
-    "hazard",
-    [
-        "threading.Thread(target=block, daemon=True).start()",
-        "sys.modules['torch.cuda'] = type('cuda', (), {'is_initialized': lambda: True})",
-        "import ctypes; real, started = ctypes.CDLL, type('cuda', (), {'cuDeviceGetCount': lambda count: 0})"
-        "; ctypes.CDLL = lambda name, *a, **k: started if name == 'libcuda.so.1' else real(name, *a, **k)",
-        "'MP_RANK' in os.environ or in_controller() or os.abort()",
-    ],
-    ids=["thread", "cuda", "cuda-driver", "crash"],
+@pytest.fixture
+def libraries(project, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=":")
+    (project.path / "site-packages").mkdir()
+
+    def write(name, source):
+        note = f"with open('notes', 'a') as notes: notes.write('import {name} ')"
+        (project.path / "site-packages" / f"{name}.py").write_text(f"import os\n{source}\n{note}")
+
+    return write
+
+
+def run_without_support(project, source, *args):
+    """The usual header imports a module of the project, after which no import is run ahead."""
+    project.pytester.makepyfile(test_it=source)
+    return project.run(None, *args)
+
+
+def imports(project):
+    return project.read("notes").count("import")
+
+
+@pytest.mark.parametrize(("seed", "processes"), [("random", 2), ("7", 1)])
+def test_a_module_is_imported_once_for_rank_tests_and_once_for_functions(
+    project, monkeypatch, seed, processes
+):
+    monkeypatch.setenv("PYTHONHASHSEED", seed)
+    harmless = "import logging, random; random.seed(1); random.random(); logging.warning(os.getenv('HOME'))"
+    result = project.run(SUITE % harmless, "-v")
+    result.assert_outcomes(passed=4)
+    result.stdout.no_fnmatch_line("*anew*")
+    assert imports(project) == 1 + 2 * processes  # with the controller's
+
+
+CUDA_DRIVER = (
+    "import ctypes; real, started = ctypes.CDLL, type('cuda', (), {'cuDeviceGetCount': lambda count: 0}); "
+    "ctypes.CDLL = lambda name, *a, **k: started if name == 'libcuda.so.1' else real(name, *a, **k)"
 )
-def test_an_import_that_spoils_the_template_happens_in_each_rank(project, hazard):
-    project.run(SUITE % f"IN_EACH_RANK = True; {hazard}").assert_outcomes(passed=4)
+NATIVE_THREAD = (
+    "import ctypes; libc = ctypes.CDLL(None); "
+    "libc.pthread_create(ctypes.byref(ctypes.c_void_p()), None, libc.sleep, ctypes.c_void_p(600))"
+)
+HAZARDS = {
+    "its import starts a thread": "threading.Thread(target=block, daemon=True).start()",
+    "its import starts native threads": NATIVE_THREAD,
+    "its import starts a process": "in_controller() or leave_child()",
+    "its import initialises CUDA": "sys.modules['torch.cuda'] = type('', (), {'is_initialized': object})",
+    "* initialises CUDA": CUDA_DRIVER,
+    "* has ended the process with code -6": "in_controller() or 'MP_RANK' in os.environ or os.abort()",
+    "test_it.py:7 registers an exit handler": "atexit.register(int)",
+    "test_it.py:7 reads the variable MP_RANK, which the launch sets": "os.getenv('MP_RANK')",
+    "its import leaves *test_it.py open": "FILE = open(__file__)",
+}
+
+
+def test_an_import_that_cannot_serve_many_ranks_happens_in_each_and_says_why(project):
+    test = "@pytest.mark.mp(nprocs=1, leaks='ignore')\ndef test_a(): assert RANK == b'0'"
+    for number, hazard in enumerate(HAZARDS.values()):
+        rank = "RANK = os.environ._data.get(b'MP_RANK')"  # which the template does not see
+        project.write(f"\n\n{hazard}\n{rank}\n{test}", f"folder{number}/test_it.py")
+    project.write("note(f'import {__name__}')\n@pytest.mark.mp(nprocs=3)\ndef test_a(): pass", "test_last.py")
+    result = project.run(None, "--import-mode=importlib", "--mp-durations=1")
+    result.assert_outcomes(passed=len(HAZARDS) + 1)
+    reasons = [reason.replace("test_it.py:", "*test_it.py:") for reason in HAZARDS]
+    result.stdout.fnmatch_lines(
+        [
+            f"- Each forkserver rank imports folder{n}/test_it.py anew, because {x}."
+            for n, x in enumerate(reasons)
+        ]
+    )
+    assert imports(project) == 1 + 2  # none has spoilt the template for the last module
+
+
+def test_the_reason_is_shown_only_on_request(project):
+    project.write(SUITE % "os.getpid()")
+    project.run(None, "-k", "ranks and 0").stdout.no_fnmatch_line("*anew*")
+    result = project.run(None, "-k", "driver and 0", "-v")
+    result.stdout.fnmatch_lines(["- * imports test_it anew, because test_it.py:7 asks for its process id."])
+
+
+def test_libraries_stay_warm_below_a_module_that_each_rank_imports(project, libraries):
+    libraries("early", "")
+    libraries("late", "")
+    source = (
+        "import early, os, pytest\nos.getpid()\nimport late\n@pytest.mark.mp(nprocs=4)\ndef test_a(): pass"
+    )
+    run_without_support(project, source).assert_outcomes(passed=1)
+    # Only the imports at the top of a module are known before it has been tried.
+    assert [project.read("notes").count(name) for name in ("early", "late")] == [1 + 2, 1 + 2 + 2]
+
+
+def test_a_conftest_that_each_rank_imports_keeps_libraries_and_plugins_warm(project, libraries):
+    libraries("heavy", "")
+    project.write("RANK = os.getenv('MP_RANK')\n@pytest.fixture\ndef rank(): return RANK", "conftest.py")
+    source = """
+        import heavy, pytest
+
+        @pytest.mark.mp(nprocs=4)
+        def test_a(rank, mp_rank): assert rank == str(mp_rank)
+    """
+    run_without_support(project, source, "-Werror", "-ppytest_mock").assert_outcomes(passed=1)
+    assert imports(project) == 1 + 2
+
+
+def test_a_library_that_reads_the_rank_is_left_out_only_where_that_is_set(project, libraries):
+    libraries("heavy", "")
+    libraries("trainer", "import heavy\nRANK = os.getenv('RANK')")
+    libraries("walker", "SEEN = [value for value in dict(os.environ).values()]")
+    source = """
+        import pytest, walker, trainer
+
+        ROWS = [pytest.param(each, marks=pytest.mark.mp(torchrun_env=each)) for each in (False, True)]
+
+        @pytest.mark.parametrize("n", range(3))
+        @pytest.mark.parametrize("is_set", ROWS)
+        def test_a(mp_rank, is_set, n):
+            assert trainer.RANK == (str(mp_rank) if is_set else None)
+    """
+    run_without_support(project, source).assert_outcomes(passed=6)
+    counts = [project.read("notes").count(name) for name in ("walker", "heavy", "trainer")]
+    # Each of two templates has two processes. One pair has tried the module, and six ranks import it.
+    assert counts == [1 + 4, 1 + 4 + 2, 1 + 2 + 2 + 6]
+
+
+def test_a_variable_that_native_code_reads_as_it_loads(project, libraries):
+    libraries("native", "import ctypes\nTHREADS = ctypes.CDLL(None).getenv(b'OMP_NUM_THREADS') != 0")
+    project.run("""
+        import native
+
+        def look(rank): return native.THREADS
+
+        def test_a(mp_context, monkeypatch):
+            monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+            assert mp_context.start_processes(look).results == [False] * 2
+            monkeypatch.setenv("OMP_NUM_THREADS", "1")
+            assert mp_context.start_processes(look).results == [True] * 2
+    """).assert_outcomes(passed=1)
+
+
+def test_a_function_has_only_the_imports_that_spawn_would_give_it(project, libraries):
+    libraries("fakes", "import random\nRNG = random.Random()")
+    project.run("""
+        import fakes, random
+        random.seed(0)
+        HERE = os.getcwd()
+
+        def work(rank): return random.random(), fakes.RNG.random(), HERE
+
+        def test_a(mp_context, monkeypatch, tmp_path):
+            launch = lambda fn: mp_context.start_processes(fn, nprocs=3).results
+            seeded, own, _ = map(set, zip(*launch(work)))
+            assert (seeded, len(own)) == ({random.Random(0).random()}, 3)
+            assert len(set(launch(lambda rank: random.random()))) == 3  # which does not import this module
+            monkeypatch.chdir(tmp_path)
+            assert launch(work)[0][2] == str(tmp_path)
+
+        def test_hash_seeds(mp_context):
+            first, second = (mp_context.start_processes(lambda rank: hash("a"), nprocs=1) for _ in range(2))
+            assert first.results != second.results
+    """).assert_outcomes(passed=2)
 
 
 def test_without_preloading_the_template_imports_no_user_code(project):
-    project.run(SUITE % "IN_EACH_RANK = True", "-o", "mp_preload=false").assert_outcomes(passed=4)
-    assert project.read("notes").count("import") == 1 + 4 * 2
+    project.run(SUITE % "", "-o", "mp_preload=false").assert_outcomes(passed=4)
+    assert imports(project) == 1 + RANKS
 
 
-def test_modules_share_a_template_and_its_conftest(project):
-    project.write("@pytest.fixture\ndef top(): return 1", "conftest.py")
-    project.write("@pytest.fixture\ndef inner(top): return top + 1", "sub/conftest.py")
-    test = "@pytest.mark.mp(nprocs=1)\ndef test_a({0}): note(os.getppid()); assert {0} == {1}"
+def test_the_modules_of_a_folder_share_its_conftest(project):
+    project.write("note('import')\n@pytest.fixture\ndef top(): return 1", "conftest.py")
+    project.write("note('import')\n@pytest.fixture\ndef inner(top): return top + 1", "sub/conftest.py")
+    test = "@pytest.mark.mp(nprocs=1)\ndef test_a({0}): assert {0} == {1}"
     for name in ("sub/test_a.py", "sub/test_b.py"):
         project.write(test.format("inner", 2), name)
     project.write(test.format("top", 1), "test_c.py")
     project.run().assert_outcomes(passed=3)
-    assert len(set(project.read("notes").split())) == 1
+    assert imports(project) == 2 * (1 + 2)
 
 
 def test_a_template_keeps_the_conftests_of_later_folders(project):
@@ -72,15 +218,16 @@ def test_one_tests_environment_does_not_reach_anothers_imports(project):
         def look(rank):
             return AT_IMPORT, os.environ.get("FLAVOUR")
 
-        @pytest.mark.parametrize("value", ["a", "b"])
+        @pytest.mark.parametrize("value", ["a", None, "b"])
         def test_a(mp_context, monkeypatch, value):
-            monkeypatch.setenv("FLAVOUR", value)
-            assert mp_context.start_processes(look, nprocs=1).results == [(None, value)]
+            if value:
+                monkeypatch.setenv("FLAVOUR", value)
+            assert mp_context.start_processes(look, nprocs=1).results == [(value, value)]
 
         @pytest.mark.mp(env={"FLAVOUR": "early"})
         def test_b():
             assert AT_IMPORT == "early"
-    """).assert_outcomes(passed=3)
+    """).assert_outcomes(passed=4)
 
 
 def test_two_modules_of_one_name(project):
@@ -129,14 +276,20 @@ def test_a_dead_template_fails_its_test_and_is_replaced(project):
 
 
 def test_the_number_of_templates_is_bounded(project):
-    project.run("""
-        import psutil
+    count = "import psutil; note(len(psutil.Process().children(recursive=True)))"
+    for number in range(6):
+        nprocs = 128 if number == 5 else 1
+        source = f"@pytest.mark.mp(env={{'N': '{number}'}}, nprocs={nprocs})\ndef test_a(): pass"
+        project.write(f"{source}\ndef test_count(): {count}", f"test_{number}.py")
+    project.run().assert_outcomes(passed=12)
+    assert project.read("notes").split() == ["7", "13", "15", "17", "17", "17"]  # with the resource tracker
 
+
+def test_a_template_that_is_no_longer_kept_serves_its_ranks_to_their_end(project):
+    project.run("""
         def test_a(mp_context):
-            first = mp_context.start_processes(block, join=False, expect=mph.Stopped(), preload=False)
-            for n in range(8):
+            first = mp_context.start_processes(block, join=False, expect=mph.Stopped(), timeout=None)
+            for n in range(4):
                 mp_context.start_processes(abs, nprocs=1, env={"N": str(n)}, preload=False)
-            assert first.join()
-            templates = [p for p in psutil.Process().children() if "run_spawned" in " ".join(p.cmdline())]
-            assert len(templates) == 6
+            assert first.state == "running" and first.join()
     """).assert_outcomes(passed=1)

@@ -3,6 +3,7 @@
 import os
 import socket
 
+import generated_modules
 import manual
 import pytest
 from support import kinds
@@ -138,6 +139,56 @@ def test_reports_reuse_and_the_backend(project):
     assert len(set(project.read("notes").split())) == 1
     result = project.run(None, "-k", "nccl", "-o", "mp_torch_backend=nccl", "--mp-start-methods=fork")
     result.stdout.fnmatch_lines(["SKIPPED * nccl needs a GPU for each of *"])
+
+
+def test_generated_modules_with_torch(project, monkeypatch):
+    generated_modules.compare(project, monkeypatch, seed=0, modules=5, alone=0, with_torch=True)
+
+
+def test_the_tensors_of_fixtures_and_parameters_are_copied_unless_they_are_shared(project):
+    project.run("""
+        import torch
+
+        @pytest.fixture(scope="module")
+        def tensors():
+            flat = torch.zeros(2)
+            own = {"flat": flat, "view": flat[:1], "weight": torch.nn.Parameter(torch.zeros(1))}
+            own |= {"sparse": torch.eye(2).to_sparse(), "empty": torch.ones(0)}
+            return own, torch.zeros(2).share_memory_()
+
+        OWN, SHARED = torch.zeros(2), torch.zeros(2).share_memory_()
+
+        @pytest.mark.mp
+        @pytest.mark.parametrize(("own_row", "shared_row"), [(OWN, [SHARED])])
+        def test_a(mp_world, tensors, own_row, shared_row):
+            own, shared = tensors
+            for tensor in (own["flat"], shared, own_row, *shared_row):
+                tensor[mp_world.rank] = 1
+            mp_world.barrier()
+            assert (own["flat"].sum(), own_row.sum(), shared.sum(), shared_row[0].sum()) == (1, 1, 2, 2)
+            assert own["view"].item() == mp_world.is_main and own["weight"].requires_grad
+
+        def test_the_controllers(tensors):
+            own, shared = tensors
+            assert (own["flat"].sum(), OWN.sum(), shared.sum(), SHARED.sum()) == (0, 0, 2, 2)
+            assert not any(tensor.is_shared() for tensor in (own["flat"], own["weight"], OWN))
+    """).assert_outcomes(passed=2)
+
+
+@pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
+def test_the_tensors_of_a_launch_are_shared(project, strategy):
+    project.run(f"""
+        import torch
+
+        def bump(rank, tensor): tensor[rank] += 1
+
+        def test_a(mp_context):
+            torch.multiprocessing.set_sharing_strategy("{strategy}")
+            tensor = torch.zeros(3)
+            for _ in range(2):
+                mp_context.start_processes(bump, (tensor,), nprocs=3, leaks="fail")
+            assert tensor.tolist() == [2, 2, 2]
+    """).assert_outcomes(passed=1)
 
 
 def test_two_hundred_tests_on_four_workers(project):

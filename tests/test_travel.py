@@ -16,6 +16,7 @@ import pytest
 from support import block
 
 import pytest_mpharness as mph
+from pytest_mpharness._core import system
 from pytest_mpharness._core.channel import Frame
 
 pickling = pytest.mark.mp(start_method=["spawn", "forkserver"])
@@ -137,6 +138,7 @@ def test_a_wrong_call(call, error, says):
         mph.start_processes(**call)
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 def test_a_coroutine_that_nobody_awaits_is_no_pass(mp_context):
     with pytest.raises(mph.ProcessRaisedException, match="result, a coroutine, cannot be sent"):
         mp_context.start_processes(lambda rank: coroutine(rank), nprocs=1)
@@ -172,21 +174,61 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
-@pytest.mark.parametrize(
-    ("make", "ends"),
-    [
-        (lambda: NeedsTwo("a", "b"), "NeedsTwo: a and b$"),
-        (lambda: KeyError(threading.Lock()), "KeyError: <.*>$"),
-    ],
-)
-def test_an_exception_that_cannot_travel_still_tells_its_story(mp_context, make, ends):
+def test_an_exception_that_cannot_travel_still_tells_its_story(mp_context):
     def work(rank):
-        raise make()
+        raise KeyError(threading.Lock())
 
-    with pytest.raises(mph.ProcessRaisedException, match=ends) as caught:
+    with pytest.raises(mph.ProcessRaisedException, match=r"KeyError: <.*>$") as caught:
         mp_context.start_processes(work)
     assert caught.value.exception is None
-    assert mp_context.start_processes(work, expect=mph.Raises(type(make()))).state == "succeeded"
+    assert mp_context.start_processes(work, expect=mph.Raises(KeyError)).state == "succeeded"
+
+
+@pytest.mark.any_method
+def test_an_exception_whose_init_takes_other_arguments_is_rebuilt(mp_context):
+    def work(rank):
+        raise NeedsTwo("a", "b")
+
+    with pytest.raises(mph.ProcessRaisedException, match=r"NeedsTwo: a and b$") as caught:
+        mp_context.start_processes(work)
+    assert (type(caught.value.exception), caught.value.exception.args) == (NeedsTwo, ("a and b",))
+
+
+def test_a_nested_failure_is_pickled_once_at_each_level(project):
+    result = project.python("""
+        class Counted(Exception):
+            def __reduce__(self):
+                note("pickled")
+                return Counted, ()
+
+        def nest(rank, depth):
+            if depth == 0:
+                raise Counted
+            mph.start_processes(nest, (depth - 1,), start_method="fork")
+
+        try:
+            nest(0, 12)
+        except mph.ProcessException as error:
+            for _ in range(11):
+                error = error.exception
+            print(type(error.exception).__name__, error.exception is error.outcomes[0].exception)
+    """)
+    assert result.outlines == ["Counted True"]
+    assert project.read("notes").count("pickled") == 12
+
+
+def test_a_large_argument_is_not_copied_in_the_controller(project):
+    result = project.python("""
+        import psutil, resource
+
+        def peak(): return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+        mph.start_processes(abs)
+        data, before, fds = b"x" * 10**8, peak(), psutil.Process().num_fds()
+        print(mph.start_processes(lambda rank, data: len(data), (data,), nprocs=2).results)
+        print(peak() - before < len(data) / 2, psutil.Process().num_fds() - fds)
+    """)
+    assert result.outlines == [str([10**8] * 2), "True 0"]
 
 
 def test_an_exception_that_cannot_be_printed(mp_context):
@@ -263,3 +305,41 @@ def test_running_out_of_descriptors_half_way(mp_context):
             mp_context.start_processes(block, nprocs=64)
     assert me.num_fds() <= before[0]
     assert set(me.children(recursive=True)) <= before[1]
+
+
+def test_a_fork_rank_shares_its_controllers_resource_tracker(project):
+    result = project.python("""
+        from multiprocessing import resource_tracker
+        from multiprocessing.shared_memory import SharedMemory
+
+        def work(rank, name):
+            SharedMemory(name).close()
+            return os.fstat(resource_tracker.getfd()).st_ino
+
+        memory = SharedMemory(create=True, size=1)
+        group = mph.start_processes(work, (memory.name,), start_method="fork")
+        print(group.results == [os.fstat(resource_tracker.getfd()).st_ino])
+        memory.close()
+        memory.unlink()
+    """)
+    assert (result.outlines, result.errlines) == (["True"], [])
+
+
+def test_a_fork_beside_a_thread_under_w_error(project):
+    source = """
+        @pytest.mark.mp(start_method="fork")
+        def test_a(): pass
+
+        threading.Thread(target=block, daemon=True).start()
+    """
+    project.run(source, "-Werror").assert_outcomes(passed=1)
+
+
+@pytest.mark.mp(start_method="spawn", nprocs=1)
+def test_where_sockets_can_be_lost_on_their_way_a_launch_waits_for_them(mp_context, monkeypatch):
+    monkeypatch.setattr(system.wires, "MAY_LOSE_SOCKETS", True)
+    ours, theirs = mp_context.Pipe()
+    with ours, theirs:
+        group = mp_context.start_processes(lambda rank, pipe: pipe.send(1), (theirs,), join=False)
+        assert group._group.all_loaded()
+        assert ours.recv() == 1

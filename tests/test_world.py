@@ -8,6 +8,7 @@ import signal
 import sys
 import threading
 import types
+from collections import OrderedDict
 
 import numpy as np
 import pytest
@@ -313,6 +314,10 @@ class Layer:
         (Layer(np.ones(1)), Layer(np.ones((1, 1))), "value.weights: shape (1, 1) of float64 != shape (1,)"),
         (np.array(1), np.array(2), "1 of 1 elements differs"),
         (np.ones(1), 1, "1 != shape (1,) of float64"),
+        (OrderedDict(a=1, b=2), OrderedDict(b=2, a=1), "differs"),
+        (OrderedDict(a=1, b=2), {"b": 2, "a": 1}, None),
+        (np.array([(np.nan, 1)], "f4,i4"), np.array([(np.nan, 2)], "f4,i4"), "1 of 1 elements differs"),
+        (np.array([(np.nan, 1)], "f4,i4"), np.array([(np.nan, 1)], "f4,i4"), None),
         ([1], (1,), "(1,) == [1]"),
         ("a\nb", "a\nc", "+ c"),
     ],

@@ -67,6 +67,12 @@ def in_a_rank() -> None:
         pass
 
 
+def annotated(mp_context: mph.Context, mp_world: mph.World, refused: mph.PeerRefused) -> mph.CollectiveError:
+    assert_type(mp_context.free_port(), int)
+    assert_type(mp_world.rank, int)
+    return refused
+
+
 def failures(
     error: mph.ProcessExitedException, late: mph.ProcessTimeoutException, lost: mph.PeerLost
 ) -> None:

@@ -25,6 +25,7 @@ jobs:
           - { os: ubuntu-latest, python: "3.12", envs: "py312-pytest84,py312-pytestlatest" }
           - { os: ubuntu-latest, python: "3.13", envs: "py313-pytest84,py313-pytestlatest" }
           - { os: ubuntu-latest, python: "3.14", envs: "py314-pytest84,py314-pytestlatest" }
+          - { os: ubuntu-latest, python: "3.15", envs: "py315-pytest84,py315-pytestlatest" }
           # The other tests check what only Linux guarantees.
           - { os: macos-latest, python: "3.10", envs: portable }
           - { os: macos-latest, python: "3.14", envs: portable }

@@ -13,32 +13,46 @@ import random
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from pickle import dumps
 from typing import Any, NamedTuple
+
+
+class _State(NamedTuple):
+    origin: object  # a seed changes this, and a few draws do not
+    position: object
 
 
 class _Generator(NamedTuple):
     module: str
     seed: str  # the names of two functions of that module
     set_state: str
-    state: Callable[[Any], object]  # these two take the module
+    state: Callable[[Any], _State]  # these two take the module
     reseed: Callable[[Any], object]
 
 
+def _state_of_random(module: Any) -> _State:
+    _, (*block, position), next_gaussian = module.getstate()
+    return _State(block, (position, next_gaussian))
+
+
+def _state_of_numpy(module: Any) -> _State:
+    state = module.get_state(legacy=False)
+    block = state["state"].pop("key", None)  # which only the default algorithm has
+    return _State(repr(state) if block is None else block.tobytes(), repr(state))
+
+
+def _state_of_torch(module: Any) -> _State:
+    """What a library draws from this one is likely to be weights, so every draw counts."""
+    return _State(module.default_generator.get_state().tolist(), None)
+
+
 _GENERATORS = (
-    _Generator("random", "seed", "setstate", lambda module: module.getstate(), lambda module: module.seed()),
-    _Generator(
-        "numpy.random",
-        "seed",
-        "set_state",
-        lambda module: dumps(module.get_state(legacy=False)),
-        lambda module: module.seed(),
-    ),
+    _Generator("random", "seed", "setstate", _state_of_random, lambda module: module.seed()),
+    _Generator("numpy.random", "seed", "set_state", _state_of_numpy, lambda module: module.seed()),
     _Generator(
         "torch",
         "manual_seed",
         "set_rng_state",
-        lambda module: module.default_generator.get_state().tolist(),
+        _state_of_torch,
         lambda module: module.default_generator.seed(),
     ),
 )
@@ -50,19 +64,33 @@ class Generators:
 
     def __init__(self) -> None:
         self._seeded: set[str] = set()  # the names of their modules
-        self._states: dict[str, object] = {}  # at the last look
+        self._states: dict[str, _State] = {}  # at the last look
+        self._state_of_random = random.getstate()
         # Those that libraries keep for themselves, as Faker does.
         self._unseeded_instances: weakref.WeakSet[random.Random] = weakref.WeakSet()
 
-    def changed(self) -> list[str]:
-        """Return the modules whose generators have been used since the last call, and had no known seed."""
+    def changed(self, *, by_library: bool = False) -> list[str]:
+        """Return the modules whose generators have been used since the last call, and had no known seed.
+
+        ``by_library`` passes over a few draws, which libraries make for their own use, as JAX does.
+        """
         earlier = self._states
         self._states = {generator.module: generator.state(module) for generator, module in _loaded()}
+        self._state_of_random = random.getstate()
+        pairs = {name: (earlier.get(name, state), state) for name, state in self._states.items()}
         return [
             name
-            for name, state in self._states.items()
-            if name not in self._seeded and earlier.get(name, state) != state
+            for name, (old, new) in pairs.items()
+            if name not in self._seeded and (old.origin != new.origin if by_library else old != new)
         ]
+
+    def prepare_for_library(self) -> None:
+        """A Mersenne Twister replaces its block at the first draw and at every 624th, so start a new one."""
+        for generator, module in _loaded():
+            if generator.module not in self._seeded and generator.module != "torch":
+                module.seed()
+                module.random()
+                self._states[generator.module] = generator.state(module)
 
     @contextlib.contextmanager
     def noting_seeds(self, check: Callable[[], object]) -> Iterator[None]:
@@ -97,8 +125,7 @@ class Generators:
             if generator.module not in self._seeded:
                 generator.reseed(module)
         if "random" in self._seeded:  # the standard library reseeds it at every fork
-            state: Any = self._states["random"]
-            random.setstate(state)
+            random.setstate(self._state_of_random)
         for instance in list(self._unseeded_instances):
             random.Random.seed(instance)
 

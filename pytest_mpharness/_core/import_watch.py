@@ -182,6 +182,8 @@ class ImportWatch:
     @contextlib.contextmanager
     def _importing_project(self) -> Iterator[None]:
         self._report.has_run_project_code = True
+        if not self._is_watching_calls:
+            self._check_library(self._libraries[-1])
         was_watching = self._watch_calls(True)
         try:
             yield
@@ -191,6 +193,8 @@ class ImportWatch:
     @contextlib.contextmanager
     def _importing_library(self, name: str) -> Iterator[None]:
         was_watching = self._watch_calls(False)
+        if was_watching:
+            self._state.generators.prepare_for_library()
         libraries = self._report.libraries
         # What a package imports of itself may not be importable in another order.
         is_listed = not self._libraries or self._libraries[-1].partition(".")[0] != name.partition(".")[0]
@@ -205,7 +209,7 @@ class ImportWatch:
             raise
         finally:
             if was_watching or name in generators.MODULES:
-                self._check_generators()
+                self._check_library(name)
             self._libraries.pop()
             self._watch_calls(was_watching)
 
@@ -225,13 +229,16 @@ class ImportWatch:
             self._check_generators()
         return was_on
 
+    def _check_library(self, name: str) -> None:
+        """No wrapper is in place while a library loads, so the seed that it has set is not known."""
+        for module in self._state.generators.changed(by_library=True):
+            self._object(f"the library {name} changes the global generator of {module}")
+        self._state.generators.prepare_for_library()
+
     def _check_generators(self) -> None:
         if self._is_open:  # the project's code may have kept a wrapper that calls this
             for module in self._state.generators.changed():
-                if self._libraries:  # where we cannot tell a seed from a draw
-                    self._object(f"the library {self._libraries[-1]} uses the global generator of {module}")
-                else:
-                    self._object(f"its import uses the global generator of {module} without a seed")
+                self._object(f"its import uses the global generator of {module} without a seed")
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call":

@@ -131,7 +131,6 @@ def wind_down() -> None:
     """Do what an interpreter does at its exit, while the errors that come of it can still be reported."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    gc.collect()
 
 
 def flush_streams() -> None:

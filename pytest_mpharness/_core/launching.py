@@ -13,6 +13,7 @@ from functools import cached_property, partial
 from . import (
     commands,
     host,
+    ide_debugger,
     interruptions,
     open_groups,
     pinning,
@@ -173,6 +174,8 @@ class Launch:
     def start(self, work: Work, surroundings: Surroundings, count: int) -> bool:
         """The next ``count`` ranks. False if the timeout has passed, and all others are on record as late."""
         method, end = self.group.options.start_method, len(self.group.ranks) + count
+        if method == "forkserver" and ide_debugger.is_attached():
+            method = "spawn"  # a template cannot have the debugger's threads, and the verdict is the same
         size = _BATCH if self._is_parallel and method != "spawn" else 1
         self._take_on(work)
         try:

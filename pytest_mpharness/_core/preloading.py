@@ -22,6 +22,7 @@ from . import environment, host, interruptions, template_pool, unpatched
 from .import_watch import ImportReport, file_version
 from .records import record
 from .surroundings import Surroundings
+from .template_job import import_library
 from .templates import Template
 
 # The interpreter, the loader and the native code of common libraries read these as they start, where no watch
@@ -55,7 +56,7 @@ class _Findings:
     """What imports have done, in the templates of one environment, import path and session."""
 
     steps: dict[Hashable, ImportReport] = field(default_factory=dict)  # by route
-    libraries: dict[str, None] = field(default_factory=dict)  # those that steps have imported
+    libraries: dict[str, None] = field(default_factory=dict)  # those of all launches so far
     unsafe_libraries: set[str] = field(default_factory=set)
     readers: dict[str, set[str]] = field(default_factory=dict)  # by variable, the libraries that read it
 
@@ -125,6 +126,7 @@ class _Search:
         findings = self._pool.findings.setdefault(self._key, _Findings())
         assert isinstance(findings, _Findings)
         self._findings = findings
+        findings.libraries |= dict.fromkeys(self._libraries)
 
     def try_once(self) -> Template | None:
         """Return None if an import has turned out to be of no use to this launch."""
@@ -140,7 +142,7 @@ class _Search:
 
         # A library that only steps have shown is added once something is about to import it again.
         is_ready = plan.explanation is None and self._has_taken(template, [route for route, _ in steps])
-        libraries = self._libraries if is_ready else [*self._libraries, *self._findings.libraries]
+        libraries = self._libraries if is_ready else list(self._findings.libraries)
         if not self._add_libraries(template, libraries, changed):
             return None
 
@@ -210,7 +212,7 @@ class _Search:
         for name in names:
             if name in template.modules or not left_out.isdisjoint(_with_parents(name)):
                 continue
-            report = template.load(functools.partial(unpatched.import_module, name), self._timeout)
+            report = template.load(functools.partial(import_library, name), self._timeout)
             template.read_by_libraries |= {*report.variables, _ANY_NATIVE}
             findings.add_readers(report, name)
             if report.obstacle is not None or report.has_run_project_code:

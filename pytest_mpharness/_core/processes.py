@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import FileIO
 from typing import Protocol
 
-from . import descriptors, system, unpatched
+from . import descriptors, ide_debugger, system, unpatched
 from .ends import Ends
 from .interpreter import flush_streams
 from .unpatched import os
@@ -75,6 +75,7 @@ def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
     with system.signals.blocked(system.signals.ALL), descriptors.handing_over(*ends):
         if (pid := system.processes.fork()) == 0:
             try:
+                ide_debugger.reattach_after_fork()
                 main(ends)
             except BaseException:
                 os.write(2, traceback.format_exc().encode(errors="replace"))
@@ -92,7 +93,7 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
     requests = (system.signals.STOP_REQUEST, system.signals.STACK_REQUEST)
     with system.signals.blocked(requests), descriptors.handing_over(*ends):
         pid = system.processes.start(
-            [python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT],
+            ide_debugger.command_for_child([python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT]),
             fds=ends.fds(),
             stdin=unpatched.subprocess.DEVNULL,
             stdout=ends.stdout,

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from io import FileIO
 
-from . import descriptors, interpreter, processes, system
+from . import descriptors, interpreter, processes, system, unpatched
 from .ends import Ends
 from .import_watch import ImportedState, ImportWatch
 from .link import Link
@@ -57,6 +57,10 @@ class TemplateJob:
                     link.send(report)
                 else:
                     link.send(_fork(fds, ranks, selector))
+
+
+def import_library(name: str) -> None:
+    unpatched.import_module(name)
 
 
 def _tidy() -> None:

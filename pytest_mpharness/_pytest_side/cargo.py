@@ -34,8 +34,9 @@ class Cargo:
     parcel: Parcel  # the values of the changes, and then those of the fixtures
     changes: PackedChanges
     preparations: Preparations
+    parameters: tuple[str, ...] = ()  # those that hold shared tensors. Their values come last
 
-    def unpack(self, applied: AppliedChanges) -> dict[Fixture, object]:
+    def unpack(self, applied: AppliedChanges, item: pytest.Function) -> dict[Fixture, object]:
         """In a rank: make the changes, and return the values of the fixtures."""
         self.preparations.run()
         applied.undo_outdated(self.changes)
@@ -47,6 +48,8 @@ class Cargo:
                 raise
             applied.apply(self.changes, patches)
             return {}  # the rank asks for each fixture as it needs it
+        for name in reversed(self.parameters):
+            item.callspec.params[name] = values.pop()
         count = len(values) - len(self.fixtures)
         applied.apply(self.changes, dict(enumerate(values[:count])))
         return dict(zip(self.fixtures, values[count:], strict=True))

@@ -19,6 +19,18 @@ def is_plain(value: object, *, builtin: bool = False) -> bool:
         return False
 
 
+def holds_shared_tensor(value: object) -> bool:
+    """Return whether plain data has a tensor in shared memory, for which a copy will not do."""
+    if type(value) is dict:
+        return any(map(holds_shared_tensor, value.values()))
+    if isinstance(value, _CONTAINERS):
+        return any(map(holds_shared_tensor, value))
+    if dataclasses.is_dataclass(value):
+        return any(holds_shared_tensor(getattr(value, x.name, None)) for x in dataclasses.fields(value))
+    is_dense_tensor = str(getattr(value, "layout", "")) == "torch.strided"
+    return is_dense_tensor and value.is_shared()  # type: ignore[attr-defined]
+
+
 def _is_plain(value: object, builtin: bool) -> bool:
     kind = type(value)
     if kind in _ATOMS:

@@ -39,7 +39,7 @@ class TestJob:
         if link not in _workers:
             _workers[link] = _Wiring.of(item.config).engage(self.brief, item, link)
         with link.interruptible():
-            values = self.cargo.unpack(_workers[link].changes)
+            values = self.cargo.unpack(_workers[link].changes, item)
         _workers[link].run(self.brief, item, values)
 
     def _load(self, link: Link) -> pytest.Function:

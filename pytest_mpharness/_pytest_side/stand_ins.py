@@ -101,7 +101,7 @@ class StandIns:
         environment.change({name: x for name, x in answer.environ.items() if (name, x) not in self._environ})
         self._environ = set(answer.environ.items())
         limits.apply(answer.changed_limits)
-        values = answer.cargo.unpack(self._changes)
+        values = answer.cargo.unpack(self._changes, self.placement.item)
         # No values means that a patch failed to unpickle. It is a tripwire now, so ask again without it.
         return values[fixture] if values else self._value(original)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import unittest
 from collections import deque
 from collections.abc import Collection, Mapping, Sequence
@@ -22,6 +23,7 @@ from .cargo import Cargo, value_for_ranks
 from .guards import findings
 from .guards.packing import ChangePacker
 from .placement import Fixture, Placement
+from .plain_data import holds_shared_tensor, is_plain
 from .refusals import refuse
 
 __tracebackhide__ = True
@@ -120,6 +122,8 @@ class Supplier:
             labelled[placement.describe(fixture)] = value_for_ranks(
                 item, placement.definition(fixture), value
             )
+        parameters = _with_shared_tensors(item)
+        labelled |= {f"the parameter {name!r}": item.callspec.params[name] for name in parameters}
         parcel = Parcel.pack(
             labelled,
             "spawn",
@@ -128,7 +132,7 @@ class Supplier:
             share_tensors=False,
             may_use_a_file=True,
         )
-        return Cargo(tuple(values), parcel, changes, preparations)
+        return Cargo(tuple(values), parcel, changes, preparations, parameters)
 
     def _preparations(self, start_method: str) -> Preparations:
         functions = self._item.ihook.pytest_mp_prepare_rank(item=self._item, is_rank_test=True)
@@ -187,6 +191,13 @@ class Supplier:
 
     def _give_base_temp(self, rank: Rank, question: WantBaseTemp) -> None:
         rank.answer(question, internals.base_temp(self._item.config))
+
+
+def _with_shared_tensors(item: pytest.Function) -> tuple[str, ...]:
+    """Return the names of such parameters. A rank copies other plain data, or collects its own."""
+    if "torch" not in sys.modules or not hasattr(item, "callspec"):
+        return ()
+    return tuple(name for name, x in item.callspec.params.items() if is_plain(x) and holds_shared_tensor(x))
 
 
 def _check_names(placement: Placement) -> None:

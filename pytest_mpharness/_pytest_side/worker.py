@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import sys
 import unittest
@@ -140,6 +141,7 @@ class Worker:
         """What fails in a thread, a finalizer or an exit handler after the last test counts against that."""
         with internals.warning_filters_of(self._item), forwarding_warnings(self._item.config, self._link):
             yield
+            gc.collect()
             self._run_late_teardown(lambda: internals.warn_of_unhandled_exceptions(self._item.config))
 
     def _run_late_teardown(self, function: Callable[[], None]) -> None:

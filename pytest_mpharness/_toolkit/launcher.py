@@ -128,7 +128,7 @@ def _preload(fn: Callable[..., object], modules: Modules) -> Preload:
     leading = leading_imports(None if home in libraries else sys.modules.get(home), project)
     steps = []
     if home in own and (packages := [*filter(None, [home.rpartition(".")[0]]), *leading.packages]):
-        steps.append(_import_step(Modules.locate(packages), packages))
+        steps.append(_import_step(Modules.locate([*own, *packages]), packages))
     if own:
         steps.append(_import_step(modules, own))
     return Preload(None, [*leading.libraries, *libraries], steps)

@@ -158,9 +158,9 @@ def _unequal(left: Any, right: Any) -> Any:
         flat = (each.any(axis=tuple(range(left.ndim, each.ndim))) for each in by_field)
         return functools.reduce(operator.or_, flat)
     if str(left.dtype) == "object":
-        unequal = library_of(left).frompyfunc(lambda *pair: _difference(*pair) is not None, 2, 1)(left, right)
-        unequal = library_of(left).asanyarray(unequal).astype(bool)
-    elif "complex" in str(left.dtype):
+        flags = [_difference(*pair) is not None for pair in zip(left.flat, right.flat, strict=True)]
+        return library_of(left).array(flags, bool).reshape(left.shape)
+    if "complex" in str(left.dtype):
         unequal = _unequal(left.real, right.real) | _unequal(left.imag, right.imag)
     else:
         unequal = (left != right) & ((left == left) | (right == right))

@@ -35,7 +35,7 @@ _CALLERS_FOR_THE_TEST = {
     "pytest_mpharness._toolkit.function_job",
     "pytest_mpharness._toolkit.workers",
 }
-_FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "wind_down"}
+_FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "_finalize", "wind_down"}
 
 # A test may put a mock of its own over a tripwire. unittest.mock reads these to choose the kind of mock.
 _DESCRIPTIONS = {"__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__"}

@@ -1,0 +1,140 @@
+"""``assert_same`` is never laxer than ``==``, but for NaN."""
+
+import collections
+import copy
+import dataclasses
+import math
+import pickle
+
+import numpy as np
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from pytest_mpharness._toolkit.sameness import tell_differences
+
+NAN = "nan"  # in a recipe
+
+
+@dataclasses.dataclass
+class Generated:
+    value: object
+
+
+@dataclasses.dataclass(eq=False)
+class ByIdentity:
+    value: object
+
+
+@dataclasses.dataclass
+class OwnEq:
+    value: object
+
+    def __eq__(self, other):
+        return False
+
+
+class NeverEqualList(list):
+    def __eq__(self, other):
+        return False
+
+    def __ne__(self, other):
+        return True
+
+
+class Key(int):
+    def __repr__(self):
+        return "key"
+
+
+def object_array(parts):
+    array = np.empty(len(parts), object)
+    for index, part in enumerate(parts):
+        array[index] = part
+    return array
+
+
+def named(parts):
+    return zip("abc", parts, strict=False)
+
+
+CONTAINERS = {
+    "list": list,
+    "tuple": tuple,
+    "deque": collections.deque,
+    "dict": lambda parts: dict(named(parts)),
+    "ordered": lambda parts: collections.OrderedDict(named(parts)),
+    "reversed": lambda parts: collections.OrderedDict(reversed(list(named(parts)))),
+    "keys that look alike": lambda parts: {Key(index): part for index, part in enumerate(parts)},
+    "other keys": lambda parts: {Key(index + 1): part for index, part in enumerate(parts)},
+    "generated": Generated,
+    "by identity": ByIdentity,
+    "own eq": OwnEq,
+    "never equal": NeverEqualList,
+}
+WITH_USUAL_EQUALITY = ["list", "tuple", "deque", "dict", "ordered", "keys that look alike", "generated"]
+NUMBERS = {
+    "float": lambda first, second: first,
+    "complex": complex,
+    "array": lambda *pair: np.array([pair[0]]),
+    "complex array": lambda *pair: np.array([complex(*pair)]),
+    "structured array": lambda *pair: np.array([pair], "f8,f8"),
+    "object array": lambda *pair: object_array([list(pair)]),
+}
+
+
+def recipes(containers):
+    numbers = st.sampled_from([0, 1, NAN])
+    leaves = st.tuples(st.sampled_from(list(NUMBERS)), st.lists(numbers, min_size=2, max_size=2))
+    return st.recursive(
+        leaves,
+        lambda inner: st.tuples(st.sampled_from(containers), st.lists(inner, max_size=3)),
+        max_leaves=4,
+    )
+
+
+def build(recipe, nan):
+    """Arrays have one element, so that ``==`` has an answer."""
+    kind, parts = recipe
+    if kind in NUMBERS:
+        return NUMBERS[kind](*(nan if part == NAN else float(part) for part in parts))
+    return CONTAINERS[kind]([build(part, nan) for part in parts])
+
+
+@st.composite
+def near_pairs(draw):
+    """A recipe, and that with one kind or one number changed."""
+
+    def changed(recipe):
+        kind, parts = recipe
+        if kind in NUMBERS:
+            return kind, [draw(st.sampled_from([part, part, 0, 1, NAN])) for part in parts]
+        if parts and draw(st.booleans()):
+            index = draw(st.integers(0, len(parts) - 1))
+            return kind, [*parts[:index], changed(parts[index]), *parts[index + 1 :]]
+        return draw(st.sampled_from([kind, *CONTAINERS])), parts
+
+    recipe = draw(recipes(list(CONTAINERS)))
+    return recipe, changed(copy.deepcopy(recipe))
+
+
+def are_same(left, right):
+    return (
+        tell_differences([pickle.loads(pickle.dumps(build(each, math.nan))) for each in (left, right)])
+        is None
+    )
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=1500)
+@given(near_pairs())
+@example((("complex", [NAN, 0]), ("complex", [NAN, 1])))
+@example((("structured array", [NAN, 0]), ("structured array", [NAN, 1])))
+def test_what_is_the_same_is_equal_with_a_number_for_nan(pair):
+    left, right = pair
+    if are_same(left, right):
+        assert build(left, 0.5) == build(right, 0.5)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(recipes(WITH_USUAL_EQUALITY))
+def test_a_copy_is_the_same(recipe):
+    assert are_same(recipe, recipe)
