@@ -33,6 +33,7 @@ nav:
       - All names: reference.md
       - options.md
       - writing-tests.md
+      - preloading.md
       - fixtures.md
       - pytest-in-ranks.md
       - plugins.md

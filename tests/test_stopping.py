@@ -302,3 +302,21 @@ def test_a_stop_that_lands_in_a_finalizer_is_not_lost(mp_context, stop_signal):
     with mp_context.start_processes(work, nprocs=1, join=False, **options) as group:
         group.wait_for_output("ready")
     assert (group.lines()[-1], group[0].stderr) == ("unwound", "")
+
+
+def test_a_failed_rank_whose_interpreter_is_slow_to_end_is_not_killed(project):
+    project.run("""
+        import gc, time
+
+        class Slow:
+            def __del__(self): time.sleep(1.5)
+
+        @pytest.mark.mp(start_method="spawn", nprocs=1, kill_after=1)
+        @pytest.mark.xfail(strict=True)
+        def test_a():
+            gc.disable()
+            slow = Slow()
+            slow.cycle = slow
+            del slow
+            assert False
+    """).assert_outcomes(xfailed=1)

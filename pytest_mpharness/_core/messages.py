@@ -77,6 +77,10 @@ class Unhandled:
     in_thread: bool
 
 
+class Finalizing:
+    """A rank that has failed has joined its threads and run its exit handlers, and only frees memory now."""
+
+
 class Rested:
     """The end of a lasting rank's turn. It stands in for the exit that its report has announced."""
 

@@ -13,7 +13,7 @@ from . import debugger, descriptors, interpreter, lifelines, marks, pinning, sys
 from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
-from .messages import Begin, Report
+from .messages import Begin, Finalizing, Report
 from .unpatched import os
 
 
@@ -75,6 +75,8 @@ def _live(ends: Ends, job: Job | None, restore: Callable[[], object] | None, *, 
     if link.report.kind != "interrupted":
         with link.around_exit():
             interpreter.wind_down()
+            if not link.report.success:
+                link.send(Finalizing())
     return link.report
 
 

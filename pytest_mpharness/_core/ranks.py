@@ -13,7 +13,7 @@ from io import FileIO
 from . import descriptors, system
 from .channel import BrokenChannel, Channel
 from .ends import Ends
-from .messages import Answer, Entered, Question, Report, Rested, StopAnswer, Unhandled
+from .messages import Answer, Entered, Finalizing, Question, Report, Rested, StopAnswer, Unhandled
 from .outcomes import History
 from .output import Echo, Stream
 from .processes import Process
@@ -35,6 +35,7 @@ class Rank:
         self.unhandled: list[Unhandled] = []  # until they have been reported
         self.was_signalled = False  # by the user
         self.has_rested = False
+        self.is_finalizing = False
         self.when_ended: Callable[[History], object] = id
         self.process: Process | None = None
         self.channel: Channel | None = None
@@ -146,6 +147,8 @@ class Rank:
             self.stop_answer = message
         elif isinstance(message, Unhandled):
             self.unhandled.append(message)
+        elif isinstance(message, Finalizing):
+            self.is_finalizing = True
         elif isinstance(message, Rested):
             self.has_rested = True
         else:

@@ -20,6 +20,7 @@ from .signal_names import SIGKILL
 STACK_PATIENCE = 1.0  # for a dump to begin
 _STACK_QUIET = 0.05  # a dump has no end mark, but faulthandler writes it without a pause
 _ANSWER_PATIENCE = 1.0
+_FINALIZING_PATIENCE = 10.0
 # Python runs no handler for a signal that comes just before a blocking call, until another one comes.
 _REPEAT = 0.05
 
@@ -71,6 +72,10 @@ class StopRoutine:
             _ask(rank)
             again = partial(self._await_answer, give_up_at=give_up_at, kill_at=kill_at, is_repeat=True)
             _schedule(rank, again, min(now + _REPEAT, give_up_at))
+            return
+        if rank.is_finalizing and rank.history.stop_reason == "failure":
+            # With PyTorch that can take seconds, and a kill would turn an expected failure into a real one.
+            _schedule(rank, self.kill, max(kill_at, now + _FINALIZING_PATIENCE))
             return
         if answer is None or answer.wants_signal:
             _send(rank, self.stop_signal, is_handled=answer is not None)
