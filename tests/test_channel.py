@@ -1,5 +1,7 @@
+import errno
 import os
 import pickle
+import types
 
 import pytest
 
@@ -61,3 +63,13 @@ def test_junk_is_refused(wires, junk):
     wires[0].send(junk, ())
     with pytest.raises(BrokenChannel):
         Channel(wires[1]).receive(wait=False)
+
+
+def test_macos_names_a_lack_of_descriptors_differently():
+    def receive(*_):
+        raise OSError(errno.EMSGSIZE, "Message too long")
+
+    wire = system.wires.Wire.__new__(system.wires.Wire)
+    wire._socket = types.SimpleNamespace(recvmsg=receive)
+    with pytest.raises(BrokenChannel, match="too many files are open"):
+        Channel(wire).receive(wait=False)
