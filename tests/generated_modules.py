@@ -39,6 +39,14 @@ BEHAVIOURS_OF_THE_PROJECT = [
     "import os; KEPT['all variables'] = dict(os.environ).get('MP_RANK')",
     "import pathlib; KEPT['settings'] = pathlib.Path('settings').read_text()",
     "import decimal; decimal.getcontext().prec = 5",
+    "import os; KEPT['exists'] = os.path.exists('folder/second')",
+    "import glob; KEPT['glob'] = sorted(glob.glob('folder/*'))",
+    "import pathlib; KEPT['listing'] = list(pathlib.Path('folder').iterdir())",
+    "import os; KEPT['direct listing'] = os.listdir('folder')",
+    "import configparser; KEPT['optional file'] = configparser.ConfigParser().read('folder/second')",
+    "import tempfile; KEPT['temporary folder'] = tempfile.gettempdir()",
+    "import subprocess; KEPT['program'] = subprocess.getoutput('echo $MP_RANK')",
+    "import mode_reader; KEPT['drawn from a library'] = mode_reader.GENERATOR.randrange(2**64)",
 ]
 BEHAVIOURS_WITH_TORCH = [
     "import torch; torch.manual_seed(12)",
@@ -67,14 +75,23 @@ def observe():
     return {name: repr(value) for name, value in values.items()}
 """
 
+MODE_READER = """
+import os, random
+MODE = os.environ.get("LIBRARY_MODE")
+GENERATOR = random.Random()
+"""
+
 CONFTEST = """
-import pathlib, pytest, pytest_mpharness
+import os, pathlib, pytest, pytest_mpharness
 
 @pytest_mpharness.shared
 @pytest.fixture(autouse=True)
 def surroundings(request, monkeypatch):
+    pathlib.Path("folder/second").unlink(missing_ok=True)
     if request.node.callspec.params["number"] == 2:
         monkeypatch.setenv("SET_BY_FIXTURE", "yes")
+        monkeypatch.setenv("TMPDIR", os.path.abspath("folder"))
+        pathlib.Path("folder/second").touch()
     pathlib.Path("settings").write_text(str(request.node.callspec.params["number"]))
 """
 
@@ -107,9 +124,10 @@ def generate(folder, seed, modules, *, with_torch=False):
     behaviours = dice.sample(behaviours, len(behaviours))
     files = {
         "settings": "0",
+        "folder/first": "",
         "conftest.py": CONFTEST,
         "site-packages/observing.py": f"WITH_TORCH = {with_torch}\n{SUPPORT}",
-        "site-packages/mode_reader.py": "import os\nMODE = os.environ.get('LIBRARY_MODE')\n",
+        "site-packages/mode_reader.py": MODE_READER,
     }
     paths = []
     for number in range(modules):

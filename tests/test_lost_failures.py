@@ -167,6 +167,15 @@ def test_a_failure_that_a_timeout_follows_is_not_retried(project):
             def test_a(self): {}["in a method"]
             def tearDown(self): block()
 
+        def lose_a_thread(rank):
+            threading.Thread(target={}.pop, args=["in a thread"]).start()
+            block()
+
+        def test_thread(): lose_a_thread(0)
+
+        @pytest.mark.mp(timeout=60)
+        def test_launched_thread(mp_context): mp_context.start_processes(lose_a_thread, timeout=1)
+
         def exit_and_hang(rank):
             threading.Thread(target=block).start()
             sys.exit(3)
@@ -175,7 +184,7 @@ def test_a_failure_that_a_timeout_follows_is_not_retried(project):
         def test_launch(mp_context):
             mp_context.start_processes(exit_and_hang, timeout=1, expect=mph.Exits(3))
     """)
-    result.assert_outcomes(failed=5)
+    result.assert_outcomes(failed=7)
     result.stdout.no_fnmatch_line("*fresh ranks try again*")
     result.stdout.fnmatch_lines(
         [
@@ -183,6 +192,7 @@ def test_a_failure_that_a_timeout_follows_is_not_retried(project):
             "KeyError: 'in teardown'",
             "KeyError: 'in a fixture'",
             "KeyError: 'in a method'",
+            "*KeyError: 'in a thread'",
         ]
     )
 

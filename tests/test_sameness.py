@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import math
 import pickle
+import types
 
 import numpy as np
 from hypothesis import example, given, settings
@@ -67,6 +68,7 @@ CONTAINERS = {
     "keys that look alike": lambda parts: {Key(index): part for index, part in enumerate(parts)},
     "other keys": lambda parts: {Key(index + 1): part for index, part in enumerate(parts)},
     "generated": Generated,
+    "namespace": lambda parts: types.SimpleNamespace(**dict(named(parts))),
     "by identity": ByIdentity,
     "own eq": OwnEq,
     "never equal": NeverEqualList,
@@ -138,3 +140,10 @@ def test_what_is_the_same_is_equal_with_a_number_for_nan(pair):
 @given(recipes(WITH_USUAL_EQUALITY))
 def test_a_copy_is_the_same(recipe):
     assert are_same(recipe, recipe)
+
+
+def test_what_counts_as_nan():
+    for kind in (collections.Counter, types.SimpleNamespace):
+        assert tell_differences([kind(a=float("nan")), kind(a=float("nan"))]) is None
+    assert tell_differences([np.float32("nan"), math.nan]) is None
+    assert tell_differences([np.datetime64("NaT", "s"), math.nan]) is not None

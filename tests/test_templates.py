@@ -53,6 +53,8 @@ def test_a_module_is_imported_once_for_rank_tests_and_once_for_functions(
 ):
     monkeypatch.setenv("PYTHONHASHSEED", seed)
     harmless = "import logging, random; random.seed(1); random.random(); logging.warning(os.getenv('HOME'))"
+    harmless += "; import importlib.metadata; importlib.metadata.version('pytest')"
+    harmless += "; os.path.realpath(__file__)"
     result = project.run(SUITE % harmless, "-v")
     result.assert_outcomes(passed=4)
     result.stdout.no_fnmatch_line("*anew*")
@@ -70,12 +72,13 @@ NATIVE_THREAD = (
 HAZARDS = {
     "its import starts a thread": "threading.Thread(target=block, daemon=True).start()",
     "its import starts native threads": NATIVE_THREAD,
-    "its import starts a process": "in_controller() or leave_child()",
+    "its import starts a process": "in_controller() or os.fork() or block()",
     "its import initialises CUDA": "sys.modules['torch.cuda'] = type('', (), {'is_initialized': object})",
     "* initialises CUDA": CUDA_DRIVER,
     "* has ended the process with code -6": "in_controller() or 'MP_RANK' in os.environ or os.abort()",
     "test_it.py:7 registers an exit handler": "atexit.register(int)",
     "test_it.py:7 reads the variable MP_RANK, which the launch sets": "os.getenv('MP_RANK')",
+    "test_it.py:7 binds a socket": "import socket; socket.create_server(('127.0.0.1', 0)).close()",
     "its import leaves *test_it.py open": "FILE = open(__file__)",
 }
 
@@ -185,6 +188,67 @@ def test_a_function_has_only_the_imports_that_spawn_would_give_it(project, libra
             first, second = (mp_context.start_processes(lambda rank: hash("a"), nprocs=1) for _ in range(2))
             assert first.results != second.results
     """).assert_outcomes(passed=2)
+
+
+def test_imports_that_are_run_ahead_keep_their_order(project):
+    project.pytester.makepyfile(
+        **{
+            "app/__init__": "ORDER = []",
+            "app/models": "import app; app.ORDER.append('models')",
+            "helpers": "import app; app.ORDER.append('helpers')",
+        }
+    )
+    test = "import helpers, app, pytest\n@pytest.mark.mp\ndef test_a(): assert app.ORDER[0] == 'models'"
+    project.pytester.makepyfile(
+        test_dotted=f"import app.models\n{test}", test_from=f"from app import models\n{test}"
+    )
+    project.run().assert_outcomes(passed=2)
+
+
+def test_an_import_sees_what_the_test_has_changed(project):
+    project.write("VALUE = 1", "generated.py")
+    project.run("""
+        import generated, pathlib, time
+        SEEN = {
+            "value": generated.VALUE,
+            "argv": sys.argv[-1],
+            "zone": time.localtime(0).tm_hour,
+            "exists": pathlib.Path("generated.py").exists(),
+        }
+        CHANGES = {
+            "argv": lambda patch: patch.setattr(sys, "argv", ["program", "--flag"]),
+            "zone": lambda patch: patch.setenv("TZ", "XXX-7"),
+            "exists": lambda patch: patch.chdir("/"),
+            "value": lambda patch: pathlib.Path("generated.py").write_text("VALUE = 22"),
+        }
+
+        def look(rank, name): return SEEN[name]
+
+        @pytest.mark.parametrize("name", CHANGES)
+        def test_a(mp_context, monkeypatch, name):
+            launch = lambda **options: mp_context.start_processes(look, (name,), nprocs=1, **options).results
+            before = launch()
+            CHANGES[name](monkeypatch)
+            assert before != launch() == launch(start_method="spawn")
+    """).assert_outcomes(passed=4)
+
+
+def test_streams_and_files_are_as_under_spawn(project):
+    project.run("""
+        import gzip
+        sys.stdout.reconfigure(errors="xmlcharrefreplace")
+        FILES = []
+
+        def work(rank, folder):
+            FILES.extend([open(folder / "plain", "w"), gzip.open(folder / "packed", "wt")])
+            for file in FILES: file.write("text")
+            return sys.stdout.errors
+
+        def test_a(mp_context, tmp_path):
+            assert mp_context.start_processes(work, (tmp_path,), nprocs=1).results == ["xmlcharrefreplace"]
+            assert (tmp_path / "plain").read_text() == "text"
+            assert gzip.decompress((tmp_path / "packed").read_bytes()) == b"text"
+    """).assert_outcomes(passed=1)
 
 
 def test_without_preloading_the_template_imports_no_user_code(project):

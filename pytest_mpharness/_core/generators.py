@@ -119,6 +119,9 @@ class Generators:
         with _replaced(random.Random, "seed", seed):
             yield
 
+    def is_unseeded(self, instance: object) -> bool:
+        return any(instance is each for each in self._unseeded_instances)
+
     def renew(self) -> None:
         """Call it in each fork of the template."""
         for generator, module in _loaded():

@@ -90,7 +90,10 @@ class Group:
     def has_only_timed_out(self) -> bool:
         """Whether it has failed by a timeout, and by nothing else but what follows from one."""
         causes = [failure.history for failure in self.failures() if not failure.has_lost_a_peer]
-        return bool(causes) and all(history.has_only_timed_out for history in causes)
+        has_thread_failed = any(sent.in_thread for rank in self.ranks for sent in rank.unhandled)
+        return (
+            bool(causes) and all(history.has_only_timed_out for history in causes) and not has_thread_failed
+        )
 
     def is_decided(self) -> bool:
         """Whether there is nothing more to wait for before the ranks that remain are stopped."""

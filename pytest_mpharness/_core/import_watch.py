@@ -24,7 +24,8 @@ from importlib.machinery import ModuleSpec
 from types import FrameType
 from typing import Any
 
-from . import environment, fork_safety, generators
+from . import environment, file_reads, fork_safety, generators, system
+from .file_reads import FileRead
 from .generators import Generators
 from .origins import ProjectCode
 from .stacks import is_plumbing
@@ -41,6 +42,12 @@ _OWN_TO_A_PROCESS: dict[tuple[str | None, str], str] = {
     ("posix", "urandom"): "draws random bytes",
     ("posix", "getrandom"): "draws random bytes",
     ("uuid", "uuid1"): "creates a UUID",
+    (None, "Generator.seed"): "creates a random generator without a seed",  # PyTorch's
+    (None, "socket.bind"): "binds a socket",
+    (None, "socket.connect"): "connects to a server",
+    ("_posixsubprocess", "fork_exec"): "runs a program",
+    ("posix", "posix_spawn"): "runs a program",
+    ("posix", "system"): "runs a program",
     ("posix", "chdir"): "changes the working directory",
     ("posix", "register_at_fork"): "registers a fork handler",
     ("atexit", "register"): "registers an exit handler",
@@ -52,9 +59,13 @@ _CLOCKS = {
     *(("time", name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
     *((None, name) for name in ("datetime.now", "datetime.utcnow", "datetime.today")),
 }
+_DRAWS = ("random", "getrandbits")  # on which all other methods of random.Random build
 _NAMES = frozenset(
-    {"getcwd", "seed"} | {name.rpartition(".")[2] for _, name in (*_OWN_TO_A_PROCESS, *_CLOCKS)}
+    {"getcwd", "seed", "_gettempdir", *file_reads.LOOKUPS, *file_reads.LISTINGS}
+    | {name.rpartition(".")[2] for _, name in (*_OWN_TO_A_PROCESS, *_CLOCKS)}
 )
+# Every log record notes the time and the process, and the search for a version number lists all of sys.path.
+_IGNORED_MODULES = ("logging", "importlib.metadata")
 _MAPPING_MODULES = ("os", "collections.abc", "_collections_abc")  # which implement os.environ
 _bootstrap: Any = vars(importlib)["_bootstrap"]
 
@@ -65,21 +76,13 @@ class ImportReport:
 
     obstacle: str | None = None  # why no rank can be forked after it
     variables: dict[str, str] = field(default_factory=dict)  # those that it has read, each with a text
-    files: dict[str, tuple[object, str]] = field(default_factory=dict)  # with the version that it has read
+    files: dict[FileRead, tuple[object, str]] = field(default_factory=dict)  # each with its version
     cwd: tuple[str, str] | None = None  # the working directory, if the result may depend on it
     overwritten: set[str] = field(default_factory=set)  # the variables to which it has given other values
     readers: dict[str, set[str]] = field(default_factory=dict)  # by variable, the libraries that read it
     libraries: list[str] = field(default_factory=list)  # those that it has loaded, in order
     has_run_project_code: bool = False
     modules: frozenset[str] = frozenset()  # all that the template now has
-
-
-def file_version(path: str) -> object:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return status.st_ino, status.st_size, status.st_mtime_ns
 
 
 class ImportedState:
@@ -149,8 +152,7 @@ class ImportWatch:
             file = frame.f_code.co_filename
             if self._project.owns_file(file):
                 return f"{self._project.short_path(file)}:{frame.f_lineno}"
-            # Every log record notes the time and the process.
-            if is_plumbing(file) or frame.f_globals.get("__name__") == "logging":
+            if is_plumbing(file) or frame.f_globals.get("__name__") in _IGNORED_MODULES:
                 return None
             frame = frame.f_back
         return None
@@ -165,7 +167,11 @@ class ImportWatch:
         def load_and_watch(spec: ModuleSpec) -> object:
             if spec.origin is None:  # a namespace package runs no code
                 return load_module(spec)
-            with self._importing_library(spec.name) if self._is_library(spec) else self._importing_project():
+            if self._is_library(spec):
+                with self._importing_library(spec.name):
+                    return load_module(spec)
+            self._note_file(FileRead(spec.origin), "its import")
+            with self._importing_project():
                 return load_module(spec)
 
         _bootstrap._load_unlocked = load_and_watch
@@ -244,18 +250,26 @@ class ImportWatch:
         if event == "c_call":
             if function.__name__ in _NAMES:
                 self._note_call(frame, function.__module__, function.__qualname__)
+            elif function.__name__ in _DRAWS and self._state.generators.is_unseeded(function.__self__):
+                self._object_to_call(frame, "draws from a random generator without a seed")
         elif event == "call":
             if frame.f_code.co_name in _NAMES:
                 self._note_python_call(frame)
         elif event == "c_return" and function.__name__ == "open":
-            self._note_files(frame)
+            self._note_open_files(frame)
+        elif event == "c_exception" and function.__name__ == "open":
+            self._note_lookup(frame, is_listing=False)
+
+    def _object_to_call(self, frame: FrameType | None, reason: str) -> None:
+        if place := self._project_caller(frame):
+            self._object(f"{place} {reason}")
 
     def _note_python_call(self, frame: FrameType) -> None:
         module = frame.f_globals.get("__name__")
         if (module, frame.f_code.co_name) != ("random", "seed"):
             self._note_call(frame, module, frame.f_code.co_name)
-        elif frame.f_locals["a"] is None and (place := self._project_caller(frame.f_back)):
-            self._object(f"{place} creates a random generator without a seed")
+        elif frame.f_locals["a"] is None:
+            self._object_to_call(frame.f_back, "creates a random generator without a seed")
 
     def _note_call(self, frame: FrameType, module: str | None, name: str) -> None:
         if (place := self._project_caller(frame)) is None:
@@ -266,8 +280,28 @@ class ImportWatch:
             self._object(f"{place} reads the clock")
         elif (module, name) == ("posix", "getcwd"):
             self._report.cwd = os.getcwd(), f"{place} uses the working directory"
+        elif (module, name) == ("tempfile", "_gettempdir"):  # which may have its answer from before
+            for variable in system.temporary_folders.VARIABLES:
+                self._note_read(variable, frame)
+        elif module == "posix" and name in (*file_reads.LOOKUPS, *file_reads.LISTINGS):
+            self._note_lookup(frame, is_listing=name in file_reads.LISTINGS)
 
-    def _note_files(self, frame: FrameType) -> None:
+    # Files
+
+    def _note_file(self, read: FileRead, reader: str) -> None:
+        text = f"{reader} reads {self._project.short_path(read.path)}"
+        self._report.files.setdefault(read, (read.version(os.getcwd()), text))
+
+    def _note_lookup(self, frame: FrameType, *, is_listing: bool) -> None:
+        if (place := self._project_caller(frame)) is None:
+            return
+        paths = [] if self._project.owns_file(frame.f_code.co_filename) else file_reads.possible_paths(frame)
+        for path in paths:
+            self._note_file(FileRead(path, is_listing), place)
+        if not paths:
+            self._object(f"{place} looks for a file")
+
+    def _note_open_files(self, frame: FrameType) -> None:
         """A profile function is not given the result of ``open``, so this looks for new descriptors."""
         if (place := self._project_caller(frame)) is None:
             return
@@ -276,7 +310,7 @@ class ImportWatch:
             if fd in self._resources.descriptors or path is None or not stat.S_ISREG(status.st_mode):
                 continue
             if fork_safety.is_readable(fd):
-                self._report.files.setdefault(path, (file_version(path), f"{place} reads {path}"))
+                self._note_file(FileRead(path), place)
                 if path.startswith(os.path.join(os.getcwd(), "")):  # so its name may have been relative
                     self._report.cwd = os.getcwd(), f"{place} reads a file in the working directory"
 
@@ -322,8 +356,7 @@ class ImportWatch:
     def _note_walk(self, frame: FrameType) -> None:
         """Many libraries go through all variables as they load, and keep none of a launch's."""
         self._walk = id(frame.f_code), set(environment.current())
-        if place := self._project_caller(frame):
-            self._object(f"{place} reads the whole environment")
+        self._object_to_call(frame, "reads the whole environment")
 
 
 def _user_of_environ() -> FrameType:

@@ -12,6 +12,7 @@ import itertools
 import multiprocessing.process
 import multiprocessing.util
 import signal
+import stat
 import sys
 import threading
 import weakref
@@ -131,6 +132,23 @@ def wind_down() -> None:
     """Do what an interpreter does at its exit, while the errors that come of it can still be reported."""
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
+
+
+def write_out_files() -> None:
+    """Finish the files that this fork has left open, as a spawned interpreter does at its exit."""
+    base = sys.modules["_io"]._IOBase
+    files = []
+    for each in gc.get_objects():  # without those from before the fork, which are frozen
+        if issubclass(type(each), base):
+            with contextlib.suppress(Exception):
+                if each.writable() and stat.S_ISREG(os.fstat(each.fileno()).st_mode):  # a pipe could block
+                    each.flush()
+                    files.append(each)
+    # A compressed file writes its end as it is closed, into a plain file that must then be flushed again.
+    closes = [file.close for file in files if type(file).__module__ != "_io"]
+    for finish in (*closes, *(file.flush for file in files)):
+        with contextlib.suppress(Exception):
+            finish()
 
 
 def flush_streams() -> None:

@@ -30,30 +30,33 @@ def leading_imports(module: ModuleType | None, project: ProjectCode) -> LeadingI
     own_package = module.__name__.partition(".")[0]
     libraries: list[str] = []
     packages: dict[str, None] = {}
-    for name in _leading_names(file):
+    for name, members in _leading_names(file):
         top = name.partition(".")[0]
         if top == own_package or name not in sys.modules:
             break
         if not project.is_library(sys.modules[name]):
             packages[top] = None
+            if name != top or any(f"{name}.{member}" in sys.modules for member in members):
+                break  # the submodule is not run ahead, so what follows it must not be either
         elif not packages:
             libraries.append(name)
     return LeadingImports(tuple(libraries), tuple(packages))
 
 
 @functools.lru_cache(maxsize=64)
-def _leading_names(file: str) -> list[str]:
+def _leading_names(file: str) -> list[tuple[str, list[str]]]:
+    """Return each imported module, with the names that a ``from`` statement takes from it."""
     try:
         with FileIO(file) as source:
             statements = ast.parse(source.readall()).body
     except (OSError, SyntaxError, ValueError):
         return []
-    names = []
+    names: list[tuple[str, list[str]]] = []
     for statement in itertools.dropwhile(_is_a_docstring, statements):
         if isinstance(statement, ast.Import):
-            names += [alias.name for alias in statement.names]
+            names += [(alias.name, []) for alias in statement.names]
         elif isinstance(statement, ast.ImportFrom) and statement.module and not statement.level:
-            names.append(statement.module)
+            names.append((statement.module, [alias.name for alias in statement.names]))
         else:
             break
     return names

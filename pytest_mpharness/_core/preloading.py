@@ -14,12 +14,14 @@ rank does the rest itself. A library that cannot serve a launch is left out in t
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable, Collection, Hashable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
 from . import environment, host, interruptions, template_pool, unpatched
-from .import_watch import ImportReport, file_version
+from .file_reads import FileRead
+from .import_watch import ImportReport
 from .records import record
 from .surroundings import Surroundings
 from .template_job import import_library
@@ -28,7 +30,7 @@ from .templates import Template
 # The interpreter, the loader and the native code of common libraries read these as they start, where no watch
 # sees it. Each set of values has templates of its own.
 _READ_NATIVELY = (
-    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "MALLOC_", "GLIBC_TUNABLES", "OPENSSL_"),
+    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "GLIBC_TUNABLES", "OPENSSL_"),
     *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "VECLIB_", "NPY_"),
     *("ATEN_", "TORCH_CPP_", "TORCH_DISTRIBUTED_", "GLOG_", "XLA_", "TF_CPP_"),
 )
@@ -111,6 +113,7 @@ class _Search:
         self._preload = preload or Preload()
         self._libraries = [*warm, *self._preload.libraries]
         self._timeout = timeout
+        self._version_of = functools.cache(functools.partial(FileRead.version, cwd=surroundings.cwd))
 
         # Templates serve many tests, so their imports do not see what one of them has set.
         before_tests = surroundings.import_environ or self._pool.first_environ(surroundings.environ)
@@ -161,7 +164,7 @@ class _Search:
 
     def _plan(self) -> _Plan:
         plan = _Plan()
-        route: Hashable = None
+        route: Hashable = tuple(sys.argv)  # no watch sees an import read it
         for step in filter(None, (self._preload.session, *self._preload.steps)):
             route = route, step.key
             report = self._findings.steps.get(route, ImportReport())
@@ -180,8 +183,8 @@ class _Search:
             return report.obstacle
         if changed := self._changed & report.variables.keys():
             return f"{report.variables[min(changed)]}, which the launch sets"
-        for path, (version, text) in report.files.items():
-            if file_version(path) != version:
+        for read, (version, text) in report.files.items():
+            if self._version_of(read) != version:
                 return f"{text}, which has changed"
         if report.cwd is not None and report.cwd[0] != unpatched.os.path.realpath(self._surroundings.cwd):
             return f"{report.cwd[1]}, and the launch has another"

@@ -75,6 +75,8 @@ def _live(ends: Ends, job: Job | None, restore: Callable[[], object] | None, *, 
     if link.report.kind != "interrupted":
         with link.around_exit():
             interpreter.wind_down()
+            if from_template:
+                interpreter.write_out_files()
             if not link.report.success:
                 link.send(Finalizing())
     return link.report

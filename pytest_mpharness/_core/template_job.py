@@ -65,7 +65,7 @@ def import_library(name: str) -> None:
 
 def _tidy() -> None:
     """Once for all the ranks that follow."""
-    interpreter.renew_streams()
+    interpreter.flush_streams()
     importlib.invalidate_caches()  # they must find the modules that later tests write
     gc.freeze()  # so that their collections do not copy these pages
 

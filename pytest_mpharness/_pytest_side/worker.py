@@ -7,6 +7,7 @@ import functools
 import gc
 import logging
 import sys
+import threading
 import unittest
 from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Literal
@@ -107,6 +108,7 @@ class Worker:
                 logging.root.setLevel(handlers.root_level)
         item.config.stash[RANK] = link.rank
         link.around_exit = self._reporting_errors_at_exit
+        threading.excepthook = functools.partial(self._thread_failed, threading.excepthook)
 
     @functools.cached_property
     def inherited_items(self) -> dict[int, pytest.Function]:
@@ -177,6 +179,11 @@ class Worker:
         except BaseException as error:
             self._send_early(error)
             raise
+
+    def _thread_failed(self, hook: Callable[[Any], object], args: threading.ExceptHookArgs) -> None:
+        if isinstance(args.exc_value, Exception):
+            self._send_early(args.exc_value)
+        hook(args)
 
     def _send_early(self, error: BaseException) -> None:
         """pytest reports an error only at the end of its phase, and the rank may hang before that."""

@@ -12,8 +12,9 @@ import numbers
 import operator
 import reprlib
 import sys
-from collections import OrderedDict, deque
+from collections import Counter, OrderedDict, deque
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any, Literal
 
 from .._core import host
@@ -25,6 +26,7 @@ __tracebackhide__ = True
 Step = tuple[Literal["item", "attribute"], Any]  # and the key or the name
 
 _MOST_SHOWN = 3
+_COMPARED_BY_PARTS = (list, tuple, deque, dict, OrderedDict, Counter, Mapping, SimpleNamespace)
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
@@ -74,9 +76,11 @@ def _difference(left: Any, right: Any, path: str = "") -> tuple[str, Any, Any] |
     own, other = _parts(left), _parts(right)
     is_alike = type(left) is type(right) or (isinstance(left, Mapping) and isinstance(right, Mapping))
     if not (is_alike and _compares_by_parts(left) and _compares_by_parts(right)):
+        if _is_of_pandas(left) and hasattr(left, "equals"):  # a table, whose == compares each cell
+            return None if type(left) is type(right) and left.equals(right) else here
         try:
-            return None if left == right or _are_both_nan(left, right) else here
-        except (ValueError, RuntimeError):  # it holds arrays, so == has no answer
+            return None if _are_both_nan(left, right) or left == right else here
+        except (TypeError, ValueError, RuntimeError):  # it holds arrays, so == has no answer
             if own is None or other is None:
                 own, other = _attributes(left), _attributes(right)
     if not is_alike or own is None or other is None or own.keys() != other.keys():
@@ -93,17 +97,24 @@ def _compares_by_parts(value: object) -> bool:
     if dataclasses.is_dataclass(value) and not isinstance(value, type | Mapping | Sequence):
         # One that the decorator has written has no source file.
         return hasattr(equals, "__code__") and equals.__code__.co_filename == "<string>"
-    return any(equals is kind.__eq__ for kind in (list, tuple, deque, dict, OrderedDict, Mapping))
+    return any(equals is kind.__eq__ for kind in _COMPARED_BY_PARTS)
 
 
 def _are_both_nan(left: Any, right: Any) -> bool:
     """Any other object that is unequal to itself may differ in more than a NaN."""
-    if not all(isinstance(value, numbers.Number) or library_of(value) for value in (left, right)):
+    if left is right and _is_of_pandas(left):  # NA and NaT
+        return True
+    are_numbers = isinstance(left, numbers.Number) and isinstance(right, numbers.Number)
+    if not (are_numbers or (type(left) is type(right) and library_of(left))):
         return False
     if not all(isinstance(value, numbers.Complex) for value in (left, right)):
         return bool(left != left and right != right)
     pairs = (left.real, right.real), (left.imag, right.imag)
     return all(own == other or (own != own and other != other) for own, other in pairs)
+
+
+def _is_of_pandas(value: object) -> bool:
+    return type(value).__module__.partition(".")[0] == "pandas"
 
 
 def _parts(value: Any) -> dict[Step, Any] | None:
@@ -115,7 +126,7 @@ def _parts(value: Any) -> dict[Step, Any] | None:
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         fields = dataclasses.fields(value)
         return {("attribute", field.name): getattr(value, field.name) for field in fields if field.compare}
-    return None
+    return _attributes(value) if isinstance(value, SimpleNamespace) else None
 
 
 def _step_text(step: Step) -> str:

@@ -8,12 +8,12 @@ from collections.abc import Mapping
 from .. import unpatched
 from ..unpatched import os
 
-_VARIABLES = ("TMPDIR", "TEMP", "TMP")
+VARIABLES = ("TMPDIR", "TEMP", "TMP")
 
 
 def for_environment(environ: Mapping[str, str]) -> str | None:
     """Return the first folder that ``tempfile`` would try with these variables, if it can be written to."""
-    folder = next(filter(None, map(environ.get, _VARIABLES)), "/tmp")
+    folder = next(filter(None, map(environ.get, VARIABLES)), "/tmp")
     return os.path.normpath(folder) if _is_usable(folder) else None
 
 
