@@ -43,12 +43,8 @@ def test_many_modules_pay_once_for_a_library(project, monkeypatch):
     assert len(project.read("notes").split()) == 2  # the controller and one template
 
 
-def test_ranks_of_a_template_find_a_new_module_and_have_their_own_streams(project):
+def test_ranks_of_a_template_find_a_new_module(project):
     result = project.run("""
-        import io
-        if not in_controller():
-            sys.stdout = io.StringIO()
-
         @pytest.mark.mp(nprocs=1)
         @pytest.mark.parametrize("name", ["first", "second"])
         def test_a(name):

@@ -34,11 +34,15 @@ LATE = """
         threading.main_thread().join()
         raise KeyError("in a thread")
 
+    class ExitHandler:
+        def __call__(self): raise KeyError("at exit")
+        def __repr__(self): return "handler"  # Python's message has it, and an address would differ by rank
+
     CAUSES = {
         "thread": lambda: threading.Thread(target=fail_later).start(),
         "finalizer": Broken,
         "resource": lambda: Cycle(open(__file__)),
-        "atexit": lambda: atexit.register({}.pop, "at exit"),
+        "atexit": lambda: atexit.register(ExitHandler()),
     }
 """
 

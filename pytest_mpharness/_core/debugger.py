@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import importlib
 import sys
 import threading
 from collections.abc import Iterator
@@ -77,6 +79,7 @@ def attach(debugger: Pdb) -> None:
 
     def on_the_terminal(*args: Any) -> None:
         with borrowed_terminal() as receipt:
+            _restart_line_editor()
             try:
                 interaction(*args)
             finally:
@@ -115,6 +118,19 @@ def _borrow(stack: contextlib.ExitStack) -> None:
         stack.callback(os.close, fd)
     if system.is_main_thread():
         stack.enter_context(system.terminal.ignoring_ctrl_z())
+
+
+@functools.cache
+def _restart_line_editor() -> None:
+    """Load ``readline`` again if it is based on libedit, as on macOS. Call this while on the terminal.
+
+    libedit looks for a terminal only as it loads, and a rank had none then. Without one it shows no prompt
+    and returns empty lines.
+    """
+    readline = sys.modules.get("readline")
+    if readline is not None and "libedit" in (readline.__doc__ or ""):
+        del sys.modules["readline"]
+        importlib.import_module("readline")
 
 
 def _steps(debugger: Pdb) -> bool:
