@@ -125,6 +125,7 @@ def a_pytest(plan):
                 "pytest",
                 "-p",
                 "no:cacheprovider",
+                "--noconftest",
                 "-c",
                 os.devnull,
                 f"--rootdir={HERE}",  # or pytest 8 does not name the file as it begins

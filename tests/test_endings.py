@@ -119,3 +119,13 @@ def test_rank_tests(project, method):
     for name, (*_, says) in ENDINGS.items():
         assert f"FAILED test_it.py::test_bad[{name}-{method}] - rank 1: {says}" in result.outlines
     assert f"FAILED test_it.py::test_exit_0[{method}] - rank 1: exited with code 0" in result.outlines
+
+
+def test_a_signal_that_the_controller_ignores_ends_a_rank_that_is_still_starting(mp_context):
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as nohup does
+    try:
+        group = mp_context.start_processes(block, nprocs=1, join=False)
+    finally:
+        signal.signal(signal.SIGHUP, before)
+    group[0].send_signal(signal.SIGHUP)
+    assert [outcome.signal_name for outcome in group.wait()] == ["SIGHUP"]
