@@ -91,7 +91,8 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
     python, variables = system.processes.python()
     # A request that comes before the rank listens stays pending, and so is neither lost nor fatal.
     requests = (system.signals.STOP_REQUEST, system.signals.STACK_REQUEST)
-    # So does a signal that this process ignores, as under nohup, until the rank has restored its default.
+    # The rank inherits the signals that this process ignores, as under nohup. Blocking those keeps them
+    # pending until the rank has restored their default actions.
     ignored = [x for x in system.signals.TO_RESET if system.signals.handler_of(x) == system.signals.IGNORE]
     with system.signals.blocked([*requests, *ignored]), descriptors.handing_over(*ends):
         pid = system.processes.start(
