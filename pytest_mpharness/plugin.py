@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from . import hookspecs
+from ._core import defaults
 from ._pytest_side import flags, lifecycle, notes, pytest_version
 from ._pytest_side.keys import DURATIONS, RANK
 from ._pytest_side.refusals import refuse
 
 if TYPE_CHECKING:
+    from ._pytest_side.settings import Settings
     from ._toolkit.context import Context
     from ._toolkit.world import World
 
@@ -36,7 +38,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
-    flags.check(config)
+    _explicit_settings(config)  # so that a wrong value is a usage error
     config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
     config.pluginmanager.register(notes.Summary(), "mpharness-notes")
     if (count := config.getoption("mp_durations")) is not None:
@@ -50,7 +52,14 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> str:
-    return flags.header(config)
+    methods: Sequence[str] = [defaults.START_METHOD]
+    nprocs: int = defaults.NPROCS
+    timeout: float | None = defaults.TIMEOUT
+    settings = _explicit_settings(config)
+    if settings is not None:
+        methods, nprocs, timeout = settings.methods, settings.defaults.nprocs, settings.defaults.timeout
+    limit = "none" if timeout is None else f"{timeout:g}s"
+    return f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
 
 
 @pytest.fixture(scope="session")
@@ -96,6 +105,15 @@ def mp_context(request: pytest.FixtureRequest) -> Iterator[Context]:
     executor(). The body of a test that takes it runs once, and what these start is gone afterwards.
     """
     yield from lifecycle.planning().run_of(request.node).context()
+
+
+def _explicit_settings(config: pytest.Config) -> Settings | None:
+    """Return the settings, or None if no flag or ini key is set. Most runs then import no parser."""
+    if not flags.any_is_set(config):
+        return None
+    from ._pytest_side.settings import settings_of
+
+    return settings_of(config)
 
 
 def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:

@@ -13,41 +13,14 @@ from io import FileIO
 
 from . import descriptors, system
 from .errors import CollectiveError, PeerLost, PeerRefused
-from .messages import Question, Stage
+from .messages import Call, Refusal, Stage, WantPort
 from .ports import Ports
 from .ranks import Rank
-from .records import record
 from .supervisor import Listener, Supervisor
 from .verdicts import describe
 from .wording import first_line, name_ranks
 
 _LATECOMERS = 0.25  # how long a mismatch waits for them, so that it can tell of every rank
-
-
-@record
-class Call(Question):
-    """Answered with an exception, or with each rank's payload: bytes, the index of a descriptor, or None."""
-
-    name: str
-    text: str  # with the arguments on which ranks must agree
-    line: str
-    stage: Stage
-    handling: str | None  # the exception that the caller is unwinding from
-    receiver: int | None  # None for all
-    payload: bytes | None  # None if there is none, or if it comes as a file
-
-
-@record
-class Refusal:
-    """A rank's call had a bad argument, and has raised there."""
-
-    name: str
-    line: str
-    reason: str
-
-
-class WantPort(Question):
-    """Answered with the port, or with the OSError."""
 
 
 class Hub:

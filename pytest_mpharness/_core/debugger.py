@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from . import environment, host, link, system
-from .interpreter import flush_streams
 from .messages import Question
+from .processes import flush_streams
 from .records import record
 from .unpatched import os
 

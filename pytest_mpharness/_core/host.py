@@ -5,13 +5,26 @@ from __future__ import annotations
 import contextlib
 import sys
 import warnings
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
+    from importlib.abc import Loader
     from pdb import Pdb
 
-    from .modules import Rewriter
+
+class Rewriter(Protocol):
+    """Knows the modules that were compiled in a special way, and compiles them so in a rank. Pickles."""
+
+    def paths(self) -> Mapping[str, str]: ...
+
+    def loader(self, name: str, path: str) -> Loader: ...
+
+    def explain(self, left: object, right: object) -> list[str]:
+        """What a failed ``assert left == right`` shows, or nothing."""
+
+    def arrive(self, needed: Iterable[str]) -> None:
+        """Called in a rank, before it imports ``needed``."""
 
 
 class Host:

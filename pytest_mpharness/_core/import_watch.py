@@ -27,8 +27,7 @@ from typing import Any
 from . import environment, file_reads, fork_safety, generators, system
 from .file_reads import FileRead
 from .generators import Generators
-from .origins import ProjectCode
-from .stacks import is_plumbing
+from .origins import ProjectCode, is_plumbing
 from .unpatched import os
 from .wording import first_line
 

@@ -149,9 +149,3 @@ def write_out_files() -> None:
     for finish in (*closes, *(file.flush for file in files)):
         with contextlib.suppress(Exception):
             finish()
-
-
-def flush_streams() -> None:
-    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
-        with contextlib.suppress(AttributeError, OSError, ValueError):
-            stream.flush()  # type: ignore[union-attr]

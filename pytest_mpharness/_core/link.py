@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
 from typing import Any, Protocol
 
-from . import interpreter, swallowing, system
+from . import interpreter, processes, swallowing, system
 from .baselines import Baseline
 from .channel import Channel
 from .ends import Ends
@@ -107,7 +107,7 @@ class Link:
 
     def rest(self) -> list[int]:
         """End this turn, and wait for the next. Returns the descriptors that come with it."""
-        interpreter.flush_streams()
+        processes.flush_streams()
         if self._stacks.closed:
             os._exit(0)  # a child of the user's os.fork() must not take the rank's next job
         with self._ask_lock:

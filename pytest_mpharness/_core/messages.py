@@ -104,3 +104,29 @@ class Question:
 class Answer:
     serial: int
     value: object
+
+
+@record
+class Call(Question):
+    """Answered with an exception, or with each rank's payload: bytes, the index of a descriptor, or None."""
+
+    name: str
+    text: str  # with the arguments on which ranks must agree
+    line: str
+    stage: Stage
+    handling: str | None  # the exception that the caller is unwinding from
+    receiver: int | None  # None for all
+    payload: bytes | None  # None if there is none, or if it comes as a file
+
+
+@record
+class Refusal:
+    """A rank's call had a bad argument, and has raised there."""
+
+    name: str
+    line: str
+    reason: str
+
+
+class WantPort(Question):
+    """Answered with the port, or with the OSError."""

@@ -5,27 +5,13 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, SourceFileLoader
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from . import host, unpatched
+from .host import Rewriter
 from .records import record
 from .unpatched import os
-
-
-class Rewriter(Protocol):
-    """Knows the modules that were compiled in a special way, and compiles them so in a rank. Pickles."""
-
-    def paths(self) -> Mapping[str, str]: ...
-
-    def loader(self, name: str, path: str) -> Loader: ...
-
-    def explain(self, left: object, right: object) -> list[str]:
-        """What a failed ``assert left == right`` shows, or nothing."""
-
-    def arrive(self, needed: Iterable[str]) -> None:
-        """Called in a rank, before it imports ``needed``."""
 
 
 class _Location(NamedTuple):

@@ -7,12 +7,23 @@ import functools
 import re
 from types import ModuleType
 
-from . import system
-from .stacks import is_ours
 from .unpatched import os
 
+PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_PYTEST_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy"))
 _STANDARD_FOLDER = os.path.dirname(contextlib.__file__) + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(PACKAGE_FOLDER)
+
+
+def is_plumbing(filename: str) -> bool:
+    """Whether a frame is the harness's, pytest's, pluggy's or the import system's."""
+    return filename.startswith((PACKAGE_FOLDER, "<frozen importlib")) or any(
+        x in filename for x in _PYTEST_FOLDERS
+    )
 
 
 def is_standard(file: str) -> bool:
@@ -56,7 +67,7 @@ class ProjectCode:
         if installed is None:
             return True
         inside = file[installed.start(1) :]
-        return any(system.exists(os.path.join(self._root, folder, inside)) for folder in ("", "src"))
+        return any(os.path.exists(os.path.join(self._root, folder, inside)) for folder in ("", "src"))
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -10,7 +11,6 @@ from typing import Protocol
 
 from . import descriptors, ide_debugger, system, unpatched
 from .ends import Ends
-from .interpreter import flush_streams
 from .unpatched import os
 
 # The collector stays off until the job has loaded the harness's part, in which it would find nothing.
@@ -105,3 +105,9 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
             cwd=cwd,
         )
     return Child(pid)
+
+
+def flush_streams() -> None:
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):
+            stream.flush()  # type: ignore[union-attr]

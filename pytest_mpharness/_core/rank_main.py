@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NoReturn
 
-from . import debugger, descriptors, interpreter, lifelines, marks, pinning, system, travel
+from . import debugger, descriptors, interpreter, lifelines, marks, pinning, processes, system, travel
 from .ends import Ends
 from .link import Job, Link
 from .measuring import Measurement
@@ -113,7 +113,7 @@ def _take_turn(
 
 
 def _leave(report: Report) -> NoReturn:
-    interpreter.flush_streams()
+    processes.flush_streams()
     if report.exit_code < 0:
         system.processes.die_of(-report.exit_code)
     os._exit(report.exit_code & 0xFF)

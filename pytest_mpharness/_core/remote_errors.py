@@ -4,19 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-import re
 import traceback
 
-from .errors import PeerRefused, ProcessException
+from .origins import is_plumbing
 from .records import record
-from .stacks import is_plumbing
-
-# What torch.distributed raises once a peer has died, or has destroyed its process group as it unwinds.
-# Anyone's connection can be reset, so the error must also be of torch's own class, or name a line of gloo.
-_LOST_CONNECTION = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|Failed to recv, got 0"
-)
-_LINE_OF_GLOO = re.compile(r"\bgloo[/\\]\S*\.(cc|h):\d+\]")
 
 
 @record
@@ -39,7 +30,11 @@ class RemoteError:
         pickled = parts = None
         with contextlib.suppress(Exception):
             pickled = pack_result((error, error.args))
-        if not isinstance(error, ProcessException):  # which always unpickles, and may be large
+        lineage = frozenset((base.__module__, base.__name__) for base in type(error).__mro__)
+        if (
+            "pytest_mpharness",
+            "ProcessException",
+        ) not in lineage:  # which always unpickles, and may be large
             with contextlib.suppress(Exception):
                 parts = pack_result((type(error), error.args, vars(error)))
         described = traceback.TracebackException.from_exception(error, lookup_lines=False)
@@ -48,7 +43,7 @@ class RemoteError:
         return cls(
             summary=f"{name}: {text}" if text else name,
             message="\n".join([text, *map(str, getattr(error, "__notes__", ()))]),
-            lineage=frozenset((base.__module__, base.__name__) for base in type(error).__mro__),
+            lineage=lineage,
             traceback="".join(described.format()).rstrip("\n"),
             pickled=pickled,
             parts=parts,
@@ -56,14 +51,6 @@ class RemoteError:
 
     def is_a(self, kind: type[BaseException]) -> bool:
         return (kind.__module__, kind.__name__) in self.lineage
-
-    @property
-    def is_an_echo(self) -> bool:
-        """Whether it follows from a peer's failure, and yet may be reported before that."""
-        is_of_torch = any(module == "torch.distributed" for module, _ in self.lineage) or (
-            self.is_a(RuntimeError) and _LINE_OF_GLOO.search(self.message) is not None
-        )
-        return self.is_a(PeerRefused) or (is_of_torch and _LOST_CONNECTION.search(self.message) is not None)
 
     def rebuild(self) -> BaseException | None:
         error = None

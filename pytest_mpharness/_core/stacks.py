@@ -6,25 +6,15 @@ import linecache
 import re
 from collections.abc import Iterable
 
+from .origins import PACKAGE_FOLDER, is_plumbing
 from .unpatched import os
 from .wording import name_ranks
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_ENTRY = os.path.join(_PACKAGE, "_core", "rank_main.py")
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy"))
+_ENTRY = os.path.join(PACKAGE_FOLDER, "_core", "rank_main.py")
 
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
-
-
-def is_ours(filename: str) -> bool:
-    return filename.startswith(_PACKAGE)
-
-
-def is_plumbing(filename: str) -> bool:
-    """Whether a frame is the harness's, pytest's, pluggy's or the import system's."""
-    return filename.startswith((_PACKAGE, "<frozen importlib")) or any(x in filename for x in _LIBRARIES)
 
 
 def format_stacks(dump: str) -> str:

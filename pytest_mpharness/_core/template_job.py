@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from io import FileIO
 
-from . import descriptors, interpreter, processes, system, unpatched
+from . import descriptors, processes, system, unpatched
 from .ends import Ends
 from .import_watch import ImportedState, ImportWatch
 from .link import Link
@@ -65,7 +65,7 @@ def import_library(name: str) -> None:
 
 def _tidy() -> None:
     """Once for all the ranks that follow."""
-    interpreter.flush_streams()
+    processes.flush_streams()
     importlib.invalidate_caches()  # they must find the modules that later tests write
     gc.freeze()  # so that their collections do not copy these pages
 

@@ -6,11 +6,12 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from .errors import PeerLost
+from .errors import PeerLost, PeerRefused
 from .expectations import Exits, Expectation, Killed, Raises, Regex, Stopped
 from .messages import Stage
 from .outcomes import History
 from .records import record
+from .remote_errors import RemoteError
 from .signal_names import SIGKILL, signal_name
 from .wording import first_line
 
@@ -21,6 +22,14 @@ _STAGES: dict[Stage, str] = {
     "teardown": " while tearing down fixtures",
     "exit": " on its way out",
 }
+
+# What torch.distributed raises once a peer has died, or has destroyed its process group as it unwinds.
+# Anyone's connection can be reset, so the error must also be of torch's own class, or name a line of gloo.
+_LOST_CONNECTION = re.compile(
+    r"Connection (closed|reset) by (remote )?peer|Broken pipe|Failed to recv, got 0"
+)
+
+_LINE_OF_GLOO = re.compile(r"\bgloo[/\\]\S*\.(cc|h):\d+\]")
 
 Finder = Callable[[Regex], bool]
 
@@ -56,7 +65,7 @@ class Failure:
 
     @property
     def is_an_echo(self) -> bool:
-        return self.history.error is not None and self.history.error.is_an_echo
+        return self.history.error is not None and _is_an_echo(self.history.error)
 
     @property
     def has_lost_a_peer(self) -> bool:
@@ -131,6 +140,14 @@ def _holds(history: History, rule: Rule, stderr_holds: Finder | None) -> bool:
     if not ended_so or expectation.stderr is None or stderr_holds is None:
         return ended_so
     return stderr_holds(expectation.stderr)
+
+
+def _is_an_echo(error: RemoteError) -> bool:
+    """Whether it follows from a peer's failure, and yet may be reported before that."""
+    is_of_torch = any(module == "torch.distributed" for module, _ in error.lineage) or (
+        error.is_a(RuntimeError) and _LINE_OF_GLOO.search(error.message) is not None
+    )
+    return error.is_a(PeerRefused) or (is_of_torch and _LOST_CONNECTION.search(error.message) is not None)
 
 
 def _has_stopped_well(history: History, expectation: Stopped) -> bool:

@@ -8,8 +8,8 @@ from collections.abc import Generator
 import pytest
 
 from . import notes, pytest_version
-from .keys import RUN
 from .refusals import Refused
+from .runs import RUN
 
 __tracebackhide__ = True
 
@@ -20,6 +20,7 @@ def amend_reports(config: pytest.Config) -> None:
     """From now on."""
     if not config.pluginmanager.has_plugin(_NAME):
         config.pluginmanager.register(_Amender(), _NAME)
+        notes.enable(config)
 
 
 class _Amender:
@@ -31,7 +32,6 @@ class _Amender:
             run.before_report(call)
         with run.around_report_hooks() if run else contextlib.nullcontext():
             report = yield
-        notes.attach(item.config, report)
         if call.excinfo is not None and isinstance(call.excinfo.value, Refused):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)

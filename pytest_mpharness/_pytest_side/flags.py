@@ -2,17 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
 import pytest
 
 from .._core import defaults
 from . import pytest_version
-from .keys import SETTINGS
-
-if TYPE_CHECKING:
-    from .settings import Settings
 
 # option: (its value's name on the command line, if that has it too; help)
 DECLARED = {
@@ -50,27 +43,9 @@ def flag(name: str) -> str:
     return f"--mp-{name.replace('_', '-')}"
 
 
-def check(config: pytest.Config) -> None:
-    """Raises UsageError."""
-    for key in (f"mp_{name}" for name in DECLARED):
-        if pytest_version.raw_ini(config, key) is not None or config.getoption(key, None) is not None:
-            settings_of(config)
-
-
-def settings_of(config: pytest.Config) -> Settings:
-    if SETTINGS not in config.stash:
-        from .settings import read_settings
-
-        config.stash[SETTINGS] = read_settings(config)
-    return config.stash[SETTINGS]
-
-
-def header(config: pytest.Config) -> str:
-    if settings := config.stash.get(SETTINGS, None):
-        return _header(settings.methods, settings.defaults.nprocs, settings.defaults.timeout)
-    return _header([defaults.START_METHOD], defaults.NPROCS, defaults.TIMEOUT)
-
-
-def _header(methods: Sequence[str], nprocs: int, timeout: float | None) -> str:
-    limit = "none" if timeout is None else f"{timeout:g}s"
-    return f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
+def any_is_set(config: pytest.Config) -> bool:
+    keys = [f"mp_{name}" for name in DECLARED]
+    return any(
+        pytest_version.raw_ini(config, key) is not None or config.getoption(key, None) is not None
+        for key in keys
+    )

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import pytest
@@ -18,7 +19,7 @@ from . import (
     properties,
     rank_data,
     rank_warnings,
-    report_hooks,
+    report_attributes,
     setup_show,
     subtests,
 )
@@ -120,7 +121,7 @@ class Gathering:
         setup_show.show_actions(self._item.config, self.group.notes(setup_show.FixtureAction), setup=True)
 
     def report_body(self, *, may_fail: bool) -> None:
-        subtests.replay(self._item, self.merger(), self.group.notes(subtests.Subtest))
+        _replay_subtests(self._item, self.merger(), self.group.notes(subtests.Subtest))
         # A filter may make an error of a warning, and that must not hide the test's own failure.
         with contextlib.nullcontext() if may_fail else contextlib.suppress(Warning):
             paths.warn_of_differing_paths(self._placement, self.group.notes(paths.PathsGiven))
@@ -144,7 +145,9 @@ class Gathering:
         same_phase = {
             rank: phase for rank, own in phases.items() for phase in own if phase.when == report.when
         }
-        report_hooks.merge_attributes(report, {rank: phase.attributes for rank, phase in same_phase.items()})
+        report_attributes.merge_attributes(
+            report, {rank: phase.attributes for rank, phase in same_phase.items()}
+        )
         # A hook's section is on one report only. One that was added to the item is on all later ones too.
         added = {
             rank: dict.fromkeys(
@@ -155,3 +158,21 @@ class Gathering:
         }
         for (title, text), by_rank in fold(added, key=lambda section: section):
             report.sections.append((f"{title} {name_ranks(by_rank)}", text))
+
+
+def _replay_subtests(
+    item: pytest.Item, merger: Merger, sent: Mapping[int, Sequence[subtests.Subtest]]
+) -> None:
+    config = item.config
+    for _, by_rank in fold(sent, key=lambda subtest: subtest.title):
+        worst = min(
+            by_rank.values(), key=lambda each: ("failed", "skipped", "passed").index(each.phase.outcome)
+        )
+        report = config.hook.pytest_report_from_serializable(config=config, data=dict(worst.report))
+        failed = {rank: [each.phase] for rank, each in by_rank.items() if each.phase.outcome == "failed"}
+        folded = merger.fold_failures(failed)
+        report.longrepr = folded.longrepr if folded else worst.phase.longrepr
+        if worst.context is not None:
+            report.context = worst.context
+        with internals.uncaptured(config):
+            item.ihook.pytest_runtest_logreport(report=report)

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import pytest
 
 from .._core.host import Host
-from . import integrations, notes, pytest_version
-from .keys import DURATIONS, RANK, RECORDER_NAME
+from . import notes, pytest_version
+from .keys import DURATIONS, RANK
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -20,8 +21,15 @@ __tracebackhide__ = True
 
 
 class PytestHost(Host):
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(
+        self,
+        config: pytest.Config,
+        prepare_launch: Callable[[pytest.Item, str], None],
+        command_variables: Callable[[pytest.Item, Mapping[str, str]], dict[str, str]],
+    ) -> None:
         super().__init__()
+        self._prepare_launch = prepare_launch
+        self._command_variables = command_variables
         self._config = config
         self.item: pytest.Item | None = None  # the test that runs
         self._hook_errors: list[BaseException] = []
@@ -57,29 +65,21 @@ class PytestHost(Host):
     def preparations(self, start_method: str) -> list[Callable[[], object]]:
         if self.item is None:
             return []
-        integrations.activate(self._config)
-        is_recording = self._config.pluginmanager.has_plugin(RECORDER_NAME) and RANK not in self._config.stash
-        if is_recording and start_method != "fork":
-            from .planning import note_launch_without_patches
-
-            note_launch_without_patches(self.item)
+        self._prepare_launch(self.item, start_method)
         functions: list[Callable[[], object]] = self.item.ihook.pytest_mp_prepare_rank(
             item=self.item, is_rank_test=False
         )
         return functions
 
     def command_variables(self, environ: Mapping[str, str]) -> dict[str, str]:
-        return {} if self.item is None else integrations.command_variables(self.item, environ)
+        return {} if self.item is None else self._command_variables(self.item, environ)
 
     def project_root(self) -> str:
         return str(self._config.rootpath)
 
     def note(self, text: str, *, is_detail: bool = False) -> None:
-        from .amending import amend_reports
-
         config = self._config
         if not is_detail or config.get_verbosity() > 0 or config.pluginmanager.has_plugin(DURATIONS):
-            amend_reports(config)  # the note travels on a report
             notes.add(config, text)
 
     def warn(self, message: str) -> None:
@@ -116,8 +116,19 @@ class PytestHost(Host):
     def leave(self) -> None:
         with pytest_version.checked():
             from . import internals
-            from .rank_warnings import print_warning
 
             internals.forget_captures(self._config)
             internals.stop_recording(self._config)
         warnings.showwarning = print_warning
+
+
+def print_warning(
+    message: Warning | str,
+    category: type[Warning],
+    filename: str,
+    lineno: int,
+    file: TextIO | None = None,
+    line: str | None = None,
+) -> None:
+    """What Python does where no pytest records."""
+    (file or sys.stderr).write(warnings.formatwarning(message, category, filename, lineno, line))

@@ -13,10 +13,9 @@ from .._core.records import record
 from .._core.travel import Parcel, Unsendable
 from .._core.unpatched import os
 from . import internals
-from .flags import settings_of
-from .keys import IS_RANK_SESSION, SETTINGS
+from .keys import IS_RANK_SESSION
 from .plain_data import is_plain
-from .settings import Settings
+from .settings import SETTINGS, Settings, settings_of
 from .worker_input import WorkerInput
 
 # Options that would make a second run of the same command report, filter, distribute or overwrite.

@@ -9,9 +9,6 @@ import pytest
 if TYPE_CHECKING:
     from .._core.origins import ProjectCode
     from .._core.scopes import Scope
-    from .reuse import Keeper
-    from .runs import Run
-    from .settings import Settings
 
 RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
 CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
@@ -19,10 +16,8 @@ DURATIONS = "mpharness-durations"  # the name of a plugin
 RECORDER_NAME = "mpharness-recorder"  # the name of a plugin
 
 # On the config.
-SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # once they have been needed
 RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank test
 IS_RANK_SESSION: pytest.StashKey[bool] = pytest.StashKey()  # in the session of a spawn rank or a template
-KEEPER: pytest.StashKey[Keeper] = pytest.StashKey()  # from the first test that reuses ranks
 # The environment before any test has changed it. A template's imports serve many tests, and see this.
 IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
@@ -30,7 +25,6 @@ IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
 
 # On an item, from its set-up to its teardown.
-RUN: pytest.StashKey[Run] = pytest.StashKey()
 TEST_SCOPE: pytest.StashKey[Scope] = pytest.StashKey()  # owns what the package's functions launch
 
 

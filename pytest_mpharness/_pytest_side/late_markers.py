@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import pytest
 
+from . import pytest_version
 from .refusals import refuse
 
 __tracebackhide__ = True
@@ -34,7 +35,8 @@ def check(item: pytest.Item) -> None:
     if not found or found <= item.stash.get(_KNOWN, 0):
         return
     accept_present(item)
-    from .amending import amend_reports
+    with pytest_version.checked():
+        from .amending import amend_reports
 
     amend_reports(item.config)  # so that no xfail mark covers the error
     if isinstance(item, pytest.Function):

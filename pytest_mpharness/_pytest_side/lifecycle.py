@@ -14,9 +14,9 @@ import pytest
 from .._core import host, scopes, unpatched
 from . import late_markers, pytest_version
 from .asserts import AssertRewriter
-from .flags import settings_of
 from .hosting import PytestHost
-from .keys import CONTROLLER_FIXTURES, IMPORT_ENVIRON, KEEPER, RANK, RANK_FIXTURES, TEST_SCOPE
+from .integrations import registry
+from .keys import CONTROLLER_FIXTURES, IMPORT_ENVIRON, RANK, RANK_FIXTURES, RECORDER_NAME, TEST_SCOPE
 from .refusals import refuse
 
 if TYPE_CHECKING:
@@ -34,7 +34,8 @@ class Lifecycle:
         self._outer_scopes = len(scopes.stack)
         self._outer_host = host.current, host.rewriter
         host.rewriter = AssertRewriter(pytest_version.rewritten_modules(config))
-        host.current = self._host = PytestHost(config)
+        host.current = self._host = PytestHost(config, _prepare_launch, registry.command_variables)
+        self._keeper: Keeper | None = None  # from the first test that reuses ranks
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._has_parametrized = False
         self._prompts = contextlib.ExitStack()
@@ -49,6 +50,7 @@ class Lifecycle:
             # The test's set-up meets the same error, and reports it without costing the file's other tests.
             with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
                 from .cases import parametrize
+                from .settings import settings_of
 
                 parametrize(metafunc, settings_of(metafunc.config))
                 self._has_parametrized = True
@@ -86,11 +88,27 @@ class Lifecycle:
         else:
             # Planning may fail or skip, and must come after the skip marks have had their say.
             with pytest.MonkeyPatch.context() as patch:
-                set_up = functools.partial(_plan_and_set_up, item, self._next_items.get(item), patch)
+                set_up = functools.partial(self._plan_and_set_up, item, patch)
                 patch.setitem(vars(item), "setup", set_up)
                 result = yield
         late_markers.check(item)
         return result
+
+    def _plan_and_set_up(self, item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
+        patch.undo()
+        with pytest_version.checked():
+            planning().plan_and_set_up(item, self._next_items.get(item), self._get_keeper)
+
+    def _get_keeper(self) -> Keeper:
+        from .reuse import Keeper
+
+        if self._keeper is None:
+            self._keeper = Keeper()
+        return self._keeper
+
+    def _own_keeper(self, config: pytest.Config) -> Keeper | None:
+        """A forked rank inherits its controller's, and must leave that alone."""
+        return None if RANK in config.stash else self._keeper
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
@@ -99,7 +117,7 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
         try:
-            keeper = _keeper(item.config)
+            keeper = self._own_keeper(item.config)
             if not (complaint := keeper and keeper.after(item, nextitem)):
                 return (yield)
             try:
@@ -127,7 +145,7 @@ class Lifecycle:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if keeper := _keeper(session.config):
+        if keeper := self._own_keeper(session.config):
             keeper.retire()  # left by Ctrl-C
 
     def pytest_enter_pdb(self) -> None:
@@ -165,20 +183,19 @@ def _uses_us(item: pytest.Function, fixtures: list[str]) -> bool:
     return late_markers.count(item) > 0 or not _OUR_FIXTURES.isdisjoint(fixtures)
 
 
-def _plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None, patch: pytest.MonkeyPatch) -> None:
-    patch.undo()
-    with pytest_version.checked():
-        planning().plan_and_set_up(item, nextitem)
+def _prepare_launch(item: pytest.Item, start_method: str) -> None:
+    """Called when a test launches a function, before plugins are asked to prepare its ranks."""
+    config = item.config
+    registry.activate(config)
+    is_recording = config.pluginmanager.has_plugin(RECORDER_NAME) and RANK not in config.stash
+    if is_recording and start_method != "fork":
+        planning().note_launch_without_patches(item)
 
 
 def planning() -> Any:
     """Return the module through which a test of ours enters the rest of the harness."""
     with pytest_version.checked():
         return unpatched.import_part(f"{__package__}.planning")
-
-
-def _keeper(config: pytest.Config) -> Keeper | None:
-    return config.stash[KEEPER] if KEEPER in config.stash and RANK not in config.stash else None
 
 
 def _close(scope: scopes.Scope) -> None:

@@ -7,6 +7,7 @@ which is how it gets from an xdist worker to the terminal.
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Generator
 from typing import NamedTuple
 
 import pytest
@@ -21,27 +22,39 @@ class Note(NamedTuple):
 
 
 class _Outbox:
+    """A pytest plugin that puts the notes which have been added since the last report on the next one."""
+
     def __init__(self) -> None:
-        self.seen: set[str] = set()
-        self.pending: list[str] = []
+        self._seen: set[str] = set()
+        self._pending: list[str] = []
+
+    def add(self, text: str) -> None:
+        if text not in self._seen:
+            self._seen.add(text)
+            self._pending.append(text.encode(errors="backslashreplace").decode())
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        report = yield
+        if self._pending:
+            vars(report)[_FIELD], self._pending = self._pending, []
+        return report
 
 
 _OUTBOX: pytest.StashKey[_Outbox] = pytest.StashKey()
 
 
+def enable(config: pytest.Config) -> None:
+    """Register the outbox. Call this ahead of a report whose hooks may add a note."""
+    if _OUTBOX not in config.stash:
+        config.stash[_OUTBOX] = _Outbox()
+        config.pluginmanager.register(config.stash[_OUTBOX], "mpharness-note-outbox")
+
+
 def add(config: pytest.Config, text: str) -> None:
     """Show ``text`` at the end of the session, once however often it is added."""
-    outbox = config.stash.setdefault(_OUTBOX, _Outbox())
-    if text not in outbox.seen:
-        outbox.seen.add(text)
-        outbox.pending.append(text.encode(errors="backslashreplace").decode())
-
-
-def attach(config: pytest.Config, report: pytest.TestReport) -> None:
-    """Put the notes that have been added since the last report on this one."""
-    outbox = config.stash.get(_OUTBOX, None)
-    if outbox is not None and outbox.pending:
-        vars(report)[_FIELD], outbox.pending = outbox.pending, []
+    enable(config)
+    config.stash[_OUTBOX].add(text)
 
 
 class Summary:

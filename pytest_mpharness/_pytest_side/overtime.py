@@ -16,9 +16,9 @@ from .._core.accounts import Account
 from .._core.errors import ProcessTimeoutException
 from .._core.groups import Group
 from .._core.options import Options
-from .._core.origins import is_standard
+from .._core.origins import is_ours, is_plumbing, is_standard
 from .._core.scopes import Scope
-from .._core.stacks import format_frames, is_ours, is_plumbing
+from .._core.stacks import format_frames
 from .._core.stopping import STACK_PATIENCE
 from .._core.time_limits import TimeLimit
 from .._core.verdicts import Failure, describe_exit

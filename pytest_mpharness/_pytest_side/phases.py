@@ -10,7 +10,7 @@ import pytest
 from .._core.errors import PeerLost
 from .._core.records import record
 from .._core.remote_errors import RemoteError
-from . import internals, report_hooks
+from . import internals, report_attributes
 
 
 @record
@@ -39,7 +39,7 @@ class Phase:
             report.duration,
             sections,
             is_lost,
-            report_hooks.added_attributes(report),
+            report_attributes.added_attributes(report),
         )
 
 

@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
+
 import pytest
 
 from .._core.expectations import Stopped
-from . import integrations, internals, late_markers
+from . import internals, late_markers
 from .amending import amend_reports
 from .cases import cases_of
-from .flags import settings_of
 from .guards import findings
 from .guards.recorder import RECORDER, Recorder
-from .keys import IS_RANK_SESSION, KEEPER, RECORDER_NAME, RUN
+from .integrations import registry
+from .keys import IS_RANK_SESSION, RECORDER_NAME
 from .markers import Markers, is_rank_test, read_markers
 from .placement import Choices, Placement
 from .post_mortem import PostMortemFilter
 from .rank_tests import RankRun
 from .refusals import refuse
 from .reuse import Keeper
-from .runs import Run
-from .settings import Settings
+from .runs import RUN, Run
+from .settings import Settings, settings_of
 
 __tracebackhide__ = True
 
@@ -29,20 +32,22 @@ def prepare_session(session: pytest.Session) -> None:
     config = session.config
     if RECORDER in config.stash:
         return
-    config.stash[RECORDER] = Recorder(config)
-    integrations.activate(config)
+    config.stash[RECORDER] = Recorder(config, functools.partial(registry.carried_state, config))
+    registry.activate(config)
     if IS_RANK_SESSION not in config.stash:
         config.pluginmanager.register(config.stash[RECORDER], RECORDER_NAME)
         if config.getoption("usepdb", False):
             config.pluginmanager.register(PostMortemFilter(config), "mpharness-post-mortem")
 
 
-def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None:
+def plan_and_set_up(
+    item: pytest.Function, nextitem: pytest.Item | None, get_keeper: Callable[[], Keeper]
+) -> None:
     prepare_session(item.session)
     amend_reports(item.config)
     internals.prepare_for_teardown(item)
     try:
-        run = item.stash[RUN] = _plan(item, nextitem)
+        run = item.stash[RUN] = _plan(item, nextitem, get_keeper)
     except (TypeError, ValueError) as error:
         refuse(str(error))
     late_markers.accept_present(item)
@@ -53,7 +58,6 @@ def plan_and_set_up(item: pytest.Function, nextitem: pytest.Item | None) -> None
 def note_launch_without_patches(item: pytest.Item) -> None:
     """Called when a test launches a function by a start method that inherits no patch."""
     if isinstance(item, pytest.Function) and item.config.stash[RECORDER].has_changes():
-        amend_reports(item.config)  # the note travels on a report
         choices = _choices(read_markers(item), settings_of(item.config))
         findings.note_launch_without_patches(Placement(item, choices))
 
@@ -66,7 +70,7 @@ def run_of(item: pytest.Function) -> Run:
     return item.stash[RUN]
 
 
-def _plan(item: pytest.Function, nextitem: pytest.Item | None) -> Run:
+def _plan(item: pytest.Function, nextitem: pytest.Item | None, get_keeper: Callable[[], Keeper]) -> Run:
     markers = read_markers(item)
     in_ranks = is_rank_test(item, markers)
     settings = settings_of(item.config)
@@ -81,9 +85,7 @@ def _plan(item: pytest.Function, nextitem: pytest.Item | None) -> Run:
                 f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
                 "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
             )
-    keeper = None
-    if markers.reuse and len(cases) == 1:
-        keeper = item.config.stash[KEEPER] = item.config.stash.get(KEEPER, None) or Keeper()
+    keeper = get_keeper() if markers.reuse and len(cases) == 1 else None
     return RankRun(item, cases, _choices(markers, settings), keeper, nextitem)
 
 

@@ -7,11 +7,12 @@ import pytest
 from .._core import travel
 from .._core.link import Link
 from .._core.records import record
-from . import internals, neighbours, pytest_version, sessions
+from . import internals, pytest_version, sessions
 from .addresses import Additions, Address
 from .amending import amend_reports
 from .cargo import Cargo
-from .keys import RUN
+from .integrations import anyio
+from .runs import RUN
 from .worker import Brief, Stay, Worker
 
 __tracebackhide__ = True
@@ -50,7 +51,7 @@ class TestJob:
         self.test.stash[RUN].hand_back()
         internals.forget_controller(self.test)
         internals.detach_log_outlets(self.test.config)
-        neighbours.forget_controller()
+        anyio.forget_controller()
         sessions.mute(self.test.config, _Wiring.of(self.test.config).muted)
         return self.test
 

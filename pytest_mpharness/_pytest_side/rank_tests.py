@@ -24,6 +24,7 @@ from . import late_markers, report_hooks, setup_show
 from .addresses import Additions, Address
 from .cargo import Cargo
 from .gathering import Gathering
+from .integrations import registry
 from .keys import FAILED_IN_RANKS, IMPORT_ENVIRON
 from .merging import Result
 from .placement import Choices, Placement
@@ -69,7 +70,7 @@ class RankRun(Run):
                 super().set_up()  # which runs no fixture
                 return
             supplier = Supplier(placement, self.options.start_method)
-            supplier.set_up()
+            supplier.set_up(registry.before_function_fixtures)
         late_markers.check(item)
         self._attempts, self._groups = Attempts(self.options.retries), []
         self._launch = functools.partial(self._start_ranks, placement, supplier)

@@ -8,7 +8,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TextIO
+from typing import Any
 
 import pytest
 
@@ -16,6 +16,7 @@ from .._core import system
 from .._core.link import Link
 from .._core.wording import encodable, name_ranks
 from .folding import fold
+from .hosting import print_warning
 
 _MOST_REPEATS = 100  # of one warning in one test. The rest are only counted, since pytest keeps each
 
@@ -55,18 +56,6 @@ def forwarding_warnings(config: pytest.Config, link: Link) -> Iterator[None]:
     for warned, count in list(counts.items()):
         if count > _MOST_REPEATS:
             link.send(replace(warned, text=f"{warned.text} (repeated {count - _MOST_REPEATS:,} more times)"))
-
-
-def print_warning(
-    message: Warning | str,
-    category: type[Warning],
-    filename: str,
-    lineno: int,
-    file: TextIO | None = None,
-    line: str | None = None,
-) -> None:
-    """What Python does where no pytest records."""
-    (file or sys.stderr).write(warnings.formatwarning(message, category, filename, lineno, line))
 
 
 def record(item: pytest.Item, sent: Mapping[int, Sequence[Warned]]) -> None:

@@ -20,12 +20,12 @@ from .._core.verdicts import Rule
 from .._core.wording import first_line
 from . import internals, rank_warnings, setup_show
 from .cases import cases_of
-from .flags import settings_of
 from .markers import is_rank_test, read_markers
 from .merging import Merger
 from .phases import Phase
 from .placement import Fixture, Placement
 from .rank_jobs import TearDownJob
+from .settings import settings_of
 from .sides import Lists
 from .worker import Stay
 

@@ -187,6 +187,9 @@ class Run:
         return None
 
 
+RUN: pytest.StashKey[Run] = pytest.StashKey()  # on an item, from its set-up to its teardown
+
+
 def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
     """Of the groups that were never joined, waited for or cancelled. It stops their other ranks."""
     for group in groups:

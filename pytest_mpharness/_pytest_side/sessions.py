@@ -12,7 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from . import integrations, internals, neighbours
+from . import internals
+from .integrations import controller_only, registry, rerunfailures
 from .invocations import Invocation
 
 ByName = dict[str, list[pytest.Item]]
@@ -40,7 +41,7 @@ def hooks_to_mute(config: pytest.Config) -> internals.Hooks:
     """Reporters act in the controller alone. The terminal stays loaded, since asserts need it."""
     hooks = [each for hook in _REPORTER_HOOKS for each in internals.hooks_of(config, hook=hook)]
     terminal = config.pluginmanager.get_plugin("terminalreporter")
-    for plugin in filter(None, (terminal, *neighbours.controllers_own(config))):
+    for plugin in filter(None, (terminal, *controller_only.controllers_own(config))):
         hooks += internals.hooks_of(config, plugin)
     # The controller times the test. And faulthandler's timer, if a fork has copied it, hangs when reset.
     if timer := config.pluginmanager.get_plugin("faulthandler"):
@@ -72,13 +73,13 @@ class _Collector:
             patch.setattr(warnings, "showwarning", lambda *args, **kwargs: None)
             internals.allow_imported_plugins(patch)
             config = self.config = internals.parse_config(list(invocation.args), invocation.load_plugins())
-            neighbours.before_configure()
+            rerunfailures.before_configure()
             patch.setattr(pytest.Cache, "get", _without_the_suites_lists(pytest.Cache.get))
             self._session = internals.configure(config)
             invocation.apply_options(config.option)  # again: a plugin may have drawn another random value
             mute(config, hooks_to_mute(config))
             config.hook.pytest_sessionstart(session=self._session)
-            integrations.activate(config)
+            registry.activate(config)
         config.pluginmanager.register(self)
 
     def collect(self, name: str) -> ByName:

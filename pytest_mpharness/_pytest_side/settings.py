@@ -32,7 +32,17 @@ class Settings:
     fixtures: Lists
 
 
-def read_settings(config: pytest.Config) -> Settings:
+SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # on the config, once they have been needed
+
+
+def settings_of(config: pytest.Config) -> Settings:
+    """Raises UsageError."""
+    if SETTINGS not in config.stash:
+        config.stash[SETTINGS] = _read_settings(config)
+    return config.stash[SETTINGS]
+
+
+def _read_settings(config: pytest.Config) -> Settings:
     values: dict[str, Any] = {}
     ini_name = config.inipath.name if config.inipath else "ini setting"
     try:

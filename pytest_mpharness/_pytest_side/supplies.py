@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import unittest
 from collections import deque
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import pytest
 
@@ -18,7 +18,7 @@ from .._core.remote_errors import RemoteError
 from .._core.supervisor import Listener
 from .._core.travel import Parcel, Unsendable
 from .._core.wording import nearest, suggest
-from . import integrations, internals
+from . import internals
 from .cargo import Cargo, value_for_ranks
 from .guards import findings
 from .guards.packing import ChangePacker
@@ -71,14 +71,14 @@ class Supplier:
         self._line: deque[tuple[Rank, WantFixture]] = deque()
         self.listeners: dict[type, Listener] = {WantFixture: self._queue, WantBaseTemp: self._give_base_temp}
 
-    def set_up(self) -> None:
+    def set_up(self, before_function_fixtures: Callable[[Placement], None]) -> None:
         placement, item = self._placement, self._item
         _check_names(placement)
         # Wide fixtures come first, so that Django's databases can be prepared before a function fixture runs.
         for fixture in placement.in_controller:
             if placement.definition(fixture).scope != "function":
                 self._get(*fixture)
-        integrations.before_function_fixtures(placement)
+        before_function_fixtures(placement)
         values = self._values = {fixture: self._get(*fixture) for fixture in placement.in_controller}
         item.funcargs.update({f.name: value for f, value in values.items() if f.depth == 0})
         internals.set_up_without_fixtures(item)

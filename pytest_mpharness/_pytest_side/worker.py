@@ -20,17 +20,18 @@ from .._core.options import Options
 from .._core.records import record
 from .._core.remote_errors import RemoteError
 from .._toolkit import torch_groups
-from . import internals, late_markers, neighbours, rank_data
+from . import internals, late_markers, rank_data
 from .guards.applying import AppliedChanges
 from .guards.tripwires import TripLog
-from .keys import RANK, RUN, project_code
+from .integrations import hypothesis
+from .keys import RANK, project_code
 from .logs import SendingHandler
 from .paths import PathsGiven, paths_in
 from .phases import EarlyError, Phase, SessionExit, SessionStop
 from .placement import Choices, Fixture, Placement
 from .properties import SentProperties
 from .rank_warnings import forwarding_warnings
-from .runs import Run
+from .runs import RUN, Run
 from .setup_show import FixtureAction
 from .stand_ins import StandIns
 from .subtests import Subtest
@@ -160,7 +161,7 @@ class Worker:
 
     def _run_phases(self, item: pytest.Function) -> None:
         link = self._link
-        neighbours.seed_hypothesis(item, self._brief.seed, self._patch)
+        hypothesis.seed_hypothesis(item, self._brief.seed, self._patch)
         link.enter("setup")
         self._run_phase("setup")
         if link.report is None and not item.config.getoption("setuponly", False):

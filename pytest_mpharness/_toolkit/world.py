@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from .._core import link
 from .._core.channel import file_holding
-from .._core.collectives import Call, Refusal, WantPort
+from .._core.messages import Call, Refusal, WantPort
 from .._core.travel import pack_result
 from .._core.unpatched import os
 from .._core.wording import first_line

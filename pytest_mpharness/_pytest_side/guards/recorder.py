@@ -10,7 +10,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pickle import dumps
 from types import FunctionType, ModuleType
@@ -21,7 +21,6 @@ import pytest
 from ..._core import environment, limits
 from ..._core.baselines import current_directory
 from ..._core.origins import is_standard
-from .. import integrations
 from ..keys import RANK, project_code
 from ..placement import Placement, is_on_either_side
 from ..plain_data import is_plain
@@ -80,8 +79,10 @@ class _SetUp:
 class Recorder:
     """A pytest plugin. It is registered only in a session that has a test of ours."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, state_of_plugins: Callable[[], object]) -> None:
+        """``state_of_plugins`` returns the state that integrations send to ranks by themselves."""
         self._config = config
+        self._state_of_plugins = state_of_plugins
         self._project = project_code(config)
         self._changes: list[Change] = []
         self._runs: list[FixtureRun] = []
@@ -234,7 +235,7 @@ class Recorder:
 
     def _carried_state(self) -> object:
         """Return the state that ranks take over from their controller without a recorded change."""
-        of_plugins = integrations.carried_state(self._config)
+        of_plugins = self._state_of_plugins()
         return environment.current(), current_directory(), list(sys.path), limits.current(), of_plugins
 
     def _plugins(self) -> list[object]:
