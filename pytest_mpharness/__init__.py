@@ -9,9 +9,14 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._core.accounts import Details
-    from ._core.debugger import NoTerminal
-    from ._core.errors import (
+    from ._api.context import Context
+    from ._api.dropin import get_context, launch, spawn, start_processes
+    from ._api.executor import Executor
+    from ._api.process_group import ProcessGroup
+    from ._api.rank_pool import RankPool
+    from ._api.roles import Role
+    from ._controller.time_limits import TimeLimitExceeded
+    from ._model.errors import (
         CollectiveError,
         ExpectationFailed,
         PeerLost,
@@ -22,27 +27,22 @@ if TYPE_CHECKING:
         ProcessStartException,
         ProcessTimeoutException,
     )
-    from ._core.expectations import Exits, Killed, Raises, Stopped
-    from ._core.options import ENV_VAR_PARALLEL_START
-    from ._core.outcomes import Outcome
-    from ._core.time_limits import TimeLimitExceeded
-    from ._pytest_side.sides import per_rank, shared
-    from ._toolkit.context import Context
-    from ._toolkit.dropin import get_context, launch, spawn, start_processes
-    from ._toolkit.executor import Executor
-    from ._toolkit.process_group import ProcessGroup
-    from ._toolkit.rank_pool import RankPool
-    from ._toolkit.roles import Role
-    from ._toolkit.torch_groups import TooFewGpus, torch_process_group
-    from ._toolkit.tying import die_with_parent
-    from ._toolkit.world import UnsendableValue, World, current_world
+    from ._model.expectations import Exits, Killed, Raises, Stopped
+    from ._model.failure_summary import Details
+    from ._model.options import ENV_VAR_PARALLEL_START
+    from ._model.outcomes import Outcome
+    from ._plugin.fixture_options import per_rank, shared
+    from ._rank.debugger import NoTerminal
+    from ._rank.parent_death import die_with_parent
+    from ._rank.torch_distributed import TooFewGpus, torch_process_group
+    from ._rank.world import UnsendableValue, World, current_world
 
 # pytest would rewrite the asserts of our modules: a second's work in each run, where it cannot cache them.
 for _finder in sys.meta_path:
     getattr(_finder, "_must_rewrite", set()).discard(__name__)
 
 # Now, before a test can have patched what this module takes from the interpreter.
-from ._core import unpatched as _unpatched  # noqa: E402
+from ._util import unpatched as _unpatched  # noqa: E402
 
 __all__ = [
     "ENV_VAR_PARALLEL_START",
@@ -84,24 +84,24 @@ __all__ = [
 
 # Loaded on first use: every pytest run imports this package.
 _HOMES = {
-    "._core.accounts": "Details",
-    "._core.debugger": "NoTerminal",
-    "._core.errors": "ExpectationFailed ProcessException ProcessExitedException ProcessRaisedException "
+    "._model.failure_summary": "Details",
+    "._rank.debugger": "NoTerminal",
+    "._model.errors": "ExpectationFailed ProcessException ProcessExitedException ProcessRaisedException "
     "ProcessStartException ProcessTimeoutException CollectiveError PeerLost PeerRefused",
-    "._core.expectations": "Exits Killed Raises Stopped",
-    "._core.options": "ENV_VAR_PARALLEL_START",
-    "._core.outcomes": "Outcome",
-    "._core.time_limits": "TimeLimitExceeded",
-    "._pytest_side.sides": "per_rank shared",
-    "._toolkit.context": "Context",
-    "._toolkit.dropin": "get_context launch spawn start_processes",
-    "._toolkit.executor": "Executor",
-    "._toolkit.process_group": "ProcessGroup",
-    "._toolkit.rank_pool": "RankPool",
-    "._toolkit.roles": "Role",
-    "._toolkit.torch_groups": "TooFewGpus torch_process_group",
-    "._toolkit.tying": "die_with_parent",
-    "._toolkit.world": "UnsendableValue World current_world",
+    "._model.expectations": "Exits Killed Raises Stopped",
+    "._model.options": "ENV_VAR_PARALLEL_START",
+    "._model.outcomes": "Outcome",
+    "._controller.time_limits": "TimeLimitExceeded",
+    "._plugin.fixture_options": "per_rank shared",
+    "._api.context": "Context",
+    "._api.dropin": "get_context launch spawn start_processes",
+    "._api.executor": "Executor",
+    "._api.process_group": "ProcessGroup",
+    "._api.rank_pool": "RankPool",
+    "._api.roles": "Role",
+    "._rank.torch_distributed": "TooFewGpus torch_process_group",
+    "._rank.parent_death": "die_with_parent",
+    "._rank.world": "UnsendableValue World current_world",
 }
 
 if not TYPE_CHECKING:  # so that type checkers still refuse a misspelt name

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import pytest
 
 if TYPE_CHECKING:
-    from ._toolkit.process_group import ProcessGroup
+    from ._api.process_group import ProcessGroup
 
 
 @pytest.hookspec

@@ -8,15 +8,16 @@ from typing import TYPE_CHECKING, Any
 import pytest
 
 from . import hookspecs
-from ._core import defaults
-from ._pytest_side import flags, lifecycle, notes, pytest_version
-from ._pytest_side.keys import DURATIONS, RANK
-from ._pytest_side.refusals import refuse
+from ._model import defaults
+from ._plugin import flags, notes, pytest_version
+from ._plugin.common import DURATIONS, RANK
+from ._plugin.controller import lifecycle
+from ._plugin.refusals import refuse
 
 if TYPE_CHECKING:
-    from ._pytest_side.settings import Settings
-    from ._toolkit.context import Context
-    from ._toolkit.world import World
+    from ._api.context import Context
+    from ._plugin.settings import Settings
+    from ._rank.world import World
 
 __tracebackhide__ = True
 
@@ -42,7 +43,7 @@ def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
     config.pluginmanager.register(notes.Summary(), "mpharness-notes")
     if (count := config.getoption("mp_durations")) is not None:
-        from ._pytest_side.durations import Durations
+        from ._plugin.durations import Durations
 
         if count < 0:
             raise pytest.UsageError(
@@ -72,7 +73,7 @@ def mp_rank(pytestconfig: pytest.Config) -> int:
 @pytest.fixture(scope="session")
 def mp_world(pytestconfig: pytest.Config) -> World:
     """The ranks of a test marked with @pytest.mark.mp: barrier(), broadcast(), all_reduce() and their kin."""
-    from ._toolkit.world import current_world
+    from ._rank.world import current_world
 
     _insist_on_a_rank(pytestconfig, "mp_world")
     return current_world()
@@ -81,15 +82,15 @@ def mp_world(pytestconfig: pytest.Config) -> World:
 @pytest.fixture(scope="session")
 def mp_torch(mp_world: World) -> Iterator[Any]:
     """An initialised default torch.distributed process group in each rank. The value is its torch.device."""
-    from ._pytest_side import internals
-    from ._toolkit.torch_groups import TooFewGpus, leave_to_the_exit, torch_process_group
+    from ._plugin import compat
+    from ._rank.torch_distributed import TooFewGpus, leave_to_the_exit, torch_process_group
 
     try:
         with torch_process_group() as device:
             yield device
             leave_to_the_exit()
     except TooFewGpus as error:
-        raise internals.skipped_here(str(error)) from None
+        raise compat.skipped_here(str(error)) from None
 
 
 @pytest.fixture
@@ -111,7 +112,7 @@ def _explicit_settings(config: pytest.Config) -> Settings | None:
     """Return the settings, or None if no flag or ini key is set. Most runs then import no parser."""
     if not flags.any_is_set(config):
         return None
-    from ._pytest_side.settings import settings_of
+    from ._plugin.settings import settings_of
 
     return settings_of(config)
 
@@ -119,8 +120,8 @@ def _explicit_settings(config: pytest.Config) -> Settings | None:
 def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:
     if RANK not in config.stash:
         with pytest_version.checked():
-            from ._pytest_side.amending import amend_reports
-            from ._pytest_side.markers import needs_a_rank
+            from ._plugin.amending import amend_reports
+            from ._plugin.markers import needs_a_rank
 
         amend_reports(config)
         refuse(needs_a_rank(fixture))

@@ -28,7 +28,8 @@ from chaos_ranks import CHILDREN, FAULTS, HANGS, PEERS, OnLoad, Plan, work
 from support import METHODS, PATIENCE, lives, tagged_processes
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import families, template_pool
+from pytest_mpharness._controller import template_pool
+from pytest_mpharness._system import process_tree
 
 HERE = Path(__file__).parent
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT]
@@ -246,7 +247,7 @@ def play(arguments):
             tally[scene.__name__] += 1
         # multiprocessing's resource tracker ends just after the pytest that it has served.
         left = survivors(tag, within=2 if scene in (the_end_of_pytest, a_fault_in_a_rank_test) else 0)
-        assert not left, f"left behind: {list(map(families.describe, left))}"
+        assert not left, f"left behind: {list(map(process_tree.describe, left))}"
         assert not os.listdir(tempfile.gettempdir())
     print(f"{tally.total()} rounds passed:", ", ".join(f"{name} {n}" for name, n in sorted(tally.items())))
     return int(tally.total() < arguments.rounds)

@@ -34,7 +34,7 @@ from support import *
 # Takes away what only Linux has, in every process of the run.
 PORTABLE = """
 import signal
-from pytest_mpharness._core.unpatched import fcntl, os, resource
+from pytest_mpharness._util.unpatched import fcntl, os, resource
 for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN"), (resource, "prlimit")]:
     vars(module).pop(name, None)
 os.pidfd_open = lambda pid, flags=0: os.close(-1)  # an OSError, as from an old kernel

@@ -3,8 +3,8 @@
 import pytest
 
 from pytest_mpharness import plugin
-from pytest_mpharness._core import options
-from pytest_mpharness._pytest_side import markers, sides
+from pytest_mpharness._model import options
+from pytest_mpharness._plugin import fixture_options, markers
 
 _parser = pytest.Parser(_ispytest=True)
 plugin.pytest_addoption(_parser)
@@ -12,6 +12,6 @@ plugin.pytest_addoption(_parser)
 FLAGS = [option.names()[0] for option in _parser.getgroup("mpharness").options]
 INI_KEYS = list(_parser._inidict)
 FIXTURES = [name for name in vars(plugin) if name.startswith("mp_")]
-MARKER_OPTIONS = [*options._CHECKS, *markers._FLAGS, *sides.SIDES]
+MARKER_OPTIONS = [*options._CHECKS, *markers._FLAGS, *fixture_options.SIDES]
 
 assert all((FLAGS, INI_KEYS, FIXTURES))

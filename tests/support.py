@@ -9,7 +9,7 @@ from multiprocessing.connection import wait
 
 import psutil
 
-from pytest_mpharness._core import system
+from pytest_mpharness import _system as system
 
 METHODS = ["fork", "spawn", "forkserver"]
 PATIENCE = 60  # seconds: only a failing test waits this long

@@ -5,13 +5,13 @@ import types
 
 import pytest
 
-from pytest_mpharness._core import system
-from pytest_mpharness._core.channel import INLINE_LIMIT, BrokenChannel, Channel, Decoder, Frame
+from pytest_mpharness import _system as system
+from pytest_mpharness._protocol.channel import INLINE_LIMIT, BrokenChannel, Channel, Decoder, Frame
 
 
 @pytest.fixture
 def wires():
-    left, right = system.wires.Wire.pair()
+    left, right = system.pipes.Wire.pair()
     yield left, right
     left.close()
     right.close()
@@ -69,7 +69,7 @@ def test_macos_names_a_lack_of_descriptors_differently():
     def receive(*_):
         raise OSError(errno.EMSGSIZE, "Message too long")
 
-    wire = system.wires.Wire.__new__(system.wires.Wire)
+    wire = system.pipes.Wire.__new__(system.pipes.Wire)
     wire._socket = types.SimpleNamespace(recvmsg=receive)
     with pytest.raises(BrokenChannel, match="too many files are open"):
         Channel(wire).receive(wait=False)

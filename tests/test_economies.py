@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 from support import leave_daemon, lives
 
-from pytest_mpharness._core import environment, marks, newcomers, system
+from pytest_mpharness import _system as system
+from pytest_mpharness._system import environment, newcomers, process_tags
 
 
 def test_a_session_of_plain_tests_loads_little_and_rewrites_none_of_it(project, monkeypatch):
@@ -100,9 +101,11 @@ def test_new_pids_are_trusted_only_where_none_can_be_missing(monkeypatch, lasts,
     readings = iter(lasts)
     monkeypatch.setattr(newcomers, "_number", lambda name: next(readings))
     monkeypatch.setattr(newcomers, "_shortest_lap", lambda: 1e6)
-    monkeypatch.setattr(marks, "worn_by", lambda pid: pid)
-    monkeypatch.setattr(marks, "in_use", lambda wanted: None)
-    assert marks.in_use_since(range(10000), 100, system.now() - age) == (None if pids is None else set(pids))
+    monkeypatch.setattr(process_tags, "worn_by", lambda pid: pid)
+    monkeypatch.setattr(process_tags, "in_use", lambda wanted: None)
+    assert process_tags.in_use_since(range(10000), 100, system.now() - age) == (
+        None if pids is None else set(pids)
+    )
 
 
 def test_the_remembered_environment_follows_every_change(monkeypatch):

@@ -5,7 +5,7 @@ import pytest
 SCRIPT = """
     import linecache, psutil
     from multiprocessing import resource_tracker
-    from pytest_mpharness._core import template_pool
+    from pytest_mpharness._controller import template_pool
 
     def trace(frame, event, argument):
         place = frame.f_code.co_filename, frame.f_lineno

@@ -13,7 +13,8 @@ import pytest
 from support import PATIENCE, block, leave_child, leave_daemon, lives
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import families, marks, unpatched
+from pytest_mpharness._system import process_tags, process_tree
+from pytest_mpharness._util import unpatched
 
 forked = pytest.mark.mp(start_method="fork", nprocs=1)
 
@@ -297,21 +298,21 @@ def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code
             platform_process = unpatched.psutil._psplatform.Process
             started = platform_process.create_time
             patch.setattr(platform_process, "create_time", lambda *a, **k: started(*a, **k) - age)
-            marks.put_on(cat.pid, mark := marks.new_range().start)
+            process_tags.put_on(cat.pid, mark := process_tags.new_range().start)
             finds = iter([{unpatched.psutil.Process(cat.pid): mark}, {}])
-        families.kill(lambda: next(finds))
+        process_tree.kill(lambda: next(finds))
     assert cat.returncode == code
 
 
 def test_the_mark_is_the_resource_limit_here():
-    assert marks.limit is not None
+    assert process_tags.limit is not None
 
 
 @pytest.mark.parametrize("limits", [[10], [10, 5], [10, 5, 15]], ids=["locks", "and-rss", "and-rttime"])
 def test_a_hard_limit_on_file_locks(project, limits):
     limit = f"import resource; [resource.setrlimit(each, (1000, 1000)) for each in {limits}]"
     source = """
-        from pytest_mpharness._core import marks
+        from pytest_mpharness._controller import marks
 
         @pytest.mark.mp(leaks="fail")
         def test_a():
@@ -334,6 +335,6 @@ def test_a_process_whose_environment_psutil_cannot_read_is_passed_over(monkeypat
     def fail(process):
         raise SystemError("returned a result with an exception set")
 
-    monkeypatch.setattr(marks, "limit", None)
+    monkeypatch.setattr(process_tags, "limit", None)
     monkeypatch.setattr(unpatched.psutil.Process, "environ", fail)
-    assert marks.in_use(marks.new_range()) == set()
+    assert process_tags.in_use(process_tags.new_range()) == set()

@@ -10,7 +10,8 @@ import pytest
 from support import PATIENCE, tagged_processes
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import system, unpatched
+from pytest_mpharness import _system as system
+from pytest_mpharness._util import unpatched
 
 NESTED = """
     def inner(rank):
@@ -289,8 +290,8 @@ SANDBOXES = {
 def test_a_kernel_that_cannot_arm_a_lifeline(project, sandbox):
     result = project.python(f"""
         import psutil
-        from pytest_mpharness._core import system
-        from pytest_mpharness._core.unpatched import fcntl
+        from pytest_mpharness._controller import system
+        from pytest_mpharness._util.unpatched import fcntl
 
         def fake(file, command, value=0, real=fcntl.fcntl):
             {SANDBOXES[sandbox]}

@@ -4,8 +4,8 @@ import signal
 import pytest
 
 import pytest_mpharness as mph
-from pytest_mpharness._core.options import Options
-from pytest_mpharness._core.wording import name_ranks
+from pytest_mpharness._model.options import Options
+from pytest_mpharness._util.text import name_ranks
 
 
 @pytest.mark.parametrize(

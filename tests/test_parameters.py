@@ -10,7 +10,7 @@ import uuid
 
 import pytest
 
-from pytest_mpharness._pytest_side.plain_data import is_plain
+from pytest_mpharness._plugin.plain_data import is_plain
 
 
 def test_random_ids_and_values_are_the_controllers(project):

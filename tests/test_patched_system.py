@@ -67,7 +67,7 @@ def test_the_harness_is_first_imported_under_a_mock(project, target, method):
             assert mph.start_processes(abs, nprocs=2, start_method={method!r}).results == [0, 1]
 
         def test_under_the_mock():
-            assert "pytest_mpharness._core.supervisor" not in sys.modules
+            assert "pytest_mpharness._controller.supervisor" not in sys.modules
             with mock.patch({target!r}):
                 launch()
 

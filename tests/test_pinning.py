@@ -5,7 +5,8 @@ import os
 import pytest
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import pinning, unpatched
+from pytest_mpharness._system import affinity
+from pytest_mpharness._util import unpatched
 
 USABLE = sorted(os.sched_getaffinity(0))
 
@@ -36,7 +37,7 @@ def test_auto_on_the_marker(mp_world):
 )
 def test_shares(monkeypatch, cpus, count, shares):
     monkeypatch.setattr(unpatched.os, "sched_getaffinity", lambda pid: {2, 3, 5, 6, 8})
-    assert pinning.share_out(pinning.parse(cpus), count) == shares
+    assert affinity.share_out(affinity.parse(cpus), count) == shares
 
 
 @pytest.mark.parametrize(

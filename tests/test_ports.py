@@ -7,7 +7,8 @@ import pytest
 from support import block
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import ports, system
+from pytest_mpharness import _system as system
+from pytest_mpharness._system import ports
 
 
 @pytest.mark.mp(start_method="fork")

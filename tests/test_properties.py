@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_mpharness import Exits, Killed, Raises, Stopped
-from pytest_mpharness._core.accounts import Account
-from pytest_mpharness._core.channel import BrokenChannel, Decoder, Frame
-from pytest_mpharness._core.messages import Report
-from pytest_mpharness._core.outcomes import History
-from pytest_mpharness._core.remote_errors import RemoteError
-from pytest_mpharness._core.verdicts import Rule, judge
+from pytest_mpharness._model.failure_summary import Account
+from pytest_mpharness._model.outcomes import History
+from pytest_mpharness._model.verdicts import Rule, judge
+from pytest_mpharness._protocol.channel import BrokenChannel, Decoder, Frame
+from pytest_mpharness._protocol.messages import Report
+from pytest_mpharness._protocol.remote_errors import RemoteError
 
 steadily = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 

@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pytest_mpharness._toolkit.sameness import tell_differences
+from pytest_mpharness._rank.world_ops.comparison import tell_differences
 
 NAN = "nan"  # in a recipe
 

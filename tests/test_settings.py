@@ -2,7 +2,7 @@
 
 import pytest
 
-from pytest_mpharness._pytest_side.settings import SETTINGS
+from pytest_mpharness._plugin.settings import SETTINGS
 
 pytest_9 = pytest.mark.skipif(pytest.version_tuple < (9,), reason="[tool.pytest] came with pytest 9")
 

@@ -29,7 +29,7 @@ def in_a_namespace(project):
 def test_the_check_refuses_all_but_our_own_processes(project):
     result = project.run("""
         from unittest import mock
-        from pytest_mpharness._core.system.signalling import NotOurProcess, add_started, send_signal
+        from pytest_mpharness._system.signalling import NotOurProcess, add_started, send_signal
 
         @pytest.mark.parametrize("to_group", [False, True])
         def test_strangers(mp_context, bystander, to_group):

@@ -18,8 +18,9 @@ from support import (
 )
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import link, system
-from pytest_mpharness._core.messages import Report
+from pytest_mpharness import _system as system
+from pytest_mpharness._protocol.messages import Report
+from pytest_mpharness._rank import connection
 
 
 def test_a_peer_that_ends_within_the_grace_period_is_left_alone(mp_context, caplog):
@@ -193,8 +194,11 @@ def test_a_failure_that_is_known_leads_though_its_rank_stalls_as_it_reports(mp_c
     go = mp_context.Semaphore(0)
 
     def work(rank):
-        send = link.current.send
-        link.current.send = lambda message: (send(message), isinstance(message, Report) and go.acquire())
+        send = connection.current.send
+        connection.current.send = lambda message: (
+            send(message),
+            isinstance(message, Report) and go.acquire(),
+        )
         block() if rank else 1 / 0
 
     group = mp_context.start_processes(work, join=False)

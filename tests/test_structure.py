@@ -65,7 +65,7 @@ def loaded_by(code):
 def test_loading_the_plugin_imports_nothing_heavy(tmp_path, monkeypatch):
     (tmp_path / "torch.py").touch()  # so that an import which may fail shows too
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    heavy = {"psutil", "cloudpickle", "torch", "multiprocessing", "pytest_mpharness._core.supervisor"}
+    heavy = {"psutil", "cloudpickle", "torch", "multiprocessing", "pytest_mpharness._controller.supervisor"}
     assert loaded_by("import pytest_mpharness.plugin") & heavy == set()
 
 

@@ -10,8 +10,8 @@ import pytest
 from support import PATIENCE, block, hold_the_gil, kinds
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import system
-from pytest_mpharness._core.stacks import format_stacks
+from pytest_mpharness import _system as system
+from pytest_mpharness._protocol.stacks import format_stacks
 
 
 def expire(group):

@@ -16,8 +16,8 @@ import pytest
 from support import block
 
 import pytest_mpharness as mph
-from pytest_mpharness._core import system
-from pytest_mpharness._core.channel import Frame
+from pytest_mpharness import _system as system
+from pytest_mpharness._protocol.channel import Frame
 
 pickling = pytest.mark.mp(start_method=["spawn", "forkserver"])
 LOCK = threading.Lock()
@@ -249,9 +249,9 @@ def test_a_10_mb_traceback(mp_context):
 
 
 def write_to_channel(data):
-    from pytest_mpharness._core import descriptors
+    from pytest_mpharness._system import private_fds
 
-    (link,) = [each for each in descriptors._private if hasattr(each, "channel")]
+    (link,) = [each for each in private_fds._private if hasattr(each, "channel")]
     assert stat.S_ISSOCK(os.fstat(link.channel.fileno()).st_mode)
     os.write(link.channel.fileno(), data)
 
@@ -337,7 +337,7 @@ def test_a_fork_beside_a_thread_under_w_error(project):
 
 @pytest.mark.mp(start_method="spawn", nprocs=1)
 def test_where_sockets_can_be_lost_on_their_way_a_launch_waits_for_them(mp_context, monkeypatch):
-    monkeypatch.setattr(system.wires, "MAY_LOSE_SOCKETS", True)
+    monkeypatch.setattr(system.pipes, "MAY_LOSE_SOCKETS", True)
     ours, theirs = mp_context.Pipe()
     with ours, theirs:
         group = mp_context.start_processes(lambda rank, pipe: pipe.send(1), (theirs,), join=False)

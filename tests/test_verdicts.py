@@ -6,10 +6,10 @@ from signal import SIGKILL, SIGSEGV, SIGTERM
 import pytest
 
 from pytest_mpharness import Exits, Killed, Raises, Stopped
-from pytest_mpharness._core.messages import Report
-from pytest_mpharness._core.outcomes import History
-from pytest_mpharness._core.remote_errors import RemoteError
-from pytest_mpharness._core.verdicts import Rule, judge
+from pytest_mpharness._model.outcomes import History
+from pytest_mpharness._model.verdicts import Rule, judge
+from pytest_mpharness._protocol.messages import Report
+from pytest_mpharness._protocol.remote_errors import RemoteError
 
 RETURNED = Report("returned", "body", at=1, exit_code=0, success=True)
 RAISED = Report("raised", "body", at=1, exit_code=1, error=RemoteError.capture(KeyError("salt")))

@@ -15,7 +15,7 @@ import pytest
 from support import PATIENCE, await_ranks, block, die_of, kinds
 
 import pytest_mpharness as mph
-from pytest_mpharness._toolkit.sameness import tell_differences
+from pytest_mpharness._rank.world_ops.comparison import tell_differences
 
 forked = pytest.mark.mp(start_method="fork")
 

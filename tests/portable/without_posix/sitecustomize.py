@@ -3,7 +3,7 @@
 import builtins
 import types
 
-from pytest_mpharness._core import unpatched
+from pytest_mpharness._util import unpatched
 
 MODULES = {"fcntl", "termios"}
 WINDOWS_SIGNALS = {"SIGABRT", "SIGFPE", "SIGILL", "SIGINT", "SIGSEGV", "SIGTERM", "SIG_DFL", "SIG_IGN"}

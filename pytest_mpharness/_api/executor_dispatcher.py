@@ -1,0 +1,264 @@
+"""The thread behind an executor. It hands jobs to workers, and replaces those that end."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import math
+import pickle
+import threading
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import dataclass, field, replace
+from io import FileIO
+from typing import Any
+
+from .. import _system as system
+from .._controller.launching import Launch, Seat, Work
+from .._controller.output import Echo
+from .._controller.pauses import Pauses
+from .._controller.rank_environment import Surroundings
+from .._controller.rank_handle import Rank
+from .._model.errors import ProcessException, ProcessRaisedException
+from .._model.failure_summary import Account, Details
+from .._model.options import Options
+from .._model.verdicts import Failure, Rule
+from .._protocol.pickling import Parcel
+from .._rank.executor_worker import Hello, Idle
+from .._system import affinity, private_fds
+
+__tracebackhide__ = True
+
+
+@dataclass(eq=False)
+class Submission:
+    future: Future[Any]
+    parcel: Parcel
+    has_started: bool = False  # as a future
+
+    def finish(self, result: object, error: BaseException | None) -> None:
+        try:
+            self.future.set_result(result) if error is None else self.future.set_exception(error)
+        except BaseException:  # from a callback, such as pytest.fail. The future logs the other kinds
+            logging.getLogger("concurrent.futures").exception(
+                "exception calling callback for %r", self.future
+            )
+
+
+@dataclass(eq=False)
+class _Worker:
+    rank: Rank
+    seat: Seat
+    deadline: float  # of its start, or of its job
+    tally: FileIO | None = None  # once it has started
+    given: int = 0
+    job: Submission | None = None
+    question: Idle | None = None
+    modules: set[str] = field(default_factory=set)
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        work: Work,
+        options: Options,
+        echo: Echo,
+        loads: Callable[[bytes], Any],
+        job_timeout: float | None,
+    ) -> None:
+        self.broken: BaseException | None = None
+        self.is_shut_down = False
+        self.lock = threading.RLock()  # keeps a job from being queued after either
+        self._timeout, self._job_timeout, self._loads = options.timeout, job_timeout, loads
+        self._queue: deque[Submission] = deque()
+        self._workers: dict[Rank, _Worker] = {}
+        self._mail: deque[tuple[Rank, Hello | Idle]] = deque()
+        self._idle: deque[_Worker] = deque()
+        self._answered_for: set[Rank] = set()  # whose ends are no future's news
+        self._is_leaving = False
+        self._pauses = Pauses()
+        listeners: dict[type, Any] = dict.fromkeys((Hello, Idle), lambda *letter: self._mail.append(letter))
+        self._work = replace(work, listeners=listeners, has_world=False)
+        self._surroundings = Surroundings.at_launch(options, work.import_environ)
+        seats = [Seat(Rule(), cpus) for cpus in affinity.share_out(options.cpus, options.nprocs)]
+        self._launch = Launch(replace(options, timeout=None), seats, echo)
+        self.group = self._launch.group
+        self.group.is_excused = self._is_excused
+        self._supervisor = self.group.supervisor
+        self._late: set[Rank] = set()
+        self.thread = threading.Thread(target=self._run, name="mpharness-executor", daemon=True)
+        with self._launch.under_way():
+            for seat in seats:
+                self._hire(seat)
+            self.thread.start()
+        self.group.launching = True  # for as long as it may start another worker
+
+    def add(self, job: Submission) -> None:
+        self._queue.append(job)
+        if self._idle:
+            self._supervisor.wake()
+
+    def shut_down(self, *, cancel: bool) -> None:
+        with self.lock:
+            self.is_shut_down = True
+        for job in list(self._queue) if cancel else ():
+            job.future.cancel()
+        self._supervisor.wake()
+
+    def _run(self) -> None:
+        try:
+            while self._workers:
+                due = min(worker.deadline for worker in self._workers.values())
+                self._supervisor.run_until(self._has_news, due)
+                self._act()
+        except BaseException as error:
+            self._break("the executor has failed", error)
+            self.group.close("cancel")
+        finally:
+            self._break("its workers were stopped, as they are at the end of a test", None)
+            self.group.launching = False
+
+    def _has_news(self) -> bool:
+        can_move = self._idle and (
+            self._queue or (self.is_shut_down and len(self._idle) == len(self._workers))
+        )
+        has_ended = not all(rank.running for rank in self._workers)
+        return bool(self._mail or can_move or has_ended or self._has_cancelled())
+
+    def _has_cancelled(self) -> bool:
+        return self.is_shut_down and bool(self._queue) and self._queue[0].future.cancelled()
+
+    def _act(self) -> None:
+        now = system.now()  # of the last look. Callbacks and replacements take time in which results come
+        if pause := self._pauses.take():
+            for worker in self._workers.values():
+                worker.deadline += pause
+        ended = [worker for worker in self._workers.values() if not worker.rank.running]
+        while self._mail:
+            self._take(*self._mail.popleft())
+        for worker in ended:
+            self._bury(worker)
+        while self._has_cancelled():
+            self._queue.popleft().future.set_running_or_notify_cancel()
+        self._hand_out()
+        for worker in self._workers.values():
+            if now >= worker.deadline:
+                worker.deadline = math.inf
+                self._late.add(worker.rank)
+                self._supervisor.stop([worker.rank], "timeout")
+        if self.is_shut_down and not self._queue and len(self._idle) == len(self._workers):
+            self._is_leaving = True
+            while self._idle:
+                self._answered_for.add(self._idle[0].rank)
+                self._dismiss(self._idle.popleft())
+
+    def _take(self, rank: Rank, question: Hello | Idle) -> None:
+        if (worker := self._workers.get(rank)) is None or rank.history.stop_reason is not None:
+            return
+        if isinstance(question, Hello):
+            worker.tally = private_fds.private(system.files.in_memory)
+            self._supervisor.answer(rank, question, None, [worker.tally.fileno()])
+            return
+        job, worker.job, worker.question, worker.deadline = worker.job, None, question, math.inf
+        result, error, is_spoilt = None, None, question.is_spoilt
+        if question.error is not None:
+            error = question.error.rebuild() or ProcessRaisedException(
+                question.error.summary, rank.history.rank, rank.history.pid
+            )
+            error.__cause__ = Details(f"in worker {rank.history.pid}:\n{question.error.traceback}")
+        elif question.result is not None:
+            try:
+                result = self._loads(question.result)
+            except Exception as cause:
+                error, is_spoilt = (
+                    pickle.UnpicklingError(f"the job's result cannot be rebuilt: {cause!r}"),
+                    True,
+                )
+        if is_spoilt:
+            self._supervisor.stop([rank], "cancel")
+        elif rank.running:
+            self._idle.append(worker)
+            self._hand_out()  # before the future's callbacks, which may take their time
+        if job is not None:
+            job.finish(result, error)
+
+    def _hand_out(self) -> None:
+        while self._idle and self._queue:
+            job = self._queue.popleft()
+            if not (job.has_started or job.future.set_running_or_notify_cancel()):
+                continue
+            worker, modules = self._idle.popleft(), job.parcel.modules
+            job.has_started, worker.job = True, job
+            worker.given += 1
+            worker.deadline = system.now() + (self._job_timeout or math.inf)
+            if modules is not None and worker.given > 1 and worker.modules.issuperset(modules.needed):
+                modules = None
+            worker.modules.update(modules.needed if modules else ())
+            assert worker.question is not None
+            self._supervisor.answer(worker.rank, worker.question, (job.parcel.data, modules), job.parcel.fds)
+
+    def _dismiss(self, worker: _Worker) -> None:
+        assert worker.question is not None
+        worker.deadline = system.now() + (self._timeout or math.inf)
+        self._supervisor.answer(worker.rank, worker.question, None)
+
+    def _hire(self, seat: Seat) -> None:
+        self._launch.start(self._work, self._surroundings, 1)
+        rank = self.group.ranks[-1]
+        self._workers[rank] = _Worker(rank, seat, system.now() + (self._timeout or math.inf))
+
+    def _bury(self, worker: _Worker) -> None:
+        rank, job = worker.rank, worker.job
+        with contextlib.suppress(ValueError):
+            self._idle.remove(worker)
+        is_over = self.group.is_ending or self._is_leaving or self.broken is not None
+        if worker.tally is None and not is_over:
+            self._break("a worker has failed to start, or in its initializer", self._explain(worker))
+            is_over = True
+        if job is not None and worker.tally is not None:
+            if worker.tally.tell() < worker.given and not (is_over or rank in self._late):
+                self._queue.appendleft(job)  # it had died before it took this one
+            else:
+                job.finish(None, self._explain(worker))
+        private_fds.close(worker.tally)
+        del self._workers[rank]
+        if not is_over and not (self.is_shut_down and not self._queue):
+            self._launch.add_seat(worker.seat)
+            self._hire(worker.seat)
+
+    def _explain(self, worker: _Worker) -> BaseException:
+        history = worker.rank.history
+        if history.kind == "stopped":
+            return BrokenProcessPool("the job's worker was stopped, as it is at the end of a test")
+        limit = self._timeout if worker.tally is None else self._job_timeout
+        account = Account(
+            [history], [Failure(history, None)], limit if worker.rank in self._late else self.group.timeout
+        )
+        error: ProcessException = account.exception(
+            worker.rank.stderr.tail(), self.group.log_note(), alone=True
+        )
+        return error
+
+    def _break(self, reason: str, cause: BaseException | None) -> None:
+        """No future is left pending."""
+        with self.lock:
+            if self.broken is None and (cause is not None or not self.is_shut_down or self._queue):
+                self.broken = BrokenProcessPool(f"{reason}{f': {cause}' if cause else ''}")
+                self.broken.__cause__ = cause
+        jobs = [worker.job for worker in self._workers.values() if worker.job]
+        for worker in self._workers.values():
+            worker.job = None
+        self._idle.clear()
+        self._supervisor.stop(list(self._workers), "cancel")
+        while self._queue:
+            jobs.append(self._queue.popleft())
+        for job in jobs:
+            if job.has_started or job.future.set_running_or_notify_cancel():
+                job.finish(None, self.broken)
+
+    def _is_excused(self, rank: Rank) -> bool:
+        """Its end is a future's news. A crash on the way out is not, nor is the timeout of the test."""
+        is_tests_timeout = rank.history.stop_reason == "timeout" and rank not in self._late
+        return not (is_tests_timeout or rank in self._answered_for)

@@ -1,0 +1,158 @@
+"""Launches functions, with the defaults and the owner of a test or of the package."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from .. import _host as host
+from .._controller import cleanup_scope, timers
+from .._controller.groups import Group
+from .._controller.launching import Work, launch
+from .._controller.leading_imports import leading_imports
+from .._controller.output import Echo
+from .._controller.preloading import Preload, Step
+from .._model.errors import CannotTravel
+from .._model.options import Options
+from .._model.verdicts import Rule
+from .._protocol.imports import Modules
+from .._protocol.pickling import Unsendable
+from .._rank.function_job import FunctionJob
+from .._util.code_origins import project_at
+from .._util.records import record
+from .process_group import ProcessGroup
+from .retrying import retried
+
+__tracebackhide__ = True
+
+_SOURCE = "start_processes"
+
+
+@record
+class Launcher:
+    defaults: Options
+    own_scope: cleanup_scope.Scope | None = None  # None: whichever test or fixture runs at the time
+    echo: Echo = "plain"
+    import_environ: Mapping[str, str] | None = None  # the environment before any test had changed it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Launcher, (self.defaults.nested(),)
+
+    def here(self) -> Launcher:
+        """A forked rank inherits its test's launcher, but not that test's clean-up."""
+        inherited = self.own_scope is not None and self.own_scope.is_inherited()
+        return Launcher(self.defaults.nested()) if inherited else self
+
+    @property
+    def scope(self) -> cleanup_scope.Scope | None:
+        return self.own_scope or (cleanup_scope.stack[-1] if cleanup_scope.stack else None)
+
+    def start(
+        self,
+        fn: Callable[..., object],
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any] | None,
+        given: Mapping[str, object],
+        *,
+        join: bool,
+        daemon: bool = False,
+    ) -> ProcessGroup:
+        if scope := self.scope:
+            scope.launches += 1
+        options = self.defaults.overridden(given, _SOURCE)
+        rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
+        check_target(fn, args, _SOURCE)
+        if kwargs and not isinstance(kwargs, Mapping):
+            raise TypeError(f"{_SOURCE}: kwargs={kwargs!r}: give a dict of keyword arguments.")
+        work = replace(self.work(fn, args, kwargs or {}, options), is_unattended=not join, daemon=daemon)
+        if not join:
+            refuse_retries(given, f"{_SOURCE}(join=False)")
+        return retried(options.retries if join else 0, lambda: self._attempt(work, options, rules, join))
+
+    def hand_over(self, group: Group) -> ProcessGroup:
+        handle = ProcessGroup(group)
+        group.when_finished = lambda: host.current.group_finished(handle)
+        return handle
+
+    def _attempt(self, work: Work, options: Options, rules: Sequence[Rule], join: bool) -> ProcessGroup:
+        scope = self.scope
+        group = launch(work, options, rules, self.echo)
+        try:
+            if scope is not None:
+                scope.groups.append(group)
+            handle = self.hand_over(group)
+            if not join:
+                if not group.supervisor.all_ended():
+                    timers.watch(group.supervisor)
+                return handle
+            handle.join()
+        except BaseException:
+            is_left_to_the_scope = scope is not None and not options.retries and group.supervisor.all_ended()
+            if not is_left_to_the_scope:
+                group.observed = True
+                group.close("cancel")
+                group.report_findings(may_raise=False)
+            raise
+        if scope is None:
+            group.close()
+            group.report_findings()
+        return handle
+
+    def work(
+        self, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], options: Options
+    ) -> Work:
+        try:
+            job = FunctionJob.pack(fn, args, kwargs, options.start_method)
+        except Unsendable as error:
+            advice = error.advice or "Build it inside the function, or pass plain data to build it from."
+            news = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
+            raise CannotTravel(f"{news}\n{advice}", 0, None) from None
+        preload = None
+        if options.start_method == "forkserver" and options.preload and job.parcel.modules:
+            preload = _preload(fn, job.parcel.modules)
+        # Test modules import pytest, which is no user code and takes long.
+        warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
+        return Work(job, job.parcel, preload, warm, import_environ=self.import_environ)
+
+
+def _preload(fn: Callable[..., object], modules: Modules) -> Preload:
+    """``modules`` are those that a rank imports as it unpickles the function and its arguments."""
+    project = project_at(host.current.project_root())
+    libraries = [name for name in modules.needed if project.is_library(sys.modules[name])]
+    own = [name for name in modules.needed if name not in libraries]
+    home = getattr(fn.func if isinstance(fn, functools.partial) else fn, "__module__", None) or ""
+    # A lambda travels without its module, but a rank is likely to use that module's libraries.
+    leading = leading_imports(None if home in libraries else sys.modules.get(home), project)
+    steps = []
+    if home in own and (packages := [*filter(None, [home.rpartition(".")[0]]), *leading.packages]):
+        steps.append(_import_step(Modules.locate([*own, *packages]), packages))
+    if own:
+        steps.append(_import_step(modules, own))
+    return Preload(None, [*leading.libraries, *libraries], steps)
+
+
+def _import_step(modules: Modules, names: Sequence[str]) -> Step:
+    load = functools.partial(modules.import_these, names)
+    return Step(tuple(modules.versions(names)), ", ".join(names), load)
+
+
+def refuse_retries(given: Mapping[str, object], source: str) -> None:
+    if given.get("retries"):
+        raise ValueError(
+            f"{source}: retries={given['retries']!r}: only a launch that blocks can start afresh."
+        )
+
+
+def check_target(fn: object, args: object, source: str) -> None:
+    if not callable(fn):
+        raise TypeError(f"{source}: {fn!r} is not callable. Pass the function itself, and do not call it.")
+    if any(is_lazy(fn) for is_lazy in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
+        raise TypeError(f"{source}: {fn!r} is async, so its body would never run. Call it in asyncio.run().")
+    if inspect.isgeneratorfunction(fn):
+        raise TypeError(f"{source}: {fn!r} is a generator, so its body would never run. Remove the yield.")
+    if isinstance(args, str | bytes) or not isinstance(args, Iterable):
+        raise TypeError(f"{source}: args={args!r} is not a tuple. Did you mean args=({args!r},)?")

@@ -1,0 +1,172 @@
+"""The standard library's processes and pools, tied to a scope so that none outlives its test."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import multiprocessing
+import signal
+import weakref
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from typing import TYPE_CHECKING, Any
+
+from .. import _host as host
+from .. import _system as system
+from .._controller import interrupts, watchdog
+from .._controller.cleanup_scope import Scope
+from .._controller.time_limits import TimeLimit, TimeLimitExceeded
+from .._protocol.preparations import Preparations
+from .._system import process_tags
+from .._system.signal_names import SIGKILL
+
+if TYPE_CHECKING:
+    from multiprocessing.pool import Pool
+    from multiprocessing.queues import Queue
+
+
+def tracked_process_class(
+    start_method: str, find_scope: Callable[[], Scope | None], kill_after: float
+) -> type[BaseProcess]:
+    stock: Any = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
+    scope_marks: dict[Scope, int] = {}
+    latest_preparations: list[Preparations] = []
+
+    class Tracked(stock):  # type: ignore[misc]
+        def start(self) -> None:
+            if (scope := find_scope()) is None:
+                self._start_and_verify()
+                return
+            if scope not in scope_marks:
+                mark = scope_marks[scope] = watchdog.current.new_mark()
+                scope.cleanups.insert(0, lambda: _end(scope.processes, mark, kill_after))
+            # The child marks itself before it can have children, and the parent before it can die.
+            mark = scope_marks[scope]
+            self._mp_mark = _Marker(mark)
+            try:
+                with process_tags.passing_on(mark):
+                    is_running = self._start_and_verify()
+            finally:
+                del self._mp_mark
+            if is_running:
+                system.signalling.add_started(self.pid, leads_group=False)
+                scope.afterwards.append(functools.partial(system.signalling.forget_started, self.pid))
+                process_tags.put_on(self.pid, mark)
+            if self.pid is not None:
+                scope.processes.append(self)
+
+        def _start_and_verify(self) -> bool:
+            """Start the process, and return whether it still runs.
+
+            multiprocessing calls the system through names that the test may have mocked, so the pid that it
+            reports is trusted only if it is a new one, and that of a descendant of this process.
+            """
+            older_pids = process_tags.all_pids()
+            # A pool replaces its workers from a thread, at a moment when any test may be running.
+            if system.is_main_thread() or not latest_preparations:
+                latest_preparations[:] = [
+                    Preparations.pack(host.current.preparations(start_method), start_method)
+                ]
+            # First among the attributes, so that a spawned child runs them before it unpickles its target.
+            self.__dict__ = {"_mp_preparations": _RunWhenUnpickled(latest_preparations[0]), **vars(self)}
+            try:
+                super().start()
+            finally:
+                del self._mp_preparations
+            pid = self.pid
+            if pid is None:  # the test has mocked start() itself
+                return False
+            if system.signalling.is_real_pid(pid) and pid not in older_pids:
+                try:
+                    if system.getpid() in (1, *system.signalling.ancestry(pid)[1:]):
+                        return True
+                except ProcessLookupError:
+                    return False
+            # Make multiprocessing forget the pid too, or it would signal it at exit.
+            self._popen = None
+            multiprocessing.process._children.discard(self)  # type: ignore[attr-defined]
+            raise RuntimeError(
+                f"mp_context.Process was given {pid!r} as its pid, and has started no such process. "
+                "Do not mock os.fork, or the parts of multiprocessing that start a process, while it starts."
+            )
+
+        def _bootstrap(self, *args: Any, **kwargs: Any) -> Any:
+            """In the child."""
+            if start_method == "fork":
+                self._mp_preparations.preparations.run()
+            return super()._bootstrap(*args, **kwargs)
+
+        def __reduce_ex__(self, protocol: Any) -> Any:
+            if type(self) is not Tracked:
+                return super().__reduce_ex__(protocol)
+            return functools.partial(object.__new__, stock), (), vars(self)
+
+    Tracked.__name__ = Tracked.__qualname__ = stock.__name__
+    return Tracked
+
+
+def track_pool(scope: Scope, pool: Pool, kill_after: float) -> None:
+    """It ends before its workers, which it would replace."""
+
+    def terminate() -> None:
+        # It waits for good on a worker that ignores SIGTERM, or that has died with a queue's lock.
+        with contextlib.suppress(TimeLimitExceeded), interrupts.heeding_ctrl_c():
+            TimeLimit(0.1 if interrupts.in_a_hurry else max(kill_after, 1)).run(pool.terminate)
+
+    scope.cleanups.append(terminate)
+
+
+def track_queue(scope: Scope, queue: Queue[Any]) -> None:
+    """Python would not exit before someone has read what the test has put in it."""
+    reference = weakref.ref(queue)
+
+    def let_go() -> None:
+        if alive := reference():
+            alive.cancel_join_thread()
+
+    scope.afterwards.append(let_go)
+
+
+class _RunWhenUnpickled:
+    def __init__(self, preparations: Preparations) -> None:
+        self.preparations = preparations
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if not self.preparations.parcel.values:
+            return tuple, ()  # and the child is spared the imports
+        return Preparations.run, (self.preparations,)
+
+
+class _Marker:
+    def __init__(self, mark: int) -> None:
+        self._mark = mark
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return process_tags.wear, (self._mark,)
+
+
+def _end(processes: list[BaseProcess], mark: int, kill_after: float) -> None:
+    """A process that the user has closed raises ValueError."""
+    deadline = system.now() + (0 if interrupts.in_a_hurry else kill_after)
+    try:
+        with interrupts.heeding_ctrl_c():
+            for process in processes:
+                _signal_if_running(process, signal.SIGTERM)
+            for process in processes:
+                with contextlib.suppress(ValueError):
+                    process.join(max(0, deadline - system.now()))
+    finally:
+        for process in processes:
+            _signal_if_running(process, SIGKILL)
+            with contextlib.suppress(ValueError):
+                process.join()
+        if process_tags.in_use({mark}):
+            from .._system import process_tree
+
+            process_tree.kill_wearers({mark})
+
+
+def _signal_if_running(process: BaseProcess, number: int) -> None:
+    with contextlib.suppress(ValueError, ProcessLookupError):
+        if process.pid is not None and process.exitcode is None:
+            system.signalling.send_signal(process.pid, number)

@@ -1,0 +1,209 @@
+"""The controller's side of collectives. It sees every call and every death, so no rank waits in vain.
+
+It never unpickles a value. A large one stays in its sender's file, whose descriptor is passed on.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from io import FileIO
+
+from .. import _system as system
+from .._model.errors import CollectiveError, PeerLost, PeerRefused
+from .._model.verdicts import describe
+from .._protocol.messages import Call, Refusal, Stage, WantPort
+from .._system import private_fds
+from .._system.ports import Ports
+from .._util.text import first_line, name_ranks
+from .rank_handle import Rank
+from .supervisor import Listener, Supervisor
+
+_LATECOMERS = 0.25  # how long a mismatch waits for them, so that it can tell of every rank
+
+
+class Hub:
+    def __init__(self, supervisor: Supervisor, size: int, ports: Ports, commands: Sequence[int]) -> None:
+        self._ranks = supervisor.ranks
+        self._size = size
+        self._ports = ports
+        self._commands = commands
+        self._given: list[int] = []
+        self._ports_asked: Counter[Rank] = Counter()
+        self._mismatch_due = math.inf
+        self._calls: dict[Rank, Call] = {}
+        # By rank: the errors of collectives that failed before it came, and the call that each is for.
+        self._debts: dict[int, list[tuple[str | None, CollectiveError]]] = {}
+        self.listeners: dict[type, Listener] = {
+            Call: self._take_call,
+            Refusal: self._take_refusal,
+            WantPort: self._give_port,
+        }
+
+    def release_the_stranded(self) -> float:
+        """Only when the supervisor is about to wait. Till then the peers of a failure may just be stopped.
+
+        Returns when to call it again.
+        """
+        if not self._calls:
+            return math.inf
+        gone_by_stage = functools.cache(self._gone)
+        for rank, call in self._live_calls().items():
+            gone = gone_by_stage(call.stage)
+            if debt := self._settle_debt(rank, call.name):
+                self._answer(rank, debt)
+            elif gone and (call.stage == "teardown" or not any(map(_has_withdrawn, gone))):
+                self._answer(rank, _peer_lost(call, gone))
+        calls = self._sound_calls()
+        if len({call.text for call in calls.values()}) < 2:
+            self._mismatch_due = math.inf
+            return math.inf
+        self._mismatch_due = min(self._mismatch_due, system.now() + _LATECOMERS)
+        if len(calls) == self._size or system.now() >= self._mismatch_due:
+            self._mismatch_due, error = math.inf, _mismatch(calls, self._size)
+            self._owe(error, None, but=calls)
+            for rank in calls:
+                self._answer(rank, error)
+        return self._mismatch_due
+
+    def close(self) -> None:
+        for rank in list(self._calls):
+            private_fds.close(*self._calls.pop(rank).files)
+
+    def _take_call(self, rank: Rank, call: Call) -> None:
+        if abandoned := self._calls.get(rank):
+            private_fds.close(*abandoned.files)
+        self._calls[rank] = call
+        _note_wait(rank, f"{call.text} at {call.line}")
+        if self._commands:
+            reason = f"no command takes part in a collective, and the group has {name_ranks(self._commands)}"
+            self._answer(rank, CollectiveError(f"{call.text} cannot complete: {reason}"))
+        elif len(self._calls) == self._size:
+            texts = [each.text for each in self._sound_calls().values()]
+            if texts.count(call.text) == self._size:
+                self._complete()
+
+    def _complete(self) -> None:
+        payloads: list[bytes | int | None] = []
+        files: list[FileIO] = []
+        for rank in self._ranks:
+            call = self._calls[rank]
+            payloads.append(len(files) if call.files else call.payload)
+            files += call.files
+        fds = [file.fileno() for file in files]
+        for rank, call in self._calls.items():
+            _note_wait(rank, None)
+            if call.receiver in (None, rank.history.rank):
+                rank.answer(call, payloads, fds)
+            else:
+                rank.answer(call, [])
+        self._debts.clear()
+        self.close()
+
+    def _take_refusal(self, rank: Rank, refusal: Refusal) -> None:
+        if not self._settle_debt(rank, refusal.name):  # else a peer has refused the same call
+            text = f"{refusal.name}() has failed in rank {rank.history.rank}, at {refusal.line}"
+            self._owe(PeerRefused(f"{text}: {refusal.reason}"), refusal.name, but=[rank])
+
+    def _give_port(self, rank: Rank, question: WantPort) -> None:
+        index = self._ports_asked[rank]
+        try:
+            if index == len(self._given):
+                self._given.append(self._ports.reserve())
+        except OSError as error:
+            rank.answer(question, error)
+        else:
+            self._ports_asked[rank] += 1
+            rank.answer(question, self._given[index])
+
+    def _live_calls(self) -> dict[Rank, Call]:
+        """A stop unwinds its rank from any call but one of the teardown."""
+        return {
+            rank: call
+            for rank, call in self._calls.items()
+            if rank.running and (rank.history.stop_reason is None or call.stage == "teardown")
+        }
+
+    def _sound_calls(self) -> dict[Rank, Call]:
+        gone, calls = functools.cache(self._gone), self._live_calls().items()
+        return {rank: call for rank, call in calls if not (gone(call.stage) or self._debt(rank, call.name))}
+
+    def _gone(self, stage: Stage) -> list[Rank]:
+        """A rank whose target has failed is still there for the teardown."""
+        return [
+            rank
+            for rank in self._ranks
+            if not rank.running
+            or rank.history.stage == "exit"
+            or (rank.history.report is not None and stage != "teardown")
+        ]
+
+    def _owe(self, error: CollectiveError, name: str | None, but: Iterable[Rank]) -> None:
+        for index in set(range(self._size)) - {rank.history.rank for rank in but}:
+            self._debts.setdefault(index, []).append((name, error))
+
+    def _debt(self, rank: Rank, name: str) -> tuple[str | None, CollectiveError] | None:
+        return next(
+            (debt for debt in self._debts.get(rank.history.rank, ()) if debt[0] in (None, name)), None
+        )
+
+    def _settle_debt(self, rank: Rank, name: str) -> CollectiveError | None:
+        if (debt := self._debt(rank, name)) is None:
+            return None
+        self._debts[rank.history.rank].remove(debt)
+        return debt[1]
+
+    def _answer(self, rank: Rank, error: Exception) -> None:
+        call = self._calls.pop(rank)
+        private_fds.close(*call.files)
+        _note_wait(rank, None)
+        rank.answer(call, error)
+
+
+def _note_wait(rank: Rank, where: str | None) -> None:
+    if rank.history.stop_reason is None:  # a timeout's report wants that moment
+        rank.history.waits_in = where
+
+
+def _has_withdrawn(rank: Rank) -> bool:
+    """After a skip the peers are stopped in a moment, and an error of theirs would outrank it."""
+    return rank.history.report is not None and rank.history.report.kind == "withdrew"
+
+
+def _peer_lost(call: Call, gone: list[Rank]) -> PeerLost:
+    # Those that have only followed would bury the cause.
+    causes = [r for r in gone if not (r.history.error and r.history.error.is_a(PeerLost))] or gone
+    endings = _fold((rank, _ending(rank)) for rank in causes)
+    error = PeerLost(f"{call.text} cannot complete: {'; '.join(f'{who} {how}' for how, who in endings)}")
+    error.ranks = [rank.history.rank for rank in causes]
+    return error
+
+
+def _ending(rank: Rank) -> str:
+    history = rank.history
+    if not rank.running:
+        return describe(history)
+    if history.error:
+        return f"raised {first_line(history.error.summary)}"
+    kind = history.report.kind if history.report else "returned"
+    return {"withdrew": "skipped", "interrupted": "was stopped by the harness"}.get(kind, kind)
+
+
+def _mismatch(calls: dict[Rank, Call], size: int) -> CollectiveError:
+    def tell(call: Call) -> str:
+        return f"{call.text} at {call.line}{f', while handling {call.handling}' if call.handling else ''}"
+
+    ordered = sorted(calls, key=lambda rank: rank.history.rank)
+    lines = [f"  {who}: {what}" for what, who in _fold((rank, tell(calls[rank])) for rank in ordered)]
+    if absent := set(range(size)) - {rank.history.rank for rank in calls}:
+        lines.append(f"  {name_ranks(absent)}: not there yet")
+    return CollectiveError("\n".join(["the ranks are in different collectives", *lines]))
+
+
+def _fold(texts: Iterable[tuple[Rank, str]]) -> list[tuple[str, str]]:
+    alike: dict[str, list[int]] = {}
+    for rank, text in texts:
+        alike.setdefault(text, []).append(rank.history.rank)
+    return [(text, name_ranks(ranks)) for text, ranks in alike.items()]

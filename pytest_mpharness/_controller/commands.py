@@ -1,0 +1,124 @@
+"""A program as a rank: how it is started, and the files through which it reports."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import json
+from collections.abc import Mapping
+from io import FileIO
+
+from .. import _system as system
+from .._model.outcomes import History
+from .._system import affinity, private_fds, process_tags
+from .._system.children import Child
+from .._system.ends import Ends
+from .._util import unpatched
+from .._util.records import record
+from .._util.unpatched import os
+from . import watchdog
+from .rank_environment import Surroundings
+
+# The arguments follow as "$@", so the shell never reads them, and in a function the prelude cannot change
+# them. Its stdin is the pipe on which it says how far it has come: a plain shell names no descriptor above 9.
+_SCRIPT = """exec 9>&0 </dev/null
+mp_prelude() {{ :
+{prelude}
+}}
+mp_prelude 9>&- || exit
+{{ set +x; }} 2>/dev/null
+if ! command -v -- "$1" >/dev/null; then
+    [ -x "./$1" ] || {{ printf '?%s' "$1" >&9; exit 127; }}
+    mp_program=./$1; shift; set -- "$mp_program" "$@"
+fi
+printf . >&9
+exec "$@" 9>&-
+"""
+
+_HINTS = {
+    errno.ENOENT: "there is no such program, or no interpreter for it",
+    errno.EACCES: "it is not executable. Use chmod +x, or put its interpreter before it",
+    errno.ENOEXEC: "it is no program. Give it a #! line, or put its interpreter before it",
+}
+
+
+@record
+class Command:
+    argv: tuple[str, ...]
+    prelude: str | None = None
+
+
+def start(
+    command: Command, own: Surroundings, variables: Mapping[str, str], cpus: frozenset[int] | None, ends: Ends
+) -> Child:
+    def prepare() -> None:
+        """Before the program can have children."""
+        process_tags.put_on(0, own.mark)
+        affinity.pin(cpus)
+        for number in system.signals.TO_RESET:
+            system.signals.set_handler(number, system.signals.DEFAULT)
+        system.signals.unblock_all()
+
+    argv, program = list(command.argv), _find(command.argv[0], own)
+    if command.prelude is not None:
+        argv = [system.processes.shell(), "-c", _SCRIPT.format(prelude=command.prelude), "prelude", *argv]
+    try:
+        with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*ends):
+            pid = system.processes.start(
+                argv,
+                executable=program if command.prelude is None else None,
+                stdin=unpatched.subprocess.DEVNULL if command.prelude is None else ends.stacks,
+                stdout=ends.stdout,
+                stderr=ends.stderr,
+                env={**own.environ, **variables},
+                cwd=own.cwd,
+                prepare=prepare,
+            )
+    except OSError as error:
+        if error.errno not in _HINTS or error.filename == own.cwd:
+            raise
+        place = own.cwd if os.sep in program else f"PATH and {own.cwd}"
+        looked = f" (looked in {place})" if error.errno == errno.ENOENT and not os.path.isabs(program) else ""
+        raise OSError(f"{command.argv[0]!r}: {_HINTS[error.errno]}{looked}") from None
+    return Child(pid)
+
+
+def _find(program: str, own: Surroundings) -> str:
+    """A bare name is looked for on the PATH, and then in the working directory."""
+    if os.sep in program or unpatched.shutil.which(program, path=own.environ.get("PATH", os.defpath)):
+        return program
+    return os.path.join(os.curdir, program) if os.path.isfile(os.path.join(own.cwd, program)) else program
+
+
+class Files:
+    """In a folder of their own, so that a command can write one under another name and rename it."""
+
+    def __init__(self, name: str) -> None:
+        self._folder = watchdog.current.make_folder(name)
+        self.variables = {
+            "MP_RESULT_FILE": os.path.join(self._folder, "result.json"),
+            "MP_ERROR_FILE": os.path.join(self._folder, "error.json"),
+        }
+
+    def read(self, history: History) -> None:
+        """Of a rank that has ended."""
+        for variable, path in self.variables.items():
+            try:
+                with FileIO(path) as file:
+                    written_at = os.fstat(file.fileno()).st_mtime
+                    content = json.loads(file.read())
+                if variable == "MP_RESULT_FILE":
+                    history.value = content
+                elif isinstance(content, dict) and "message" in content:
+                    history.written_error = content
+                    history.written_at = system.now() - (system.wall_clock() - written_at)
+                else:
+                    history.bad_file = f'its {variable} holds no JSON object with a "message"'
+            except FileNotFoundError:
+                pass
+            except (OSError, ValueError, RecursionError) as error:
+                history.bad_file = f"its {variable} holds no valid JSON ({error})"
+
+    def remove(self) -> None:
+        with contextlib.suppress(OSError):
+            unpatched.shutil.rmtree(self._folder)

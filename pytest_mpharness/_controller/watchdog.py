@@ -1,0 +1,103 @@
+"""A controller's hold on its warden: the helper that outlives it, and wakes it at its deadlines."""
+
+from __future__ import annotations
+
+import atexit
+import itertools
+import math
+import sys
+import threading
+from typing import TYPE_CHECKING
+
+from .. import _host as host
+from .. import _system as system
+from .._system import environment, process_tags
+from .._util.unpatched import os
+
+if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
+    from .watchdog_unix import WardenProcess as _Helper
+else:
+    from .alarm_thread import AlarmThread as _Helper
+
+
+class _Warden:
+    def __init__(self) -> None:
+        self._marks = process_tags.new_range()
+        self._serials = itertools.count()
+        self._helper: _Helper | None = None
+        self._folders = ""  # how their paths begin
+        self._wakes_at = math.inf
+        self._suspended_earlier = 0.0
+        self._has_exit_handler = False
+        self._lock = threading.RLock()
+
+    def new_mark(self) -> int:
+        """Whoever wears it dies with this process."""
+        self.engage()
+        if weakness := process_tags.weakness():
+            host.current.note(weakness)
+        return self._marks[next(self._serials) % len(self._marks)]
+
+    def make_folder(self, name: str) -> str:
+        """A temporary one, which the warden removes if this process does not."""
+        self.engage()
+        os.makedirs(folder := f"{self._folders}{name}", 0o700)
+        return folder
+
+    def engage(self) -> None:
+        """Start it, unless it runs. Raises OSError."""
+        with self._lock:
+            if self._helper is not None and self._helper.is_running():
+                return
+            self.dismiss()  # if someone has killed it
+            if not self._has_exit_handler:
+                self._has_exit_handler = True
+                atexit.register(dismiss)
+            self._folders = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._marks.start:x}-")
+            self._helper = _Helper(self._marks, self._folders, is_a_fork=_is_a_fork)
+            self._helper.wake_at(self._wakes_at)
+
+    def wake_at(self, moment: float) -> None:
+        """From then on it sends the signal ``ALARM`` again and again, until it is given another time."""
+        with self._lock:
+            if moment != self._wakes_at:
+                self._wakes_at = moment
+                if self._helper is not None:
+                    self._helper.wake_at(moment)
+
+    def suspended_seconds(self) -> float:
+        """Return for how long this process has been suspended in all, while a warden ran."""
+        with self._lock:
+            return self._suspended_earlier + (self._helper.suspended_seconds() if self._helper else 0)
+
+    def is_idle(self) -> bool:
+        return self._helper is None or (self._wakes_at == math.inf and not process_tags.in_use(self._marks))
+
+    def dismiss(self) -> None:
+        """It does what it would do at this process's death. Returns when it has ended."""
+        with self._lock:
+            self._suspended_earlier = self.suspended_seconds()
+            helper, self._helper = self._helper, None
+        if helper is not None:
+            helper.dismiss()
+
+
+def _temporary_folder() -> str:
+    try:
+        return system.temporary_folders.own()
+    except OSError:  # none can be written to, which the launch will explain
+        return environment.current().get("TMPDIR", "/tmp")
+
+
+def dismiss() -> None:
+    current.dismiss()
+
+
+def _forget_in_child() -> None:
+    global current, _is_a_fork
+    current, _is_a_fork = _Warden(), True
+
+
+current = _Warden()
+_is_a_fork = False
+system.at_fork(after_in_child=_forget_in_child)

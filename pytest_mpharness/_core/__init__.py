@@ -1,1 +1,0 @@
-"""Starting and supervising ranks. Nothing here imports pytest."""

@@ -1,0 +1,5 @@
+"""What crosses between processes: messages, pickled values, errors and coverage data.
+
+Runs in: both ends of a channel.
+May import: ``_util``, ``_host`` and ``_system``.
+"""

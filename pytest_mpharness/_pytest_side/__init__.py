@@ -1,1 +1,0 @@
-"""What joins the core and the toolkit to pytest."""

@@ -1,0 +1,5 @@
+"""The Unix implementation of the platform calls. It has a fallback for each feature of Linux.
+
+Runs in: any process.
+May import: ``_util`` and ``_system``.
+"""

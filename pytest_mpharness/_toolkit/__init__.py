@@ -1,1 +1,0 @@
-"""What users launch with: small clients of the core. Nothing here imports pytest."""
