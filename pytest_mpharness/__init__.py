@@ -9,13 +9,12 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ._api.context import Context
-    from ._api.dropin import get_context, launch, spawn, start_processes
+    from ._api.context import Context, get_context, launch, spawn, start_processes
     from ._api.executor import Executor
     from ._api.process_group import ProcessGroup
     from ._api.rank_pool import RankPool
     from ._api.roles import Role
-    from ._controller.time_limits import TimeLimitExceeded
+    from ._controller.timers import TimeLimitExceeded
     from ._model.errors import (
         CollectiveError,
         ExpectationFailed,
@@ -91,10 +90,9 @@ _HOMES = {
     "._model.expectations": "Exits Killed Raises Stopped",
     "._model.options": "ENV_VAR_PARALLEL_START",
     "._model.outcomes": "Outcome",
-    "._controller.time_limits": "TimeLimitExceeded",
+    "._controller.timers": "TimeLimitExceeded",
     "._plugin.fixture_options": "per_rank shared",
-    "._api.context": "Context",
-    "._api.dropin": "get_context launch spawn start_processes",
+    "._api.context": "Context get_context launch spawn start_processes",
     "._api.executor": "Executor",
     "._api.process_group": "ProcessGroup",
     "._api.rank_pool": "RankPool",

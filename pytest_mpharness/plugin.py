@@ -10,9 +10,8 @@ import pytest
 from . import hookspecs
 from ._model import defaults
 from ._plugin import flags, notes, pytest_version
-from ._plugin.common import DURATIONS, RANK
+from ._plugin.common import DURATIONS, RANK, refuse
 from ._plugin.controller import lifecycle
-from ._plugin.refusals import refuse
 
 if TYPE_CHECKING:
     from ._api.context import Context
@@ -120,7 +119,7 @@ def _explicit_settings(config: pytest.Config) -> Settings | None:
 def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:
     if RANK not in config.stash:
         with pytest_version.checked():
-            from ._plugin.amending import amend_reports
+            from ._plugin.driver_run import amend_reports
             from ._plugin.markers import needs_a_rank
 
         amend_reports(config)

@@ -28,7 +28,7 @@ from chaos_ranks import CHILDREN, FAULTS, HANGS, PEERS, OnLoad, Plan, work
 from support import METHODS, PATIENCE, lives, tagged_processes
 
 import pytest_mpharness as mph
-from pytest_mpharness._controller import template_pool
+from pytest_mpharness._controller import forkserver
 from pytest_mpharness._system import process_tree
 
 HERE = Path(__file__).parent
@@ -217,7 +217,7 @@ def survivors(tag, within):
     """Found by their environment, which the harness does not go by."""
     until = time.monotonic() + within
     while True:
-        pool = [rank.history.pid for template in template_pool.current.keys for rank in template._ranks]
+        pool = [rank.history.pid for template in forkserver.pool.keys for rank in template._ranks]
         helpers = {os.getpid(), resource_tracker._resource_tracker._pid, *pool}
         left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_warden(p)]
         left += [p for p in psutil.Process().children() if p.pid not in helpers and not lives(p.pid)]

@@ -5,7 +5,7 @@ import pytest
 SCRIPT = """
     import linecache, psutil
     from multiprocessing import resource_tracker
-    from pytest_mpharness._controller import template_pool
+    from pytest_mpharness._controller import forkserver
 
     def trace(frame, event, argument):
         place = frame.f_code.co_filename, frame.f_lineno
@@ -31,7 +31,7 @@ SCRIPT = """
         except KeyboardInterrupt:
             pass
         sys.settrace(None)
-        helpers = [rank.history.pid for template in template_pool.current.keys for rank in template._ranks]
+        helpers = [rank.history.pid for template in forkserver.pool.keys for rank in template._ranks]
         helpers.append(resource_tracker._resource_tracker._pid)
         assert {child.pid for child in me.children(recursive=True)} <= set(helpers)
     print(count)

@@ -1,20 +1,27 @@
-"""The value of ``mp_context``: a multiprocessing context that also launches groups."""
+"""The value of ``mp_context``: a multiprocessing context that also launches groups.
+
+The package's own launch functions. They take the place of ``torch.multiprocessing``'s.
+
+Compares a serial start with a parallel one.
+"""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Mapping
+import statistics
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from multiprocessing.context import BaseContext
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from .._model.options import PACKAGE_DEFAULTS
 from .._system.ports import Ports
 from .launcher import Launcher
 from .multiprocessing_cleanup import track_pool, track_queue, tracked_process_class
 from .process_group import ProcessGroup
-from .start_times import StartTimes, compare_start_times
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -88,15 +95,15 @@ class Context(BaseContext):
 
     def launch(self, *roles: Role, **options: Any) -> ProcessGroup:
         """Start the roles in one group, each once those before it are ready. Returns once all are."""
-        from .casting import launch
+        from .roles import launch_roles
 
-        return launch(self._launcher.here(), roles, options)
+        return launch_roles(self._launcher.here(), roles, options)
 
     def plan(self, *roles: Role, **options: Any) -> list[PlannedRank]:
         """The ``argv``, ``env`` and ``cwd`` that ``launch`` would give each rank. It starts nothing."""
-        from .casting import plan
+        from .roles import plan_roles
 
-        return plan(self._launcher.here(), roles, options)
+        return plan_roles(self._launcher.here(), roles, options)
 
     def executor(
         self,
@@ -134,3 +141,74 @@ class Context(BaseContext):
     ) -> StartTimes:
         """Launch ``fn`` serially and in parallel, without preloading, and time both starts."""
         return compare_start_times(self._launcher.here(), fn, args, nprocs, repeats)
+
+
+if TYPE_CHECKING:
+    from .roles import Role
+
+
+def start_processes(
+    fn: Callable[..., object],
+    args: Iterable[Any] = (),
+    nprocs: int | None = 1,
+    join: bool = True,
+    daemon: bool = False,
+    start_method: str | None = "spawn",
+    kwargs: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> ProcessGroup:
+    """Call ``fn(rank, *args, **kwargs)`` in each rank. With ``join``, wait, and raise on a failure.
+
+    Works with or without pytest. Markers, the command line and the ini file do not apply.
+    """
+    return get_context().start_processes(fn, args, nprocs, join, daemon, start_method, kwargs, **options)
+
+
+spawn = start_processes
+
+
+def launch(*roles: Role, **options: Any) -> ProcessGroup:
+    """Start the roles in one group, each once those before it are ready. Returns once all are."""
+    return get_context().launch(*roles, **options)
+
+
+def get_context(method: str | None = None) -> Context:
+    """A multiprocessing context with the methods of ``mp_context``, and the defaults of this module."""
+    return Context(Launcher(PACKAGE_DEFAULTS.overridden({"start_method": method}, "get_context")))
+
+
+@dataclass(frozen=True)
+class StartTimes:
+    """Median seconds from a launch until its last rank had loaded the target."""
+
+    serial: float
+    parallel: float
+
+    @property
+    def speedup(self) -> float:
+        return self.serial / self.parallel
+
+    def __str__(self) -> str:
+        return (
+            f"serial    {self.serial:8.3f} s\n"
+            f"parallel  {self.parallel:8.3f} s\n"
+            f"speedup   {self.speedup:8.2f} x"
+        )
+
+
+def compare_start_times(
+    launcher: Launcher, fn: Callable[..., object], args: Iterable[Any], nprocs: int | None, repeats: int
+) -> StartTimes:
+    if type(repeats) is not int or repeats < 1:
+        raise ValueError(f"compare_start_times: repeats={repeats!r}: give a whole number from 1 up.")
+
+    args = list(args) if isinstance(args, Iterator) else args
+
+    def measure(parallel: bool) -> float:
+        options = {"nprocs": nprocs, "parallel_start": parallel, "preload": False}
+        return launcher.start(fn, args, None, options, join=True).start_seconds
+
+    # The first launch starts the template, and neither side should pay for that.
+    launcher.start(int, (), None, {"nprocs": 1, "preload": False, "expect": None}, join=True)
+    serial, parallel = zip(*((measure(False), measure(True)) for _ in range(repeats)), strict=True)
+    return StartTimes(statistics.median(serial), statistics.median(parallel))

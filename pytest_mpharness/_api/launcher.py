@@ -1,4 +1,7 @@
-"""Launches functions, with the defaults and the owner of a test or of the package."""
+"""Launches functions, with the defaults and the owner of a test or of the package.
+
+The option ``retries``: after a timeout, and after nothing else, fresh ranks try again.
+"""
 
 from __future__ import annotations
 
@@ -7,7 +10,7 @@ import inspect
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from .. import _host as host
 from .._controller import cleanup_scope, timers
@@ -16,7 +19,7 @@ from .._controller.launching import Work, launch
 from .._controller.leading_imports import leading_imports
 from .._controller.output import Echo
 from .._controller.preloading import Preload, Step
-from .._model.errors import CannotTravel
+from .._model.errors import CannotTravel, ProcessTimeoutException
 from .._model.options import Options
 from .._model.verdicts import Rule
 from .._protocol.imports import Modules
@@ -24,8 +27,8 @@ from .._protocol.pickling import Unsendable
 from .._rank.function_job import FunctionJob
 from .._util.code_origins import project_at
 from .._util.records import record
+from .._util.text import first_line
 from .process_group import ProcessGroup
-from .retrying import retried
 
 __tracebackhide__ = True
 
@@ -156,3 +159,39 @@ def check_target(fn: object, args: object, source: str) -> None:
         raise TypeError(f"{source}: {fn!r} is a generator, so its body would never run. Remove the yield.")
     if isinstance(args, str | bytes) or not isinstance(args, Iterable):
         raise TypeError(f"{source}: args={args!r} is not a tuple. Did you mean args=({args!r},)?")
+
+
+T = TypeVar("T")
+
+
+class Attempts:
+    def __init__(self, retries: int) -> None:
+        self._total = retries + 1
+        self.earlier: list[tuple[str, str]] = []  # a title and a report for each
+
+    def has_more(self) -> bool:
+        return len(self.earlier) + 1 < self._total
+
+    def try_again(self, report: str) -> None:
+        title = f"attempt {len(self.earlier) + 1} of {self._total} timed out"
+        self.earlier.append((title, report))
+        timers.restart_limits()
+        host.current.warn(f"{title}, so fresh ranks try again: {first_line(report)}")
+
+
+def retried(retries: int, attempt: Callable[[], T]) -> T:
+    """``attempt`` leaves nothing running when it raises."""
+    attempts = Attempts(retries)
+    while True:
+        try:
+            return attempt()
+        except ProcessTimeoutException as error:
+            if not (attempts.has_more() and error._may_retry):
+                if attempts.earlier:
+                    last = f"That was attempt {len(attempts.earlier) + 1} of {retries + 1}."
+                    earlier = (f"Before it, {title}:\n{report}" for title, report in attempts.earlier)
+                    error.msg = "\n\n".join([error.msg, last, *earlier])
+                    error.args = (error.msg,)
+                raise
+            report = error.msg
+        attempts.try_again(report)

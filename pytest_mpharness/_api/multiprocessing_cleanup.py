@@ -15,7 +15,7 @@ from .. import _host as host
 from .. import _system as system
 from .._controller import interrupts, watchdog
 from .._controller.cleanup_scope import Scope
-from .._controller.time_limits import TimeLimit, TimeLimitExceeded
+from .._controller.timers import TimeLimit, TimeLimitExceeded
 from .._protocol.preparations import Preparations
 from .._system import process_tags
 from .._system.signal_names import SIGKILL

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from .. import _system as system
 from .._controller import leaks
 from .._controller.groups import Group
+from .._controller.output import LineReader, Search
 from .._controller.rank_handle import Rank
-from .._controller.searching import LineReader, Search
 from .._model.errors import ProcessException
 from .._model.expectations import Regex
 from .._model.verdicts import describe

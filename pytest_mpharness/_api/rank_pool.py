@@ -19,8 +19,7 @@ from .._model.options import PACKAGE_DEFAULTS, Options
 from .._model.verdicts import Rule
 from .._rank import connection
 from .._util.callbacks import call_with_or_without
-from .launcher import Launcher, check_target
-from .retrying import retried
+from .launcher import Launcher, check_target, retried
 
 __tracebackhide__ = True
 

@@ -11,8 +11,7 @@ from io import FileIO
 from .. import _system as system
 from .._model.outcomes import History
 from .._system import affinity, private_fds, process_tags
-from .._system.children import Child
-from .._system.ends import Ends
+from .._system.children import Child, Ends
 from .._util import unpatched
 from .._util.records import record
 from .._util.unpatched import os

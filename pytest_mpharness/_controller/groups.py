@@ -20,7 +20,7 @@ from .._model.verdicts import Failure, Rule, judge
 from .._system.signal_names import signal_name
 from .._util.text import name_ranks
 from .._util.unpatched import os
-from . import interrupts, leaks, searching
+from . import interrupts, leaks, output
 from .log_dir import Logbook
 from .output import Echo
 from .rank_handle import Rank
@@ -270,7 +270,7 @@ class Group:
         if self.is_excused(rank):
             return None
         ended = not rank.running
-        stderr_holds = functools.partial(searching.holds, rank.stderr)
+        stderr_holds = functools.partial(output.holds, rank.stderr)
         verdict = judge(rank.history, self._rules[rank.history.rank], stderr_holds)
         if ended:
             self._verdicts[rank] = verdict

@@ -6,7 +6,7 @@ import atexit
 import contextlib
 
 from .. import _system as system
-from . import template_pool, timers, watchdog
+from . import forkserver, timers, watchdog
 from .groups import Group
 
 _groups: list[Group] = []
@@ -43,14 +43,14 @@ def pausing_timeouts() -> contextlib.AbstractContextManager[None]:
 
 def rest() -> None:
     """End the helpers that nothing needs any more."""
-    template_pool.retire_all()
+    forkserver.retire_all()
     if all(group.is_spent() for group in _groups) and watchdog.current.is_idle():
         watchdog.dismiss()
 
 
 def _close_all() -> None:
     with contextlib.ExitStack() as stack:
-        stack.callback(template_pool.retire_all)
+        stack.callback(forkserver.retire_all)
         for group in _groups:
             stack.callback(group.report_findings, may_raise=False)
             stack.callback(group.close, "cancel")

@@ -26,7 +26,7 @@ from .._forkserver.main import import_library
 from .._system import environment
 from .._util import unpatched
 from .._util.records import record
-from . import interrupts, template_pool
+from . import forkserver, interrupts
 from .forkserver import Template
 from .rank_environment import Surroundings
 
@@ -92,7 +92,7 @@ def acquire(
     ``rank_variables`` are those that the launch sets for each rank. ``warm`` are libraries to import even
     without a ``preload``. ``timeout`` is for each import.
     """
-    with template_pool.current.lock:
+    with forkserver.pool.lock:
         search = _Search(surroundings, rank_variables, preload, warm, timeout)
         template = None
         while template is None:  # each round that fails has ruled out a step or a library
@@ -112,7 +112,7 @@ class _Search:
         warm: Sequence[str],
         timeout: float,
     ) -> None:
-        self._pool = template_pool.current
+        self._pool = forkserver.pool
         self._preload = preload or Preload()
         self._libraries = [*warm, *self._preload.libraries]
         self._timeout = timeout

@@ -17,8 +17,7 @@ from .._protocol.messages import Answer, Entered, Finalizing, Question, Report, 
 from .._protocol.remote_errors import RemoteError
 from .._protocol.stacks import format_stacks
 from .._system import private_fds
-from .._system.children import Process
-from .._system.ends import Ends
+from .._system.children import Ends, Process
 from .._system.signal_names import SIGKILL
 from .._util.unpatched import os
 from .output import Echo, Stream

@@ -17,8 +17,7 @@ from .. import _system as system
 from .._model.outcomes import StopReason
 from .._protocol.messages import Question
 from .._system import private_fds
-from .._system.children import Lost, Starter
-from .._system.ends import Ends
+from .._system.children import Ends, Lost, Starter
 from .._util.unpatched import selectors
 from . import interrupts, leaks, timers
 from .output import Echo

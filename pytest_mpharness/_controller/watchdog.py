@@ -1,4 +1,7 @@
-"""A controller's hold on its warden: the helper that outlives it, and wakes it at its deadlines."""
+"""The warden's alarm clock, for a system on which no other process can signal this one.
+
+A controller's hold on its warden: the helper that outlives it, and wakes it at its deadlines.
+"""
 
 from __future__ import annotations
 
@@ -7,17 +10,50 @@ import itertools
 import math
 import sys
 import threading
+from queue import Empty, SimpleQueue  # a signal handler may put into this one
 from typing import TYPE_CHECKING
 
 from .. import _host as host
 from .. import _system as system
 from .._system import environment, process_tags
-from .._util.unpatched import os
+from .._util.unpatched import _thread, os
+
+_REPEAT = 0.05
+
+
+class AlarmThread:
+    def __init__(self, own_marks: range, folders: str, *, is_a_fork: bool) -> None:
+        """It dies with the controller, and so cannot clean up after it."""
+        self._moments: SimpleQueue[float] = SimpleQueue()
+        _thread.start_new_thread(self._run, ())  # not a threading.Thread, which the user's code would see
+
+    def is_running(self) -> bool:
+        return True
+
+    def wake_at(self, moment: float) -> None:
+        self._moments.put(moment)
+
+    def suspended_seconds(self) -> float:
+        return 0
+
+    def dismiss(self) -> None:
+        self._moments.put(math.nan)
+
+    def _run(self) -> None:
+        moment = math.inf
+        while not math.isnan(moment):
+            try:
+                moment = self._moments.get(timeout=min(max(0, moment - system.now()), system.LONGEST_WAIT))
+            except Empty:
+                if system.now() >= moment:
+                    system.signals.deliver(system.signals.ALARM)
+                    moment = system.now() + _REPEAT
+
 
 if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
     from .watchdog_unix import WardenProcess as _Helper
 else:
-    from .alarm_thread import AlarmThread as _Helper
+    _Helper = AlarmThread
 
 
 class _Warden:

@@ -14,7 +14,7 @@ from .. import _system as system
 from .._rank.connection import Link
 from .._rank.main import run_forked
 from .._system import children, private_fds
-from .._system.ends import Ends
+from .._system.children import Ends
 from .._util import unpatched
 from .._util.code_origins import ProjectCode
 from .._util.records import record

@@ -1,8 +1,11 @@
-"""The names of the plugin's parts, and the keys of what it keeps in pytest's stashes."""
+"""The names of the plugin's parts, and the keys of what it keeps in pytest's stashes.
+
+Ends a test's phase with a message and no traceback.
+"""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NoReturn
 
 import pytest
 
@@ -32,3 +35,14 @@ def project_code(config: pytest.Config) -> ProjectCode:
     from .._util.code_origins import project_at
 
     return project_at(str(config.rootpath))
+
+
+class Refused(pytest.fail.Exception):  # type: ignore[name-defined, misc]
+    """The test cannot run as it is written. No xfail mark covers that."""
+
+    __module__ = "builtins"  # as pytest's own outcomes do, for a short name in reports
+
+
+def refuse(message: str) -> NoReturn:
+    """Our other frames are hidden, and pytest adds a remark to a failure in which all are."""
+    raise Refused(message, pytrace=False) from None

@@ -1,10 +1,13 @@
-"""A test that uses the harness, on its way through its cases. As it stands, a driver test."""
+"""A test that uses the harness, on its way through its cases. As it stands, a driver test.
+
+Lets a test's run have its say in the test's reports. A session with no such test is spared the hook.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import unittest
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 
 import pytest
 
@@ -15,8 +18,8 @@ from .._controller.groups import Group
 from .._controller.output import Echo
 from .._model.errors import ProcessException
 from .._model.options import Options
-from . import compat, pytest_version
-from .common import IMPORT_ENVIRON, TEST_SCOPE
+from . import compat, notes, pytest_version
+from .common import IMPORT_ENVIRON, TEST_SCOPE, Refused
 from .driver_timeout import BodyLimit, SetUpLimit
 
 __tracebackhide__ = True
@@ -198,3 +201,38 @@ def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
             group.settle()
             if error := group.unobserved_error():
                 yield error
+
+
+_NAME = "mpharness-reports"
+
+
+def amend_reports(config: pytest.Config) -> None:
+    """From now on."""
+    if not config.pluginmanager.has_plugin(_NAME):
+        config.pluginmanager.register(_Amender(), _NAME)
+        notes.enable(config)
+
+
+class _Amender:
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(
+        self, item: pytest.Item, call: pytest.CallInfo[None]
+    ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if run := item.stash.get(RUN, None):
+            run.before_report(call)
+        with run.around_report_hooks() if run else contextlib.nullcontext():
+            report = yield
+        if call.excinfo is not None and isinstance(call.excinfo.value, Refused):
+            report.outcome = "failed"
+            vars(report).pop("wasxfail", None)
+        if run is not None:
+            try:
+                with pytest_version.checked():
+                    run.amend_report(call, report)
+                    run.make_sendable(report)
+            except pytest_version.UnsupportedPytest as error:  # which would end the session here
+                report.outcome, report.longrepr = "failed", str(error)
+            if call.when == "teardown":
+                run.hand_back()
+                del item.stash[RUN]
+        return report

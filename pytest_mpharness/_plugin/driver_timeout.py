@@ -16,7 +16,7 @@ from .._controller import open_groups
 from .._controller.cleanup_scope import Scope
 from .._controller.groups import Group
 from .._controller.stopping import STACK_PATIENCE
-from .._controller.time_limits import TimeLimit
+from .._controller.timers import TimeLimit
 from .._model.errors import ProcessTimeoutException
 from .._model.failure_summary import Account
 from .._model.options import Options

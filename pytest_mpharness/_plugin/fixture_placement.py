@@ -10,9 +10,8 @@ import pytest
 
 from .._util.records import record
 from . import compat
-from .common import RANK_FIXTURES, project_code
+from .common import RANK_FIXTURES, project_code, refuse
 from .fixture_options import Lists, Side, decorated_side
-from .refusals import refuse
 
 _SHARED = {"tmp_path", "tmpdir"}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from . import pytest_version
-from .refusals import refuse
+from .common import refuse
 
 __tracebackhide__ = True
 
@@ -36,7 +36,7 @@ def check(item: pytest.Item) -> None:
         return
     accept_present(item)
     with pytest_version.checked():
-        from .amending import amend_reports
+        from .driver_run import amend_reports
 
     amend_reports(item.config)  # so that no xfail mark covers the error
     if isinstance(item, pytest.Function):

@@ -14,7 +14,7 @@ from typing import Any
 
 import pytest
 
-from .refusals import Refused
+from .common import Refused
 
 __tracebackhide__ = True
 

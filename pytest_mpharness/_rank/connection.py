@@ -18,7 +18,7 @@ from .._protocol.channel import Channel
 from .._protocol.messages import Answer, Begin, Entered, Question, Report, Rested, Stage, StopAnswer
 from .._protocol.remote_errors import RemoteError
 from .._system import children
-from .._system.ends import Ends
+from .._system.children import Ends
 from .._util.unpatched import _thread, os
 from . import interpreter, unraisable
 from .saved_state import Baseline

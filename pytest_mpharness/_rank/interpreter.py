@@ -21,7 +21,7 @@ from typing import Any
 from .. import _system as system
 from .._protocol.messages import Begin
 from .._system import environment, resource_limits
-from .._system.ends import Ends
+from .._system.children import Ends
 from .._util.unpatched import io, os, time
 
 _process: Any = multiprocessing.process

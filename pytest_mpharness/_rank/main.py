@@ -1,4 +1,7 @@
-"""The life of a rank, from its first instruction to its exit."""
+"""The life of a rank, from its first instruction to its exit.
+
+A rank's watch on its lifeline, where the kernel does not keep it.
+"""
 
 from __future__ import annotations
 
@@ -14,9 +17,10 @@ from .._protocol import pickling
 from .._protocol.coverage import Measurement
 from .._protocol.messages import Begin, Finalizing, Report
 from .._system import affinity, children, private_fds, process_tags
-from .._system.ends import Ends
-from .._util.unpatched import os
-from . import debugger, interpreter, lifelines
+from .._system.children import Ends
+from .._system.signal_names import SIGKILL
+from .._util.unpatched import _thread, os
+from . import debugger, interpreter
 from .connection import Job, Link
 
 
@@ -58,7 +62,7 @@ def _live(ends: Ends, job: Job | None, restore: Callable[[], object] | None, *, 
         interpreter.reset_signals(*system.signals.TO_RESET, begin.stop_signal)
     link.listen(begin)
     if begin.watches_lifeline:
-        lifelines.watch(lifeline, begin.mark)
+        _watch_parent_death_pipe(lifeline, begin.mark)
     link.when_loaded.append(debugger.install)
 
     def move_in() -> None:
@@ -120,3 +124,22 @@ def _leave(report: Report) -> NoReturn:
     if report.exit_code < 0:
         system.processes.die_of(-report.exit_code)
     os._exit(report.exit_code & 0xFF)
+
+
+def _watch_parent_death_pipe(read_end: int, mark: int) -> None:
+    _thread.start_new_thread(
+        _read_parent_death_pipe, (read_end, mark)
+    )  # the user's code would see a threading.Thread
+
+
+def _read_parent_death_pipe(read_end: int, mark: int) -> None:
+    with system.signals.blocked(system.signals.ALL):
+        try:
+            while request := os.read(read_end, 1):
+                system.signals.deliver(request[0])
+            if not system.HAS_SIGNALS:  # and so no warden
+                from .._system import process_tree
+
+                process_tree.kill_wearers({mark})
+        finally:
+            system.signalling.send_signal(system.getpid(), SIGKILL, to_group=True)

@@ -27,11 +27,9 @@ from .common import (
 )
 
 if sys.platform == "win32":
-    from .windows import files, processes
-    from .windows import pipes as pipes
+    from .windows import files, pipes, processes
 else:
-    from .unix import files, processes
-    from .unix import pipes as pipes
+    from .unix import files, pipes, processes
 
 if sys.platform != "win32" and (TYPE_CHECKING or HAS_SIGNALS):
     from .unix import signals, terminal

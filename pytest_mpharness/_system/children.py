@@ -1,4 +1,7 @@
-"""Creates a rank's process, by fork or by spawn, as the leader of a process group."""
+"""The files that a rank is started with.
+
+Creates a rank's process, by fork or by spawn, as the leader of a process group.
+"""
 
 from __future__ import annotations
 
@@ -7,13 +10,29 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from io import FileIO
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from .. import _system as system
 from .._util import unpatched
 from .._util.unpatched import os
 from . import ide_debugger, private_fds
-from .ends import Ends
+
+
+class Ends(NamedTuple):
+    channel: system.pipes.Wire
+    lifeline: FileIO  # the read end of a pipe that the controller holds open for as long as it lives
+    stacks: FileIO  # where faulthandler writes
+    stdout: FileIO
+    stderr: FileIO
+
+    @classmethod
+    def from_fds(cls, fds: Sequence[int]) -> Ends:
+        channel, lifeline, *written = fds
+        return cls(system.pipes.Wire(channel), FileIO(lifeline), *(FileIO(fd, "w") for fd in written))
+
+    def fds(self) -> list[int]:
+        return [end.fileno() for end in self]
+
 
 # The collector stays off until the job has loaded the harness's part, in which it would find nothing.
 # The working directory leaves the path, since a user's queue.py there would hide the standard one.

@@ -4,11 +4,14 @@ On Linux it is the soft RLIMIT_LOCKS, which the kernel keeps but has not enforce
 variable it is visible after a bare fork, and outlasts a wiped environment and a new process title.
 Under a finite hard limit the numbers below it are too few to tell our processes from strangers, so another
 limit serves that has no effect at such a size.
+
+The pids given out since a moment. A rank's descendants are among them, however crowded the machine is.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Container, Iterator
@@ -17,7 +20,7 @@ from typing import Any
 
 from .. import _system as system
 from .._util.unpatched import os
-from . import environment, newcomers
+from . import environment
 
 _VARIABLE = "MP_HARNESS_MARK"
 # RLIMIT_LOCKS, RLIMIT_RSS and RLIMIT_RTTIME, each with its line in /proc.
@@ -135,8 +138,8 @@ def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[i
     """As ``in_use``, where only ``first_pid``, given out after ``moment``, and later ones can wear them."""
     found = set()
     if limit is not None:
-        with contextlib.suppress(newcomers.Unknown):
-            for pid in newcomers.since(first_pid, moment):
+        with contextlib.suppress(_RecentPidsUnknown):
+            for pid in _pids_since(first_pid, moment):
                 try:
                     mark = worn_by(pid)
                 except ProcessLookupError:
@@ -177,3 +180,44 @@ def _wear_in_child() -> None:
 
 
 system.at_fork(after_in_child=_wear_in_child)
+
+
+_MOST_PIDS = 512  # to try more would take longer than to list all processes
+# More processes and threads a second than a kernel can create: 10 µs each, and under one lock.
+_FASTEST_RATE = min(os.cpu_count() or 5, 5) * 100_000
+
+
+class _RecentPidsUnknown(Exception):
+    """The system does not tell which pids are new, or too many are."""
+
+
+def _pids_since(first: int, moment: float) -> Iterator[int]:
+    """From ``first``, given out after ``moment``, until no more have come. Some are threads'."""
+    start = first
+    while True:
+        last = _number("ns_last_pid")
+        is_in_reach = max(first, start - 1) <= last < first + _MOST_PIDS
+        if not is_in_reach or system.now() > moment + _shortest_lap():
+            raise _RecentPidsUnknown
+        if last < start:
+            return
+        # One of these may fork and end before its turn, as a daemon does. The next round has its child.
+        yield from range(start, last + 1)
+        start = last + 1
+
+
+@functools.cache
+def _shortest_lap() -> float:
+    """After this time the kernel may have gone once around the pids."""
+    return _number("pid_max") / _FASTEST_RATE
+
+
+def _number(name: str) -> int:
+    try:
+        fd = os.open(f"/proc/sys/kernel/{name}", os.O_RDONLY)
+        try:
+            return int(os.read(fd, 32))
+        finally:
+            os.close(fd)
+    except (OSError, ValueError):
+        raise _RecentPidsUnknown from None

@@ -16,10 +16,17 @@ from ..._controller import cleanup_scope
 from ..._util import unpatched
 from .. import late_markers, pytest_version
 from ..assert_rewriting import AssertRewriter
-from ..common import CONTROLLER_FIXTURES, IMPORT_ENVIRON, RANK, RANK_FIXTURES, RECORDER_NAME, TEST_SCOPE
+from ..common import (
+    CONTROLLER_FIXTURES,
+    IMPORT_ENVIRON,
+    RANK,
+    RANK_FIXTURES,
+    RECORDER_NAME,
+    TEST_SCOPE,
+    refuse,
+)
 from ..host import PytestHost
 from ..integrations import registry
-from ..refusals import refuse
 
 if TYPE_CHECKING:
     from .reuse import Keeper

@@ -9,16 +9,14 @@ import pytest
 
 from ..._model.expectations import Stopped
 from .. import compat, late_markers
-from ..amending import amend_reports
-from ..common import IS_RANK_SESSION, RECORDER_NAME
-from ..driver_run import RUN, Run
+from ..common import IS_RANK_SESSION, RECORDER_NAME, refuse
+from ..driver_run import RUN, Run, amend_reports
 from ..fixture_placement import Choices, Placement
 from ..forwarding.patches import findings
 from ..forwarding.patches.recorder import RECORDER, Recorder
 from ..integrations import registry
 from ..markers import Markers, is_rank_test, read_markers
 from ..parametrize import cases_of
-from ..refusals import refuse
 from ..settings import Settings, settings_of
 from .post_mortem import PostMortemFilter
 from .rank_run import RankRun

@@ -11,8 +11,8 @@ from dataclasses import replace
 import pytest
 
 from ... import _host as host
+from ..._api.launcher import Attempts
 from ..._api.process_group import ProcessGroup
-from ..._api.retrying import Attempts
 from ..._controller.groups import WITHDRAWAL_GRACE, Group
 from ..._controller.launching import Work, launch
 from ..._model.errors import ProcessException, ProcessStartException
@@ -21,18 +21,16 @@ from ..._model.options import Options
 from ..._model.verdicts import Rule
 from ..._util.unpatched import os
 from .. import late_markers
-from ..common import FAILED_IN_RANKS, IMPORT_ENVIRON
+from ..common import FAILED_IN_RANKS, IMPORT_ENVIRON, refuse
 from ..driver_run import Run
 from ..fixture_placement import Choices, Placement
 from ..forwarding import setup_show
-from ..forwarding.cargo import Cargo
-from ..forwarding.fixtures import Supplier
+from ..forwarding.fixtures import Cargo, Supplier
 from ..integrations import registry
 from ..rank.item_locator import Additions, Address
 from ..rank.job import TestJob, prepare_to_fork
 from ..rank.preload_steps import preload_for
 from ..rank.runner import Brief
-from ..refusals import refuse
 from . import report_hooks
 from .report_merger import Result
 from .result_collector import Gathering

@@ -25,10 +25,9 @@ from ..._system import environment
 from ..._util import unpatched
 from ..._util.unpatched import os
 from .. import compat
-from ..common import RANK, TEST_SCOPE
+from ..common import RANK, TEST_SCOPE, refuse
 from ..fixture_placement import Fixture, Placement
 from ..plain_data import is_plain
-from ..refusals import refuse
 from . import django_ranks
 from .django_ranks import DjangoState
 

@@ -9,8 +9,7 @@ from typing import Any, NoReturn
 import pytest
 
 from ..._rank import connection
-from ..common import RANK
-from ..refusals import refuse
+from ..common import RANK, refuse
 
 __tracebackhide__ = True
 

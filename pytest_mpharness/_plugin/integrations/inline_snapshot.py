@@ -9,8 +9,7 @@ from typing import Any
 import pytest
 
 from .. import notes
-from ..common import RANK
-from ..refusals import refuse
+from ..common import RANK, refuse
 
 _NAME = "inline-snapshot"
 _RECIPE = (

@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from ..refusals import refuse
+from ..common import refuse
 
 __tracebackhide__ = True
 

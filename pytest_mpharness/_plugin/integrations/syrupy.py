@@ -9,8 +9,7 @@ from typing import Any
 import pytest
 
 from ..._util.records import record
-from ..common import RANK
-from ..refusals import refuse
+from ..common import RANK, refuse
 
 _NAME = "syrupy"
 

@@ -15,7 +15,7 @@ from .. import compat
 from ..parametrize import OWN_PARAMETERS
 from ..plain_data import is_plain
 from . import collection
-from .invocations import pickled_invocation
+from .collection import pickled_invocation
 
 
 class Source(NamedTuple):

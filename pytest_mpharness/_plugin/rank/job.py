@@ -8,9 +8,8 @@ from ..._protocol import pickling
 from ..._rank.connection import Link
 from ..._util.records import record
 from .. import compat, pytest_version
-from ..amending import amend_reports
-from ..driver_run import RUN
-from ..forwarding.cargo import Cargo
+from ..driver_run import RUN, amend_reports
+from ..forwarding.fixtures import Cargo
 from ..integrations import anyio
 from . import collection
 from .item_locator import Additions, Address

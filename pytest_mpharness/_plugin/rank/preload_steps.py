@@ -16,7 +16,7 @@ from ..._util import unpatched
 from .. import compat
 from ..common import project_code
 from . import collection
-from .invocations import pickled_invocation
+from .collection import pickled_invocation
 from .item_locator import Source
 from .job import prepare_to_fork
 

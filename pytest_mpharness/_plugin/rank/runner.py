@@ -25,6 +25,7 @@ from ..common import RANK, project_code
 from ..driver_run import RUN, Run
 from ..fixture_placement import Choices, Fixture, Placement
 from ..forwarding import rank_data
+from ..forwarding.fixtures import StandIns
 from ..forwarding.logs import SendingHandler
 from ..forwarding.patches.applying import AppliedChanges
 from ..forwarding.patches.tripwires import TripLog
@@ -32,7 +33,6 @@ from ..forwarding.path_check import PathsGiven, paths_in
 from ..forwarding.phases import EarlyError, Phase, SessionExit, SessionStop
 from ..forwarding.properties import SentProperties
 from ..forwarding.setup_show import FixtureAction
-from ..forwarding.stand_ins import StandIns
 from ..forwarding.subtests import Subtest
 from ..forwarding.warnings import forwarding_warnings
 from ..integrations import hypothesis

@@ -17,7 +17,7 @@ from ...._rank.connection import Link
 from ...._util.code_origins import ProjectCode, is_standard
 from ...._util.records import record
 from ...._util.unpatched import os
-from ...refusals import Refused
+from ...common import Refused
 from .slots import MISSING
 
 __tracebackhide__ = True
