@@ -10,7 +10,7 @@ import pytest
 from . import hookspecs
 from ._model import defaults
 from ._plugin import flags, notes, pytest_version
-from ._plugin.common import DURATIONS, RANK, refuse
+from ._plugin.common import DURATIONS, RANK, reject
 from ._plugin.controller import lifecycle
 
 if TYPE_CHECKING:
@@ -123,4 +123,4 @@ def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:
             from ._plugin.markers import needs_a_rank
 
         amend_reports(config)
-        refuse(needs_a_rank(fixture))
+        reject(needs_a_rank(fixture))

@@ -97,7 +97,7 @@ def a_cancel(plan, dice):
     assert {outcome.kind for outcome in group.outcomes} == {"stopped"}, group.outcomes
 
 
-def a_dead_template(plan, dice):
+def a_dead_fork_server(plan, dice):
     with launch(plan._replace(fault=None, peers="block", method="forkserver")) as group:
         time.sleep(plan.delay)
         psutil.Process(group[0].pid).parent().kill()
@@ -190,7 +190,7 @@ SCENES = {
     a_fault_in_a_rank: 16,
     a_signal_from_outside: 5,
     a_cancel: 4,
-    a_dead_template: 1,
+    a_dead_fork_server: 1,
     an_interrupt: 8,
     a_fault_in_a_rank_test: 1,
     the_end_of_pytest: 3,
@@ -217,16 +217,16 @@ def survivors(tag, within):
     """Found by their environment, which the harness does not go by."""
     until = time.monotonic() + within
     while True:
-        pool = [rank.history.pid for template in forkserver.pool.keys for rank in template._ranks]
+        pool = [rank.record.pid for fork_server in forkserver.pool.keys for rank in fork_server._ranks]
         helpers = {os.getpid(), resource_tracker._resource_tracker._pid, *pool}
-        left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_warden(p)]
+        left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_watchdog(p)]
         left += [p for p in psutil.Process().children() if p.pid not in helpers and not lives(p.pid)]
         if not left or time.monotonic() > until:
             return left
         time.sleep(0.01)
 
 
-def is_our_warden(process):
+def is_our_watchdog(process):
     with contextlib.suppress(psutil.Error):
         return str(os.getpid()) in process.cmdline()
     return True

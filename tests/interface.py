@@ -12,6 +12,6 @@ plugin.pytest_addoption(_parser)
 FLAGS = [option.names()[0] for option in _parser.getgroup("mpharness").options]
 INI_KEYS = list(_parser._inidict)
 FIXTURES = [name for name in vars(plugin) if name.startswith("mp_")]
-MARKER_OPTIONS = [*options._CHECKS, *markers._FLAGS, *fixture_options.SIDES]
+MARKER_OPTIONS = [*options._CHECKS, *markers._FLAGS, *fixture_options.PLACEMENTS]
 
 assert all((FLAGS, INI_KEYS, FIXTURES))

@@ -11,7 +11,7 @@ from pytest_mpharness._protocol.channel import INLINE_LIMIT, BrokenChannel, Chan
 
 @pytest.fixture
 def wires():
-    left, right = system.pipes.Wire.pair()
+    left, right = system.pipes.DuplexPipe.pair()
     yield left, right
     left.close()
     right.close()
@@ -69,7 +69,7 @@ def test_macos_names_a_lack_of_descriptors_differently():
     def receive(*_):
         raise OSError(errno.EMSGSIZE, "Message too long")
 
-    wire = system.pipes.Wire.__new__(system.pipes.Wire)
-    wire._socket = types.SimpleNamespace(recvmsg=receive)
+    pipe = system.pipes.DuplexPipe.__new__(system.pipes.DuplexPipe)
+    pipe._socket = types.SimpleNamespace(recvmsg=receive)
     with pytest.raises(BrokenChannel, match="too many files are open"):
-        Channel(wire).receive(wait=False)
+        Channel(pipe).receive(wait=False)

@@ -44,7 +44,7 @@ def test_many_modules_pay_once_for_a_library(project, monkeypatch):
     assert len(project.read("notes").split()) == 2  # the controller and one template
 
 
-def test_ranks_of_a_template_find_a_new_module(project):
+def test_ranks_of_a_fork_server_find_a_new_module(project):
     result = project.run("""
         @pytest.mark.mp(nprocs=1)
         @pytest.mark.parametrize("name", ["first", "second"])
@@ -101,7 +101,7 @@ def test_new_pids_are_trusted_only_where_none_can_be_missing(monkeypatch, lasts,
     readings = iter(lasts)
     monkeypatch.setattr(process_tags, "_number", lambda name: next(readings))
     monkeypatch.setattr(process_tags, "_shortest_lap", lambda: 1e6)
-    monkeypatch.setattr(process_tags, "worn_by", lambda pid: pid)
+    monkeypatch.setattr(process_tags, "tag_of", lambda pid: pid)
     monkeypatch.setattr(process_tags, "in_use", lambda wanted: None)
     assert process_tags.in_use_since(range(10000), 100, system.now() - age) == (
         None if pids is None else set(pids)

@@ -31,7 +31,7 @@ SCRIPT = """
         except KeyboardInterrupt:
             pass
         sys.settrace(None)
-        helpers = [rank.history.pid for template in forkserver.pool.keys for rank in template._ranks]
+        helpers = [rank.record.pid for fork_server in forkserver.pool.keys for rank in fork_server._ranks]
         helpers.append(resource_tracker._resource_tracker._pid)
         assert {child.pid for child in me.children(recursive=True)} <= set(helpers)
     print(count)

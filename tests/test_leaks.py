@@ -298,7 +298,7 @@ def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code
             platform_process = unpatched.psutil._psplatform.Process
             started = platform_process.create_time
             patch.setattr(platform_process, "create_time", lambda *a, **k: started(*a, **k) - age)
-            process_tags.put_on(cat.pid, mark := process_tags.new_range().start)
+            process_tags.tag_process(cat.pid, mark := process_tags.new_range().start)
             finds = iter([{unpatched.psutil.Process(cat.pid): mark}, {}])
         process_tree.kill(lambda: next(finds))
     assert cat.returncode == code
@@ -312,11 +312,11 @@ def test_the_mark_is_the_resource_limit_here():
 def test_a_hard_limit_on_file_locks(project, limits):
     limit = f"import resource; [resource.setrlimit(each, (1000, 1000)) for each in {limits}]"
     source = """
-        from pytest_mpharness._controller import marks
+        from pytest_mpharness._system import process_tags
 
         @pytest.mark.mp(leaks="fail")
         def test_a():
-            if marks.limit is not None:
+            if process_tags.limit is not None:
                 leave_daemon()
     """
     project.write(source)

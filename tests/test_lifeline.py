@@ -169,7 +169,7 @@ def test_the_death_of_an_xdist_worker_and_pytest_timeouts_exit(project):
     assert project.read("notes") == "up\n" * 2
 
 
-def test_a_killed_warden_is_replaced_at_the_next_launch(project):
+def test_a_killed_watchdog_is_replaced_at_the_next_launch(project):
     project.write(
         """
         def work(rank):
@@ -178,9 +178,9 @@ def test_a_killed_warden_is_replaced_at_the_next_launch(project):
             block()
 
         mph.start_processes(abs, start_method="fork")
-        (warden,) = [p for p in tagged_processes(os.environ["MPH_TEST_TAG"]) if p.pid != os.getpid()]
-        warden.kill()
-        mph.get_context().assert_dead(warden.pid, within=PATIENCE)
+        (watchdog,) = [p for p in tagged_processes(os.environ["MPH_TEST_TAG"]) if p.pid != os.getpid()]
+        watchdog.kill()
+        mph.get_context().assert_dead(watchdog.pid, within=PATIENCE)
         mph.start_processes(work, start_method="fork")
         """,
         "script.py",
@@ -290,7 +290,7 @@ SANDBOXES = {
 def test_a_kernel_that_cannot_arm_a_lifeline(project, sandbox):
     result = project.python(f"""
         import psutil
-        from pytest_mpharness._controller import system
+        from pytest_mpharness import _system as system
         from pytest_mpharness._util.unpatched import fcntl
 
         def fake(file, command, value=0, real=fcntl.fcntl):
@@ -299,10 +299,10 @@ def test_a_kernel_that_cannot_arm_a_lifeline(project, sandbox):
 
         fcntl.fcntl = fake
         work = lambda rank: [psutil.Process(pid).num_threads() for pid in (os.getpid(), os.getppid())]
-        print(system.processes.arms_lifelines(), mph.start_processes(work, start_method="forkserver").results)
+        print(system.processes.can_arm_parent_death_pipe(), mph.start_processes(work, start_method="forkserver").results)
     """)
     assert result.outlines == ["False [[2, 1]]"]  # the rank watches with a thread, and its template has none
 
 
-def test_this_kernel_arms_lifelines():
-    assert system.processes.arms_lifelines()
+def test_this_kernel_can_arm_parent_death_pipe():
+    assert system.processes.can_arm_parent_death_pipe()

@@ -82,7 +82,7 @@ def test_running_out_of_processes(project):
     project.use_own_pid_namespace()
     result = project.run("""
         import errno
-        from pytest_mpharness._controller import unpatched
+        from pytest_mpharness._util import unpatched
 
         def test_a(monkeypatch):
             started, fork = [], os.fork

@@ -37,7 +37,7 @@ def test_auto_on_the_marker(mp_world):
 )
 def test_shares(monkeypatch, cpus, count, shares):
     monkeypatch.setattr(unpatched.os, "sched_getaffinity", lambda pid: {2, 3, 5, 6, 8})
-    assert affinity.share_out(affinity.parse(cpus), count) == shares
+    assert affinity.assign_cpus(affinity.parse(cpus), count) == shares
 
 
 @pytest.mark.parametrize(

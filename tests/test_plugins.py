@@ -284,7 +284,7 @@ def test_hypothesis_seed_draws_the_examples_again(project):
     assert project.read("drawn 0") == first * 2
 
 
-def test_all_of_them_together_keep_the_template(project, monkeypatch):
+def test_all_of_them_together_keep_the_fork_server(project, monkeypatch):
     monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
     monkeypatch.delenv("PYTEST_PLUGINS")
     monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that a template has one process

@@ -1,4 +1,4 @@
-"""What must hold of every history and of every stream of bytes."""
+"""What must hold of every record and of every stream of bytes."""
 
 import contextlib
 from signal import SIGINT, SIGKILL, SIGSEGV, SIGTERM
@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from pytest_mpharness import Exits, Killed, Raises, Stopped
-from pytest_mpharness._model.failure_summary import Account
-from pytest_mpharness._model.outcomes import History
+from pytest_mpharness._model.failure_summary import FailureSummary
+from pytest_mpharness._model.outcomes import RankRecord
 from pytest_mpharness._model.verdicts import Rule, judge
 from pytest_mpharness._protocol.channel import BrokenChannel, Decoder, Frame
-from pytest_mpharness._protocol.messages import Report
+from pytest_mpharness._protocol.messages import JobResult
 from pytest_mpharness._protocol.remote_errors import RemoteError
 
 steadily = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -25,67 +25,69 @@ RULES = st.builds(Rule, st.sampled_from([None, *EXPECTATIONS]), st.booleans())
 
 
 @st.composite
-def histories(draw):
+def records(draw):
     stage, at = draw(STAGES), draw(TIMES)
-    reports = [
+    results = [
         None,
-        Report("returned", "exit", at, 0, success=True),
-        Report("raised", stage, at, 1, error=ERROR),
-        Report("exited", stage, at, 12),
-        Report("interrupted", stage, at, -SIGTERM),
+        JobResult("returned", "exit", at, 0, success=True),
+        JobResult("raised", stage, at, 1, error=ERROR),
+        JobResult("exited", stage, at, 12),
+        JobResult("interrupted", stage, at, -SIGTERM),
     ]
-    report = draw(st.sampled_from(reports))
-    code = report.exit_code if report and draw(st.booleans()) else draw(CODES)
-    history = History(0, 0, 99, stage="exit" if report else stage, report=report, exit_code=code, ended_at=9)
+    result = draw(st.sampled_from(results))
+    code = result.exit_code if result and draw(st.booleans()) else draw(CODES)
+    record = RankRecord(
+        0, 0, 99, stage="exit" if result else stage, result=result, exit_code=code, ended_at=9
+    )
     if reason := draw(st.sampled_from([None, None, "failure", "finished", "close", "cancel", "timeout"])):
-        history.note_stop(reason, stopped_at := draw(TIMES))
-        history.signals = draw(st.sets(st.sampled_from([SIGTERM, SIGKILL])))
-        history.signalled_at = stopped_at if history.signals else None
-    return history
+        record.record_stop(reason, stopped_at := draw(TIMES))
+        record.signals = draw(st.sets(st.sampled_from([SIGTERM, SIGKILL])))
+        record.signalled_at = stopped_at if record.signals else None
+    return record
 
 
-def holds(history, rule):
-    return judge(history, rule, bool) is None
-
-
-@steadily
-@given(histories())
-def test_left_alone_a_rank_passes_only_by_returning_and_exiting_with_0(history):
-    returned = history.report is not None and history.report.kind == "returned" and history.exit_code == 0
-    if history.stop_reason is None:
-        assert holds(history, Rule()) == returned
-    elif holds(history, Rule()):
-        assert returned or history.kind == "stopped"
+def holds(record, rule):
+    return judge(record, rule, bool) is None
 
 
 @steadily
-@given(histories(), RULES)
-def test_a_timeout_or_a_crash_that_nobody_expects_never_passes(history, rule):
-    if history.stop_reason == "timeout" or history.exit_code == -SIGSEGV:
-        assert not holds(history, rule)
+@given(records())
+def test_left_alone_a_rank_passes_only_by_returning_and_exiting_with_0(record):
+    returned = record.result is not None and record.result.kind == "returned" and record.exit_code == 0
+    if record.stop_reason is None:
+        assert holds(record, Rule()) == returned
+    elif holds(record, Rule()):
+        assert returned or record.kind == "stopped"
 
 
 @steadily
-@given(histories())
-def test_the_harnesss_own_signal_meets_no_expectation_of_a_kill(history):
-    if -history.exit_code in history.signals:
-        assert history.kind != "killed"
+@given(records(), RULES)
+def test_a_timeout_or_a_crash_that_nobody_expects_never_passes(record, rule):
+    if record.stop_reason == "timeout" or record.exit_code == -SIGSEGV:
+        assert not holds(record, rule)
 
 
 @steadily
-@given(histories())
-def test_left_alone_a_rank_meets_one_expectation_at_most(history):
-    if history.stop_reason is None:
-        assert sum(holds(history, Rule(each)) for each in [None, *EXPECTATIONS]) <= 1
+@given(records())
+def test_the_harnesss_own_signal_meets_no_expectation_of_a_kill(record):
+    if -record.exit_code in record.signals:
+        assert record.kind != "killed"
 
 
 @steadily
-@given(histories(), RULES)
-def test_every_failure_can_be_told(history, rule):
-    if failure := judge(history, rule, bool):
-        error = Account([history], [failure], 3).exception()
+@given(records())
+def test_left_alone_a_rank_meets_one_expectation_at_most(record):
+    if record.stop_reason is None:
+        assert sum(holds(record, Rule(each)) for each in [None, *EXPECTATIONS]) <= 1
+
+
+@steadily
+@given(records(), RULES)
+def test_every_failure_can_be_told(record, rule):
+    if failure := judge(record, rule, bool):
+        error = FailureSummary([record], [failure], 3).exception()
         assert f"{error}{error.__cause__}".count("rank 0: ") >= 1
-        assert [outcome.kind for outcome in error.outcomes] == [history.kind]
+        assert [outcome.kind for outcome in error.outcomes] == [record.kind]
 
 
 def decode(pieces):

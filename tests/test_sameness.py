@@ -11,7 +11,7 @@ import numpy as np
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from pytest_mpharness._rank.world_ops.comparison import tell_differences
+from pytest_mpharness._rank.world_ops.comparison import describe_differences
 
 NAN = "nan"  # in a recipe
 
@@ -121,7 +121,7 @@ def near_pairs(draw):
 
 def are_same(left, right):
     return (
-        tell_differences([pickle.loads(pickle.dumps(build(each, math.nan))) for each in (left, right)])
+        describe_differences([pickle.loads(pickle.dumps(build(each, math.nan))) for each in (left, right)])
         is None
     )
 
@@ -144,6 +144,6 @@ def test_a_copy_is_the_same(recipe):
 
 def test_what_counts_as_nan():
     for kind in (collections.Counter, types.SimpleNamespace):
-        assert tell_differences([kind(a=float("nan")), kind(a=float("nan"))]) is None
-    assert tell_differences([np.float32("nan"), math.nan]) is None
-    assert tell_differences([np.datetime64("NaT", "s"), math.nan]) is not None
+        assert describe_differences([kind(a=float("nan")), kind(a=float("nan"))]) is None
+    assert describe_differences([np.float32("nan"), math.nan]) is None
+    assert describe_differences([np.datetime64("NaT", "s"), math.nan]) is not None

@@ -112,18 +112,22 @@ def test_a_controller_that_is_pid_1_is_still_woken(project):
 
 
 def test_one_function_sends_all_signals():
+    package = Path(mph.__file__).parent
     senders = {"kill", "killpg", "terminate", "pidfd_send_signal", "pthread_kill"}
     calls = {
-        (file.name, ast.unparse(node.func))
-        for file in Path(mph.__file__).parent.rglob("*.py")
+        (file.relative_to(package).as_posix(), ast.unparse(node.func))
+        for file in package.rglob("*.py")
         for node in ast.walk(ast.parse(file.read_text()))
         if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in senders
     }
     assert {
-        call for call in calls if not call[1].endswith(("families.kill", "leftovers.kill", "routine.kill"))
+        call for call in calls if not call[1].endswith(("process_tree.kill", "leaks.kill", "routine.kill"))
     } == {
-        ("signalling.py", "processes.kill"),
-        ("unix_processes.py", "os.kill"),
-        ("windows_processes.py", "os.kill"),
-        ("windows_processes.py", "popen.kill"),  # by its handle, for a process that could not join its job
+        ("_system/signalling.py", "processes.kill"),
+        ("_system/unix/processes.py", "os.kill"),
+        ("_system/windows/processes.py", "os.kill"),
+        (
+            "_system/windows/processes.py",
+            "popen.kill",
+        ),  # by its handle, for a process that could not join its job
     }

@@ -19,7 +19,7 @@ from support import (
 
 import pytest_mpharness as mph
 from pytest_mpharness import _system as system
-from pytest_mpharness._protocol.messages import Report
+from pytest_mpharness._protocol.messages import JobResult
 from pytest_mpharness._rank import connection
 
 
@@ -197,7 +197,7 @@ def test_a_failure_that_is_known_leads_though_its_rank_stalls_as_it_reports(mp_c
         send = connection.current.send
         connection.current.send = lambda message: (
             send(message),
-            isinstance(message, Report) and go.acquire(),
+            isinstance(message, JobResult) and go.acquire(),
         )
         block() if rank else 1 / 0
 

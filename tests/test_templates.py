@@ -251,7 +251,7 @@ def test_streams_and_files_are_as_under_spawn(project):
     """).assert_outcomes(passed=1)
 
 
-def test_without_preloading_the_template_imports_no_user_code(project):
+def test_without_preloading_the_fork_server_imports_no_user_code(project):
     project.run(SUITE % "", "-o", "mp_preload=false").assert_outcomes(passed=4)
     assert imports(project) == 1 + RANKS
 
@@ -267,7 +267,7 @@ def test_the_modules_of_a_folder_share_its_conftest(project):
     assert imports(project) == 2 * (1 + 2)
 
 
-def test_a_template_keeps_the_conftests_of_later_folders(project):
+def test_a_fork_server_keeps_the_conftests_of_later_folders(project):
     for name in ("unit", "system"):
         project.write(f"@pytest.fixture(autouse=True)\ndef auto(): note('{name}')", f"{name}/conftest.py")
         project.write("@pytest.mark.mp(nprocs=1)\ndef test_a(): pass", f"{name}/test_{name}.py")
@@ -325,7 +325,7 @@ def test_an_import_that_hangs_times_out_with_its_stack(project):
     )
 
 
-def test_a_dead_template_fails_its_test_and_is_replaced(project):
+def test_a_dead_fork_server_fails_its_test_and_is_replaced(project):
     result = project.run("""
         @pytest.mark.mp(nprocs=1)
         def test_a():
@@ -339,7 +339,7 @@ def test_a_dead_template_fails_its_test_and_is_replaced(project):
     result.stdout.fnmatch_lines(["FAILED *test_a* - rank 0: lost: the template * has died"])
 
 
-def test_the_number_of_templates_is_bounded(project):
+def test_the_number_of_fork_servers_is_bounded(project):
     count = "import psutil; note(len(psutil.Process().children(recursive=True)))"
     for number in range(6):
         nprocs = 128 if number == 5 else 1
@@ -349,7 +349,7 @@ def test_the_number_of_templates_is_bounded(project):
     assert project.read("notes").split() == ["7", "13", "15", "17", "17", "17"]  # with the resource tracker
 
 
-def test_a_template_that_is_no_longer_kept_serves_its_ranks_to_their_end(project):
+def test_a_fork_server_that_is_no_longer_kept_serves_its_ranks_to_their_end(project):
     project.run("""
         def test_a(mp_context):
             first = mp_context.start_processes(block, join=False, expect=mph.Stopped(), timeout=None)

@@ -110,7 +110,7 @@ def test_a_suspended_peer_is_woken_to_clean_up(mp_context):
 
 
 @pytest.mark.mp(start_method="forkserver", nprocs=1, kill_after=0)
-def test_a_suspended_template_is_woken(mp_context):
+def test_a_suspended_fork_server_is_woken(mp_context):
     def work(rank):
         os.kill(os.getppid(), signal.SIGSTOP)
         in_native_code()

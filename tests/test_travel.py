@@ -251,9 +251,9 @@ def test_a_10_mb_traceback(mp_context):
 def write_to_channel(data):
     from pytest_mpharness._system import private_fds
 
-    (link,) = [each for each in private_fds._private if hasattr(each, "channel")]
-    assert stat.S_ISSOCK(os.fstat(link.channel.fileno()).st_mode)
-    os.write(link.channel.fileno(), data)
+    (connection,) = [each for each in private_fds._private if hasattr(each, "channel")]
+    assert stat.S_ISSOCK(os.fstat(connection.channel.fileno()).st_mode)
+    os.write(connection.channel.fileno(), data)
 
 
 def test_a_half_written_message(mp_context):

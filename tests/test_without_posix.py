@@ -15,7 +15,7 @@ def without_posix(project, monkeypatch):
 def test_spawn_is_the_default_and_the_only_method(project):
     project.pytester.makepyfile("""
         import pytest
-        from pytest_mpharness._controller import system
+        from pytest_mpharness import _system as system
 
         @pytest.mark.mp
         def test_default():

@@ -15,7 +15,7 @@ import pytest
 from support import PATIENCE, await_ranks, block, die_of, kinds
 
 import pytest_mpharness as mph
-from pytest_mpharness._rank.world_ops.comparison import tell_differences
+from pytest_mpharness._rank.world_ops.comparison import describe_differences
 
 forked = pytest.mark.mp(start_method="fork")
 
@@ -219,7 +219,7 @@ def test_a_rank_that_dies_in_a_collective_does_not_complete_it(mp_context):
     group = mp_context.start_processes(
         work, join=False, expect={0: mph.Raises(mph.PeerLost), 1: mph.Killed(9)}
     )
-    assert group._group.supervisor.run_until(lambda: group._group.histories[1].waits_in)
+    assert group._group.supervisor.run_until(lambda: group._group.records[1].waits_in)
     group[1].kill()
     group[1].join()
     go.release()
@@ -232,8 +232,8 @@ def test_a_timeout_says_who_waits_and_who_is_missing(mp_context):
         block() if rank == 1 else mph.current_world().barrier("saved")
 
     group = mp_context.start_processes(work, nprocs=3, join=False)
-    histories = group._group.histories
-    assert group._group.supervisor.run_until(lambda: histories[0].waits_in and histories[2].waits_in)
+    records = group._group.records
+    assert group._group.supervisor.run_until(lambda: records[0].waits_in and records[2].waits_in)
     group._group.time_out(1)
     where = rf"barrier\('saved'\) at test_world.py:{work.__code__.co_firstlineno + 1}"
     with pytest.raises(mph.ProcessTimeoutException, match=rf"ranks 0, 2: .* in {where}, waiting for rank 1"):
@@ -323,7 +323,7 @@ class Layer:
     ],
 )  # fmt: skip
 def test_what_counts_as_the_same(left, right, text):
-    message = tell_differences([left, right])
+    message = describe_differences([left, right])
     assert message is None if text is None else text in message
 
 

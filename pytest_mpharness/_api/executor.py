@@ -13,14 +13,14 @@ from typing import Any, ParamSpec, TypeVar
 import cloudpickle
 
 from .. import _system as system
-from .._model.errors import CannotTravel
+from .._model.errors import CannotPickle
 from .._model.options import PACKAGE_DEFAULTS, check_option
 from .._protocol.imports import Modules
-from .._protocol.pickling import Parcel, Unsendable
+from .._protocol.pickling import PickledValues, Unsendable
 from .._rank.executor_worker import Pickler, serve
 from .._util.unpatched import os
 from .executor_dispatcher import Dispatcher, Submission
-from .launcher import Launcher, check_target, refuse_retries
+from .launcher import Launcher, check_target, reject_retries
 
 __tracebackhide__ = True
 
@@ -59,7 +59,7 @@ class Executor(concurrent.futures.Executor):
         if scope := launcher.scope:
             scope.launches += 1
         options = replace(launcher.defaults.overridden(given, "Executor"), expect=None)
-        refuse_retries(given, "Executor")
+        reject_retries(given, "Executor")
         if given.get("expect") is not None:
             raise TypeError("Executor: expect does not apply. A future has its job's exception.")
         if max_workers is not None:
@@ -73,9 +73,9 @@ class Executor(concurrent.futures.Executor):
         self._pickler = None if pickler is cloudpickle else pickler
         self._max_workers = options.nprocs  # which libraries read, as of the standard executors
         self._pid = system.getpid()
-        work = launcher.work(serve, (self._pickler, initializer, *initargs), {}, options)
+        job_spec = launcher.job_spec(serve, (self._pickler, initializer, *initargs), {}, options)
         loads = pickle.loads if self._pickler is None else pickler.loads
-        self._dispatcher = Dispatcher(work, options, launcher.echo, loads, job_timeout)
+        self._dispatcher = Dispatcher(job_spec, options, launcher.live_output, loads, job_timeout)
         self._group = self._dispatcher.group
         atexit.register(self.shutdown)
         launcher.hand_over(self._group)
@@ -129,13 +129,15 @@ class Executor(concurrent.futures.Executor):
             self._group.observed = True
         self.shutdown()
 
-    def _pack(self, fn: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Parcel:
+    def _pack(
+        self, fn: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> PickledValues:
         if self._pickler is not None:
             modules = Modules.locate([getattr(fn, "__module__", None) or ""])
-            return Parcel(None, self._pickler.dumps((fn, args, kwargs)), modules)
+            return PickledValues(None, self._pickler.dumps((fn, args, kwargs)), modules)
         try:
-            return Parcel.pack({"the job": (fn, args, kwargs)}, "spawn")
+            return PickledValues.pack({"the job": (fn, args, kwargs)}, "spawn")
         except Unsendable as error:
             hint = " Under fork, give queues and locks through initargs." if error.advice else ""
             message = f"the job cannot be sent to a worker: {error.explanation}.{hint}"
-            raise CannotTravel(message, 0, None) from None
+            raise CannotPickle(message, 0, None) from None

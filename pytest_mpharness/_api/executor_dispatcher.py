@@ -16,17 +16,17 @@ from io import FileIO
 from typing import Any
 
 from .. import _system as system
-from .._controller.launching import Launch, Seat, Work
-from .._controller.output import Echo
+from .._controller.launching import JobSpec, Launch, RankSpec
+from .._controller.output import LiveOutput
 from .._controller.pauses import Pauses
-from .._controller.rank_environment import Surroundings
-from .._controller.rank_handle import Rank
+from .._controller.rank_environment import RankEnvironment
+from .._controller.rank_handle import RankHandle
 from .._model.errors import ProcessException, ProcessRaisedException
-from .._model.failure_summary import Account, Details
+from .._model.failure_summary import Details, FailureSummary
 from .._model.options import Options
 from .._model.verdicts import Failure, Rule
-from .._protocol.pickling import Parcel
-from .._rank.executor_worker import Hello, Idle
+from .._protocol.pickling import PickledValues
+from .._rank.executor_worker import TaskDone, WorkerReady
 from .._system import affinity, private_fds
 
 __tracebackhide__ = True
@@ -35,7 +35,7 @@ __tracebackhide__ = True
 @dataclass(eq=False)
 class Submission:
     future: Future[Any]
-    parcel: Parcel
+    pickled: PickledValues
     has_started: bool = False  # as a future
 
     def finish(self, result: object, error: BaseException | None) -> None:
@@ -49,22 +49,22 @@ class Submission:
 
 @dataclass(eq=False)
 class _Worker:
-    rank: Rank
-    seat: Seat
+    rank: RankHandle
+    spec: RankSpec
     deadline: float  # of its start, or of its job
-    tally: FileIO | None = None  # once it has started
+    task_counter: FileIO | None = None  # once it has started
     given: int = 0
     job: Submission | None = None
-    question: Idle | None = None
+    request: TaskDone | None = None
     modules: set[str] = field(default_factory=set)
 
 
 class Dispatcher:
     def __init__(
         self,
-        work: Work,
+        job_spec: JobSpec,
         options: Options,
-        echo: Echo,
+        live_output: LiveOutput,
         loads: Callable[[bytes], Any],
         job_timeout: float | None,
     ) -> None:
@@ -73,25 +73,27 @@ class Dispatcher:
         self.lock = threading.RLock()  # keeps a job from being queued after either
         self._timeout, self._job_timeout, self._loads = options.timeout, job_timeout, loads
         self._queue: deque[Submission] = deque()
-        self._workers: dict[Rank, _Worker] = {}
-        self._mail: deque[tuple[Rank, Hello | Idle]] = deque()
+        self._workers: dict[RankHandle, _Worker] = {}
+        self._inbox: deque[tuple[RankHandle, WorkerReady | TaskDone]] = deque()
         self._idle: deque[_Worker] = deque()
-        self._answered_for: set[Rank] = set()  # whose ends are no future's news
+        self._told_to_exit: set[RankHandle] = set()  # whose ends are no future's news
         self._is_leaving = False
         self._pauses = Pauses()
-        listeners: dict[type, Any] = dict.fromkeys((Hello, Idle), lambda *letter: self._mail.append(letter))
-        self._work = replace(work, listeners=listeners, has_world=False)
-        self._surroundings = Surroundings.at_launch(options, work.import_environ)
-        seats = [Seat(Rule(), cpus) for cpus in affinity.share_out(options.cpus, options.nprocs)]
-        self._launch = Launch(replace(options, timeout=None), seats, echo)
+        listeners: dict[type, Any] = dict.fromkeys(
+            (WorkerReady, TaskDone), lambda *letter: self._inbox.append(letter)
+        )
+        self._job_spec = replace(job_spec, listeners=listeners, has_world=False)
+        self._rank_env = RankEnvironment.at_launch(options, job_spec.import_environ)
+        rank_specs = [RankSpec(Rule(), cpus) for cpus in affinity.assign_cpus(options.cpus, options.nprocs)]
+        self._launch = Launch(replace(options, timeout=None), rank_specs, live_output)
         self.group = self._launch.group
-        self.group.is_excused = self._is_excused
+        self.group.is_reported_elsewhere = self._is_reported_elsewhere
         self._supervisor = self.group.supervisor
-        self._late: set[Rank] = set()
+        self._late: set[RankHandle] = set()
         self.thread = threading.Thread(target=self._run, name="mpharness-executor", daemon=True)
         with self._launch.under_way():
-            for seat in seats:
-                self._hire(seat)
+            for spec in rank_specs:
+                self._start_worker(spec)
             self.thread.start()
         self.group.launching = True  # for as long as it may start another worker
 
@@ -125,7 +127,7 @@ class Dispatcher:
             self._queue or (self.is_shut_down and len(self._idle) == len(self._workers))
         )
         has_ended = not all(rank.running for rank in self._workers)
-        return bool(self._mail or can_move or has_ended or self._has_cancelled())
+        return bool(self._inbox or can_move or has_ended or self._has_cancelled())
 
     def _has_cancelled(self) -> bool:
         return self.is_shut_down and bool(self._queue) and self._queue[0].future.cancelled()
@@ -136,10 +138,10 @@ class Dispatcher:
             for worker in self._workers.values():
                 worker.deadline += pause
         ended = [worker for worker in self._workers.values() if not worker.rank.running]
-        while self._mail:
-            self._take(*self._mail.popleft())
+        while self._inbox:
+            self._take(*self._inbox.popleft())
         for worker in ended:
-            self._bury(worker)
+            self._remove_worker(worker)
         while self._has_cancelled():
             self._queue.popleft().future.set_running_or_notify_cancel()
         self._hand_out()
@@ -151,32 +153,32 @@ class Dispatcher:
         if self.is_shut_down and not self._queue and len(self._idle) == len(self._workers):
             self._is_leaving = True
             while self._idle:
-                self._answered_for.add(self._idle[0].rank)
-                self._dismiss(self._idle.popleft())
+                self._told_to_exit.add(self._idle[0].rank)
+                self._tell_to_exit(self._idle.popleft())
 
-    def _take(self, rank: Rank, question: Hello | Idle) -> None:
-        if (worker := self._workers.get(rank)) is None or rank.history.stop_reason is not None:
+    def _take(self, rank: RankHandle, request: WorkerReady | TaskDone) -> None:
+        if (worker := self._workers.get(rank)) is None or rank.record.stop_reason is not None:
             return
-        if isinstance(question, Hello):
-            worker.tally = private_fds.private(system.files.in_memory)
-            self._supervisor.answer(rank, question, None, [worker.tally.fileno()])
+        if isinstance(request, WorkerReady):
+            worker.task_counter = private_fds.private(system.files.in_memory)
+            self._supervisor.reply(rank, request, None, [worker.task_counter.fileno()])
             return
-        job, worker.job, worker.question, worker.deadline = worker.job, None, question, math.inf
-        result, error, is_spoilt = None, None, question.is_spoilt
-        if question.error is not None:
-            error = question.error.rebuild() or ProcessRaisedException(
-                question.error.summary, rank.history.rank, rank.history.pid
+        job, worker.job, worker.request, worker.deadline = worker.job, None, request, math.inf
+        result, error, must_be_replaced = None, None, request.must_be_replaced
+        if request.error is not None:
+            error = request.error.rebuild() or ProcessRaisedException(
+                request.error.summary, rank.record.rank, rank.record.pid
             )
-            error.__cause__ = Details(f"in worker {rank.history.pid}:\n{question.error.traceback}")
-        elif question.result is not None:
+            error.__cause__ = Details(f"in worker {rank.record.pid}:\n{request.error.traceback}")
+        elif request.result is not None:
             try:
-                result = self._loads(question.result)
+                result = self._loads(request.result)
             except Exception as cause:
-                error, is_spoilt = (
+                error, must_be_replaced = (
                     pickle.UnpicklingError(f"the job's result cannot be rebuilt: {cause!r}"),
                     True,
                 )
-        if is_spoilt:
+        if must_be_replaced:
             self._supervisor.stop([rank], "cancel")
         elif rank.running:
             self._idle.append(worker)
@@ -189,54 +191,54 @@ class Dispatcher:
             job = self._queue.popleft()
             if not (job.has_started or job.future.set_running_or_notify_cancel()):
                 continue
-            worker, modules = self._idle.popleft(), job.parcel.modules
+            worker, modules = self._idle.popleft(), job.pickled.modules
             job.has_started, worker.job = True, job
             worker.given += 1
             worker.deadline = system.now() + (self._job_timeout or math.inf)
             if modules is not None and worker.given > 1 and worker.modules.issuperset(modules.needed):
                 modules = None
             worker.modules.update(modules.needed if modules else ())
-            assert worker.question is not None
-            self._supervisor.answer(worker.rank, worker.question, (job.parcel.data, modules), job.parcel.fds)
+            assert worker.request is not None
+            self._supervisor.reply(worker.rank, worker.request, (job.pickled.data, modules), job.pickled.fds)
 
-    def _dismiss(self, worker: _Worker) -> None:
-        assert worker.question is not None
+    def _tell_to_exit(self, worker: _Worker) -> None:
+        assert worker.request is not None
         worker.deadline = system.now() + (self._timeout or math.inf)
-        self._supervisor.answer(worker.rank, worker.question, None)
+        self._supervisor.reply(worker.rank, worker.request, None)
 
-    def _hire(self, seat: Seat) -> None:
-        self._launch.start(self._work, self._surroundings, 1)
+    def _start_worker(self, spec: RankSpec) -> None:
+        self._launch.start(self._job_spec, self._rank_env, 1)
         rank = self.group.ranks[-1]
-        self._workers[rank] = _Worker(rank, seat, system.now() + (self._timeout or math.inf))
+        self._workers[rank] = _Worker(rank, spec, system.now() + (self._timeout or math.inf))
 
-    def _bury(self, worker: _Worker) -> None:
+    def _remove_worker(self, worker: _Worker) -> None:
         rank, job = worker.rank, worker.job
         with contextlib.suppress(ValueError):
             self._idle.remove(worker)
         is_over = self.group.is_ending or self._is_leaving or self.broken is not None
-        if worker.tally is None and not is_over:
+        if worker.task_counter is None and not is_over:
             self._break("a worker has failed to start, or in its initializer", self._explain(worker))
             is_over = True
-        if job is not None and worker.tally is not None:
-            if worker.tally.tell() < worker.given and not (is_over or rank in self._late):
+        if job is not None and worker.task_counter is not None:
+            if worker.task_counter.tell() < worker.given and not (is_over or rank in self._late):
                 self._queue.appendleft(job)  # it had died before it took this one
             else:
                 job.finish(None, self._explain(worker))
-        private_fds.close(worker.tally)
+        private_fds.close(worker.task_counter)
         del self._workers[rank]
         if not is_over and not (self.is_shut_down and not self._queue):
-            self._launch.add_seat(worker.seat)
-            self._hire(worker.seat)
+            self._launch.add_rank_spec(worker.spec)
+            self._start_worker(worker.spec)
 
     def _explain(self, worker: _Worker) -> BaseException:
-        history = worker.rank.history
-        if history.kind == "stopped":
+        record = worker.rank.record
+        if record.kind == "stopped":
             return BrokenProcessPool("the job's worker was stopped, as it is at the end of a test")
-        limit = self._timeout if worker.tally is None else self._job_timeout
-        account = Account(
-            [history], [Failure(history, None)], limit if worker.rank in self._late else self.group.timeout
+        limit = self._timeout if worker.task_counter is None else self._job_timeout
+        summary = FailureSummary(
+            [record], [Failure(record, None)], limit if worker.rank in self._late else self.group.timeout
         )
-        error: ProcessException = account.exception(
+        error: ProcessException = summary.exception(
             worker.rank.stderr.tail(), self.group.log_note(), alone=True
         )
         return error
@@ -258,7 +260,7 @@ class Dispatcher:
             if job.has_started or job.future.set_running_or_notify_cancel():
                 job.finish(None, self.broken)
 
-    def _is_excused(self, rank: Rank) -> bool:
+    def _is_reported_elsewhere(self, rank: RankHandle) -> bool:
         """Its end is a future's news. A crash on the way out is not, nor is the timeout of the test."""
-        is_tests_timeout = rank.history.stop_reason == "timeout" and rank not in self._late
-        return not (is_tests_timeout or rank in self._answered_for)
+        is_tests_timeout = rank.record.stop_reason == "timeout" and rank not in self._late
+        return not (is_tests_timeout or rank in self._told_to_exit)

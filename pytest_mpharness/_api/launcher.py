@@ -15,18 +15,18 @@ from typing import Any, TypeVar
 from .. import _host as host
 from .._controller import cleanup_scope, timers
 from .._controller.groups import Group
-from .._controller.launching import Work, launch
+from .._controller.launching import JobSpec, launch
 from .._controller.leading_imports import leading_imports
-from .._controller.output import Echo
+from .._controller.output import LiveOutput
 from .._controller.preloading import Preload, Step
-from .._model.errors import CannotTravel, ProcessTimeoutException
+from .._model.errors import CannotPickle, ProcessTimeoutException
 from .._model.options import Options
 from .._model.verdicts import Rule
 from .._protocol.imports import Modules
 from .._protocol.pickling import Unsendable
 from .._rank.function_job import FunctionJob
 from .._util.code_origins import project_at
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.text import first_line
 from .process_group import ProcessGroup
 
@@ -35,11 +35,11 @@ __tracebackhide__ = True
 _SOURCE = "start_processes"
 
 
-@record
+@light_dataclass
 class Launcher:
     defaults: Options
-    own_scope: cleanup_scope.Scope | None = None  # None: whichever test or fixture runs at the time
-    echo: Echo = "plain"
+    own_scope: cleanup_scope.CleanupScope | None = None  # None: whichever test or fixture runs at the time
+    live_output: LiveOutput = "plain"
     import_environ: Mapping[str, str] | None = None  # the environment before any test had changed it
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -51,7 +51,7 @@ class Launcher:
         return Launcher(self.defaults.nested()) if inherited else self
 
     @property
-    def scope(self) -> cleanup_scope.Scope | None:
+    def scope(self) -> cleanup_scope.CleanupScope | None:
         return self.own_scope or (cleanup_scope.stack[-1] if cleanup_scope.stack else None)
 
     def start(
@@ -71,19 +71,23 @@ class Launcher:
         check_target(fn, args, _SOURCE)
         if kwargs and not isinstance(kwargs, Mapping):
             raise TypeError(f"{_SOURCE}: kwargs={kwargs!r}: give a dict of keyword arguments.")
-        work = replace(self.work(fn, args, kwargs or {}, options), is_unattended=not join, daemon=daemon)
+        job_spec = replace(
+            self.job_spec(fn, args, kwargs or {}, options), runs_in_background=not join, daemon=daemon
+        )
         if not join:
-            refuse_retries(given, f"{_SOURCE}(join=False)")
-        return retried(options.retries if join else 0, lambda: self._attempt(work, options, rules, join))
+            reject_retries(given, f"{_SOURCE}(join=False)")
+        return retried(options.retries if join else 0, lambda: self._attempt(job_spec, options, rules, join))
 
     def hand_over(self, group: Group) -> ProcessGroup:
         handle = ProcessGroup(group)
         group.when_finished = lambda: host.current.group_finished(handle)
         return handle
 
-    def _attempt(self, work: Work, options: Options, rules: Sequence[Rule], join: bool) -> ProcessGroup:
+    def _attempt(
+        self, job_spec: JobSpec, options: Options, rules: Sequence[Rule], join: bool
+    ) -> ProcessGroup:
         scope = self.scope
-        group = launch(work, options, rules, self.echo)
+        group = launch(job_spec, options, rules, self.live_output)
         try:
             if scope is not None:
                 scope.groups.append(group)
@@ -105,21 +109,21 @@ class Launcher:
             group.report_findings()
         return handle
 
-    def work(
+    def job_spec(
         self, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], options: Options
-    ) -> Work:
+    ) -> JobSpec:
         try:
             job = FunctionJob.pack(fn, args, kwargs, options.start_method)
         except Unsendable as error:
             advice = error.advice or "Build it inside the function, or pass plain data to build it from."
             news = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
-            raise CannotTravel(f"{news}\n{advice}", 0, None) from None
+            raise CannotPickle(f"{news}\n{advice}", 0, None) from None
         preload = None
-        if options.start_method == "forkserver" and options.preload and job.parcel.modules:
-            preload = _preload(fn, job.parcel.modules)
+        if options.start_method == "forkserver" and options.preload and job.pickled.modules:
+            preload = _preload(fn, job.pickled.modules)
         # Test modules import pytest, which is no user code and takes long.
         warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
-        return Work(job, job.parcel, preload, warm, import_environ=self.import_environ)
+        return JobSpec(job, job.pickled, preload, warm, import_environ=self.import_environ)
 
 
 def _preload(fn: Callable[..., object], modules: Modules) -> Preload:
@@ -143,7 +147,7 @@ def _import_step(modules: Modules, names: Sequence[str]) -> Step:
     return Step(tuple(modules.versions(names)), ", ".join(names), load)
 
 
-def refuse_retries(given: Mapping[str, object], source: str) -> None:
+def reject_retries(given: Mapping[str, object], source: str) -> None:
     if given.get("retries"):
         raise ValueError(
             f"{source}: retries={given['retries']!r}: only a launch that blocks can start afresh."

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from .. import _host as host
 from .. import _system as system
 from .._controller import interrupts, watchdog
-from .._controller.cleanup_scope import Scope
+from .._controller.cleanup_scope import CleanupScope
 from .._controller.timers import TimeLimit, TimeLimitExceeded
 from .._protocol.preparations import Preparations
 from .._system import process_tags
@@ -26,10 +26,10 @@ if TYPE_CHECKING:
 
 
 def tracked_process_class(
-    start_method: str, find_scope: Callable[[], Scope | None], kill_after: float
+    start_method: str, find_scope: Callable[[], CleanupScope | None], kill_after: float
 ) -> type[BaseProcess]:
     stock: Any = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
-    scope_marks: dict[Scope, int] = {}
+    scope_tags: dict[CleanupScope, int] = {}
     latest_preparations: list[Preparations] = []
 
     class Tracked(stock):  # type: ignore[misc]
@@ -37,21 +37,21 @@ def tracked_process_class(
             if (scope := find_scope()) is None:
                 self._start_and_verify()
                 return
-            if scope not in scope_marks:
-                mark = scope_marks[scope] = watchdog.current.new_mark()
-                scope.cleanups.insert(0, lambda: _end(scope.processes, mark, kill_after))
+            if scope not in scope_tags:
+                tag = scope_tags[scope] = watchdog.current.new_tag()
+                scope.cleanups.insert(0, lambda: _end(scope.processes, tag, kill_after))
             # The child marks itself before it can have children, and the parent before it can die.
-            mark = scope_marks[scope]
-            self._mp_mark = _Marker(mark)
+            tag = scope_tags[scope]
+            self._mp_tag = _TagWhenUnpickled(tag)
             try:
-                with process_tags.passing_on(mark):
+                with process_tags.passing_on(tag):
                     is_running = self._start_and_verify()
             finally:
-                del self._mp_mark
+                del self._mp_tag
             if is_running:
                 system.signalling.add_started(self.pid, leads_group=False)
                 scope.afterwards.append(functools.partial(system.signalling.forget_started, self.pid))
-                process_tags.put_on(self.pid, mark)
+                process_tags.tag_process(self.pid, tag)
             if self.pid is not None:
                 scope.processes.append(self)
 
@@ -105,18 +105,18 @@ def tracked_process_class(
     return Tracked
 
 
-def track_pool(scope: Scope, pool: Pool, kill_after: float) -> None:
+def track_pool(scope: CleanupScope, pool: Pool, kill_after: float) -> None:
     """It ends before its workers, which it would replace."""
 
     def terminate() -> None:
         # It waits for good on a worker that ignores SIGTERM, or that has died with a queue's lock.
-        with contextlib.suppress(TimeLimitExceeded), interrupts.heeding_ctrl_c():
-            TimeLimit(0.1 if interrupts.in_a_hurry else max(kill_after, 1)).run(pool.terminate)
+        with contextlib.suppress(TimeLimitExceeded), interrupts.force_kill_on_ctrl_c():
+            TimeLimit(0.1 if interrupts.force_kill else max(kill_after, 1)).run(pool.terminate)
 
     scope.cleanups.append(terminate)
 
 
-def track_queue(scope: Scope, queue: Queue[Any]) -> None:
+def track_queue(scope: CleanupScope, queue: Queue[Any]) -> None:
     """Python would not exit before someone has read what the test has put in it."""
     reference = weakref.ref(queue)
 
@@ -132,24 +132,24 @@ class _RunWhenUnpickled:
         self.preparations = preparations
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if not self.preparations.parcel.values:
+        if not self.preparations.pickled.values:
             return tuple, ()  # and the child is spared the imports
         return Preparations.run, (self.preparations,)
 
 
-class _Marker:
-    def __init__(self, mark: int) -> None:
-        self._mark = mark
+class _TagWhenUnpickled:
+    def __init__(self, tag: int) -> None:
+        self._tag = tag
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return process_tags.wear, (self._mark,)
+        return process_tags.tag_self, (self._tag,)
 
 
-def _end(processes: list[BaseProcess], mark: int, kill_after: float) -> None:
+def _end(processes: list[BaseProcess], tag: int, kill_after: float) -> None:
     """A process that the user has closed raises ValueError."""
-    deadline = system.now() + (0 if interrupts.in_a_hurry else kill_after)
+    deadline = system.now() + (0 if interrupts.force_kill else kill_after)
     try:
-        with interrupts.heeding_ctrl_c():
+        with interrupts.force_kill_on_ctrl_c():
             for process in processes:
                 _signal_if_running(process, signal.SIGTERM)
             for process in processes:
@@ -160,10 +160,10 @@ def _end(processes: list[BaseProcess], mark: int, kill_after: float) -> None:
             _signal_if_running(process, SIGKILL)
             with contextlib.suppress(ValueError):
                 process.join()
-        if process_tags.in_use({mark}):
+        if process_tags.in_use({tag}):
             from .._system import process_tree
 
-            process_tree.kill_wearers({mark})
+            process_tree.kill_tagged({tag})
 
 
 def _signal_if_running(process: BaseProcess, number: int) -> None:

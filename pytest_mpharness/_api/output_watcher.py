@@ -11,7 +11,7 @@ from .. import _system as system
 from .._controller import leaks
 from .._controller.groups import Group
 from .._controller.output import LineReader, Search
-from .._controller.rank_handle import Rank
+from .._controller.rank_handle import RankHandle
 from .._model.errors import ProcessException
 from .._model.expectations import Regex
 from .._model.verdicts import describe
@@ -24,14 +24,14 @@ __tracebackhide__ = True
 
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
-_LINE_PATIENCE = 0.25  # print writes a line in pieces, and half a port number would match too
+_LINE_TIMEOUT = 0.25  # print writes a line in pieces, and half a port number would match too
 
 
 class Watcher:
-    def __init__(self, group: Group, ranks: Sequence[Rank]) -> None:
+    def __init__(self, group: Group, ranks: Sequence[RankHandle]) -> None:
         self._group = group
         self._ranks = ranks
-        self._name = name_ranks(rank.history.rank for rank in ranks)
+        self._name = name_ranks(rank.record.rank for rank in ranks)
         self._resume = {stream: 0 for rank in ranks for stream in (rank.stdout, rank.stderr)}
 
     def wait_for(self, regex: Regex, timeout: float | None, until: float) -> re.Match[str]:
@@ -45,11 +45,11 @@ class Watcher:
                     if not (found.is_open and may_grow and now < min(settled_at, until)):
                         self._resume[stream] = found.end
                         return found.match
-                    settled_at = min(settled_at, now + _LINE_PATIENCE)
+                    settled_at = min(settled_at, now + _LINE_TIMEOUT)
             if may_grow and now >= until:
                 raise TimeoutError(self._miss(pattern, f" within {timeout:g} s"))
-        first = self._ranks[0].history
-        endings = "; ".join(f"rank {r.history.rank} {describe(r.history)}" for r in self._ranks[:4])
+        first = self._ranks[0].record
+        endings = "; ".join(f"rank {r.record.rank} {describe(r.record)}" for r in self._ranks[:4])
         raise ProcessException(self._miss(pattern, f": {endings}"), first.rank, first.pid)
 
     def lines(self, regex: Regex | None, *, follow: bool) -> Iterator[str]:
@@ -77,8 +77,8 @@ class Watcher:
 
     def _other_writers(self) -> list[psutil.Process]:
         """The descendants of ended ranks. After a failure that the test has not caused, they do not count."""
-        failed = {failure.history.rank for failure in self._group.failures()}
-        ranks = [rank for rank in self._ranks if rank.was_signalled or rank.history.rank not in failed]
+        failed = {failure.record.rank for failure in self._group.failures()}
+        ranks = [rank for rank in self._ranks if rank.was_signalled or rank.record.rank not in failed]
         return list(filter(self._may_write, leaks.descendants(ranks)))
 
     def _may_write(self, process: psutil.Process) -> bool:
@@ -101,9 +101,9 @@ def pauses() -> Iterator[float]:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def last_lines(ranks: Sequence[Rank], count: int) -> list[str]:
+def last_lines(ranks: Sequence[RankHandle], count: int) -> list[str]:
     return [
-        f"The {name} of rank {rank.history.rank} ends:\n{tail}"
+        f"The {name} of rank {rank.record.rank} ends:\n{tail}"
         for rank in ranks
         for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr))
         if (tail := stream.tail(count))

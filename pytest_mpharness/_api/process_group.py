@@ -12,7 +12,7 @@ from typing import Any, Literal, overload
 from .. import _system as system
 from .._controller import leaks
 from .._controller.groups import Group, State
-from .._controller.rank_handle import Rank
+from .._controller.rank_handle import RankHandle
 from .._model.expectations import Regex
 from .._model.options import check_seconds
 from .._model.outcomes import Outcome
@@ -26,7 +26,7 @@ __tracebackhide__ = True
 class _Output:
     """What a group and a process both offer, over stdout and stderr."""
 
-    def __init__(self, group: Group, ranks: Sequence[Rank]) -> None:
+    def __init__(self, group: Group, ranks: Sequence[RankHandle]) -> None:
         self._watcher = Watcher(group, ranks)
 
     def wait_for_output(self, regex: Regex, timeout: float | None = None) -> re.Match[str]:
@@ -48,24 +48,24 @@ class _Output:
 class RankProcess(_Output):
     """One process of a group."""
 
-    def __init__(self, group: Group, rank: Rank) -> None:
+    def __init__(self, group: Group, rank: RankHandle) -> None:
         super().__init__(group, [rank])
         self._supervisor = group.supervisor
         self._rank = rank
 
     def __repr__(self) -> str:
-        return f"<rank {self._rank.history.rank}, pid {self.pid}>"
+        return f"<rank {self._rank.record.rank}, pid {self.pid}>"
 
     @property
     def pid(self) -> int | None:
         """None only if the timeout passed before the process was created."""
-        return self._rank.history.pid
+        return self._rank.record.pid
 
     @property
     def exitcode(self) -> int | None:
         """None while it runs. Negative for a signal."""
         self._supervisor.poll()
-        return self._rank.history.exit_code
+        return self._rank.record.exit_code
 
     @property
     def stdout(self) -> str:
@@ -107,7 +107,7 @@ class ProcessGroup(_Output):
     def __init__(self, group: Group) -> None:
         super().__init__(group, group.ranks)
         self._group = group
-        self._outcomes: dict[Rank, Outcome] = {}
+        self._outcomes: dict[RankHandle, Outcome] = {}
         self.processes = [RankProcess(group, rank) for rank in group.ranks]
 
     def __repr__(self) -> str:
@@ -118,9 +118,9 @@ class ProcessGroup(_Output):
         if not isinstance(key, str | tuple):
             return self.processes[key]
         role, replica = (key, None) if isinstance(key, str) else key
-        histories = self._group.histories
-        if not (ranks := [history.rank for history in histories if history.role == role]):
-            roles = dict.fromkeys(history.role for history in histories if history.role)
+        records = self._group.records
+        if not (ranks := [record.rank for record in records if record.role == role]):
+            roles = dict.fromkeys(record.role for record in records if record.role)
             raise KeyError(f"there is no role {role!r}. {suggest(role, roles) if roles else 'Give a rank.'}")
         if replica is None and len(ranks) == 1:
             replica = 0
@@ -148,7 +148,7 @@ class ProcessGroup(_Output):
     @property
     def log_dir(self) -> Path | None:
         """This group's own folder, under the option ``log_dir``."""
-        return Path(self._group.logbook.folder) if self._group.logbook else None
+        return Path(self._group.log_directory.folder) if self._group.log_directory else None
 
     @property
     def state(self) -> State:
@@ -160,21 +160,21 @@ class ProcessGroup(_Output):
         self._group.supervisor.poll()
         for rank in self._group.ranks:
             if not rank.running and rank not in self._outcomes:
-                self._outcomes[rank] = rank.history.outcome()
+                self._outcomes[rank] = rank.record.outcome()
         return [self._outcomes.get(rank) for rank in self._group.ranks]
 
     @property
     def results(self) -> list[Any]:
         """What each rank's function returned, and None where it has not."""
         self._group.supervisor.poll()
-        return [history.value for history in self._group.histories]
+        return [record.value for record in self._group.records]
 
     @property
     def start_seconds(self) -> float:
         """From the launch until the last rank had loaded its target. Waits for that."""
         group = self._group
         group.supervisor.run_until(group.all_loaded)
-        last = max(history.loaded_at or history.ended_at or 0 for history in group.histories)
+        last = max(record.loaded_at or record.ended_at or 0 for record in group.records)
         return last - group.launched_at
 
     def pids(self) -> list[int]:
@@ -196,7 +196,7 @@ class ProcessGroup(_Output):
     def wait(self, timeout: float | None = None) -> list[Outcome]:
         """Like ``join``, but returns the outcomes and does not raise for a failure."""
         if not self._settle(timeout, None):
-            running = name_ranks(rank.history.rank for rank in self._group.ranks if rank.running)
+            running = name_ranks(rank.record.rank for rank in self._group.ranks if rank.running)
             raise TimeoutError(f"{running} still ran after {timeout:g} s")
         return self.outcomes
 
@@ -213,7 +213,7 @@ class ProcessGroup(_Output):
         assert_no_orphans(self._group, within)
 
     def _settle(self, timeout: float | None, grace_period: float | None) -> bool:
-        settled = self._group.settle(_until(timeout), grace_period)
+        settled = self._group.run_to_end(_until(timeout), grace_period)
         self._group.observed |= settled
         return settled
 

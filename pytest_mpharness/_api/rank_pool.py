@@ -13,7 +13,7 @@ from typing import Any
 from .. import _system as system
 from .._controller import cleanup_scope
 from .._controller.groups import Group
-from .._controller.persistent_ranks import Crew
+from .._controller.persistent_ranks import PersistentRanks
 from .._model.errors import ProcessException
 from .._model.options import PACKAGE_DEFAULTS, Options
 from .._model.verdicts import Rule
@@ -36,7 +36,7 @@ class RankPool:
         if initializer is not None:
             check_target(initializer, (), "RankPool")
         self._initializer = initializer
-        self._crew = Crew()
+        self._ranks = PersistentRanks()
         self._lock = threading.RLock()
         self._pid = system.getpid()
         self._is_closed = False
@@ -74,22 +74,22 @@ class RankPool:
             if not self._is_closed and self._pid == system.getpid():
                 self._is_closed = True
                 atexit.unregister(self.close)
-                self._retire(may_raise=True)
+                self._shut_down(may_raise=True)
 
     def _attempt(self, fn: Callable[..., object], args: Any, kwargs: Any) -> list[Any]:
-        if not self._crew.is_fit():
-            self._retire(may_raise=self._crew.has_lost_a_resting_rank())
+        if not self._ranks.can_be_reused():
+            self._shut_down(may_raise=self._ranks.has_lost_an_idle_rank())
             self._start()
-        return self._take_turn(fn, args, kwargs, self._options, self._rules)
+        return self._run_job(fn, args, kwargs, self._options, self._rules)
 
     def _start(self) -> None:
         options = replace(self._options, expect=None)
-        self._take_turn(partial(_initialize, self._initializer), (), {}, options, [Rule()] * options.nprocs)
+        self._run_job(partial(_initialize, self._initializer), (), {}, options, [Rule()] * options.nprocs)
 
-    def _take_turn(
+    def _run_job(
         self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options, rules: list[Rule]
     ) -> list[Any]:
-        group = self._launch(fn, args, kwargs, options, rules, lasts=True)
+        group = self._launch(fn, args, kwargs, options, rules, is_persistent=True)
         handle = Launcher(options).hand_over(group)
         try:
             handle.join()
@@ -98,18 +98,18 @@ class RankPool:
             group.observed = True
             group.close("cancel")
             group.report_findings(may_raise=False)
-            self._retire(may_raise=False)
+            self._shut_down(may_raise=False)
             raise
         group.report_findings()
         return handle.results
 
-    def _retire(self, *, may_raise: bool) -> None:
+    def _shut_down(self, *, may_raise: bool) -> None:
         try:
-            if self._crew.is_resting():
-                options = self._crew.options_to_retire(self._options)
-                group = self._launch(abs, (), {}, options, [Rule()] * options.nprocs, lasts=False)
+            if self._ranks.has_idle_ranks():
+                options = self._ranks.shutdown_options(self._options)
+                group = self._launch(abs, (), {}, options, [Rule()] * options.nprocs, is_persistent=False)
                 try:
-                    group.settle(grace_period=options.kill_after)
+                    group.run_to_end(grace_period=options.kill_after)
                 finally:
                     group.close("cancel")
                 error = group.unobserved_error()
@@ -117,7 +117,7 @@ class RankPool:
                 if error and may_raise:
                     raise error
         finally:
-            self._crew.disband()
+            self._ranks.kill_idle_ranks()
 
     def _launch(
         self,
@@ -126,12 +126,12 @@ class RankPool:
         kwargs: Any,
         options: Options,
         rules: list[Rule],
-        lasts: bool,
+        is_persistent: bool,
     ) -> Group:
         # Ranks that exist inherit nothing more.
-        method = "spawn" if self._crew.is_resting() else options.start_method
-        work = Launcher(options).work(fn, args, kwargs, replace(options, start_method=method))
-        group = self._crew.launch(work, options, rules, "plain", lasts=lasts)
+        method = "spawn" if self._ranks.has_idle_ranks() else options.start_method
+        job_spec = Launcher(options).job_spec(fn, args, kwargs, replace(options, start_method=method))
+        group = self._ranks.launch(job_spec, options, rules, "plain", is_persistent=is_persistent)
         if cleanup_scope.stack:  # so that the test's timeout shows its stacks
             cleanup_scope.stack[-1].groups.append(group)
         return group
@@ -140,5 +140,5 @@ class RankPool:
 def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:
     assert connection.current is not None
     if initializer is not None:
-        with connection.current.baseline.keeping():
+        with connection.current.saved_state.keeping():
             call_with_or_without(initializer, rank)

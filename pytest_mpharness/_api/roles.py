@@ -17,10 +17,10 @@ from .. import _system as system
 from .._controller import timers
 from .._controller.commands import Command
 from .._controller.groups import Group
-from .._controller.launching import Launch, Seat
+from .._controller.launching import Launch, RankSpec
 from .._controller.output import Search
-from .._controller.rank_environment import Surroundings
-from .._controller.rank_handle import Rank
+from .._controller.rank_environment import RankEnvironment
+from .._controller.rank_handle import RankHandle
 from .._controller.timers import TimeLimit, TimeLimitExceeded
 from .._model.errors import ProcessStartException, ProcessTimeoutException
 from .._model.expectations import Expectation, Raises, Regex
@@ -31,7 +31,7 @@ from .._system.ports import Ports
 from .._util import unpatched
 from .._util.callbacks import call_with_or_without
 from .._util.text import name_with_role
-from .launcher import Launcher, check_target, refuse_retries
+from .launcher import Launcher, check_target, reject_retries
 from .output_watcher import compile_pattern, last_lines, pauses
 from .process_group import ProcessGroup, RankProcess
 
@@ -105,18 +105,18 @@ def group_options(
     return replace(defaults.overridden(given, source), nprocs=size)
 
 
-def seats(roles: Sequence[Role], options: Options, source: str) -> list[Seat]:
+def rank_specs(roles: Sequence[Role], options: Options, source: str) -> list[RankSpec]:
     """A role's own expectations and CPUs outrank the group's."""
-    expected, shares = options.expectations(source), affinity.share_out(options.cpus, options.nprocs)
-    found: list[Seat] = []
+    expected, shares = options.expectations(source), affinity.assign_cpus(options.cpus, options.nprocs)
+    found: list[RankSpec] = []
     for role in roles:
         own = _options(role, options)
-        pairs = zip(own.expectations(source), affinity.share_out(own.cpus, role.nprocs), strict=True)
+        pairs = zip(own.expectations(source), affinity.assign_cpus(own.cpus, role.nprocs), strict=True)
         for replica, (expectation, cpus) in enumerate(pairs):
             rule, is_command = Rule(expectation or expected[len(found)]), not callable(role.target)
             if is_command and isinstance(rule.expectation, Raises):
                 raise ValueError(f"Role({role.name!r}): a command raises nothing. Expect Exits or Killed.")
-            found.append(Seat(rule, cpus or shares[len(found)], role.name, replica, is_command))
+            found.append(RankSpec(rule, cpus or shares[len(found)], role.name, replica, is_command))
     return found
 
 
@@ -127,7 +127,7 @@ def resolve(
     options: Options,
     group_id: str,
     import_environ: Mapping[str, str] | None,
-) -> tuple[list[str] | None, Surroundings]:
+) -> tuple[list[str] | None, RankEnvironment]:
     own = _options(role, options)
     cwd = unpatched.os.path.abspath(unpatched.os.path.join(options.cwd or "", own.cwd or ""))
     fields = {
@@ -147,7 +147,7 @@ def resolve(
     filled = {name: text and fill(text) for name, text in env.items()}
     if argv is not None:
         filled |= host.current.command_variables(environment.updated(environment.current(), filled))
-    return argv, Surroundings.as_asked(replace(options, env=filled, cwd=cwd), import_environ)
+    return argv, RankEnvironment.as_asked(replace(options, env=filled, cwd=cwd), import_environ)
 
 
 def _options(role: Role, options: Options) -> Options:
@@ -193,8 +193,8 @@ def plan_roles(launcher: Launcher, roles: Sequence[Role], given: Mapping[str, ob
     for role in roles:
         for replica in range(role.nprocs):
             rank = len(planned)
-            argv, surroundings = resolve(role, replica, rank, options, group_id, None)
-            own = surroundings.for_rank(rank, options.nprocs, port)
+            argv, rank_env = resolve(role, replica, rank, options, group_id, None)
+            own = rank_env.for_rank(rank, options.nprocs, port)
             planned.append(PlannedRank(rank, role.name, replica, argv, own.environ, own.cwd))
     return planned
 
@@ -203,36 +203,36 @@ def launch_roles(launcher: Launcher, roles: Sequence[Role], given: Mapping[str, 
     if scope := launcher.scope:
         scope.launches += 1
     options = group_options(roles, launcher.defaults, given, "launch")
-    refuse_retries(given, "launch")
-    places = seats(roles, options, "launch")
-    opening = Launch(options, places, launcher.echo)
+    reject_retries(given, "launch")
+    places = rank_specs(roles, options, "launch")
+    opening = Launch(options, places, launcher.live_output)
     group, by_name = opening.group, {role.name: role for role in roles}
 
     # Whatever can be refused is, before anything starts.
-    works = {
-        role.name: replace(launcher.work(role.target, role.args, {}, options), is_unattended=True)
+    job_specs = {
+        role.name: replace(launcher.job_spec(role.target, role.args, {}, options), runs_in_background=True)
         for role in roles
         if callable(role.target)
     }
     resolved = []
-    for rank, seat in enumerate(places):
-        role = by_name[seat.role or ""]
-        argv, surroundings = resolve(role, seat.replica, rank, options, group.id, launcher.import_environ)
-        if not unpatched.os.path.isdir(surroundings.cwd):
-            raise ValueError(f"Role({role.name!r}): cwd: there is no folder {surroundings.cwd}.")
-        resolved.append((role, argv, surroundings))
+    for rank, spec in enumerate(places):
+        role = by_name[spec.role or ""]
+        argv, rank_env = resolve(role, spec.replica, rank, options, group.id, launcher.import_environ)
+        if not unpatched.os.path.isdir(rank_env.cwd):
+            raise ValueError(f"Role({role.name!r}): cwd: there is no folder {rank_env.cwd}.")
+        resolved.append((role, argv, rank_env))
 
     with opening.under_way():
         if scope is not None:
             scope.groups.append(group)
-        for seat, (role, argv, surroundings) in zip(places, resolved, strict=True):
+        for spec, (role, argv, rank_env) in zip(places, resolved, strict=True):
             if argv is None:
-                is_in_time = opening.start(works[role.name], surroundings, 1)
+                is_in_time = opening.start(job_specs[role.name], rank_env, 1)
             else:
-                is_in_time = opening.start_command(Command(tuple(argv), role.prelude), surroundings)
+                is_in_time = opening.start_command(Command(tuple(argv), role.prelude), rank_env)
             if not is_in_time:
                 _raise_failure(group)
-            if seat.replica == role.nprocs - 1:
+            if spec.replica == role.nprocs - 1:
                 _await_readiness(group, role)
         handle = launcher.hand_over(group)
         if not group.supervisor.all_ended():
@@ -244,29 +244,27 @@ def _await_readiness(group: Group, role: Role) -> None:
     checks = {rank: _check(group, role, rank) for rank in group.ranks[-role.nprocs :]}
     for pause in pauses():
         ended = [rank for rank in checks if not rank.running]  # before the look, which then sees all of it
-        if late := [rank for rank in checks if rank.history.stop_reason == "timeout"]:
+        if late := [rank for rank in checks if rank.record.stop_reason == "timeout"]:
             _raise_unready(group, role, late)
         checks = {rank: is_ready for rank, is_ready in checks.items() if not is_ready()}
         if not checks:
             return
         if unready := [rank for rank in ended if rank in checks]:
             _raise_unready(group, role, unready)
-        awaited = [rank.history.rank for rank in checks]
-        if role.ready is not None and any(
-            failure.history.rank not in awaited for failure in group.failures()
-        ):
+        awaited = [rank.record.rank for rank in checks]
+        if role.ready is not None and any(failure.record.rank not in awaited for failure in group.failures()):
             _raise_failure(group)
         running = [rank for rank in checks if rank.running]
         group.supervisor.run_until(lambda: not all(r.running for r in running), system.now() + pause)  # noqa: B023
 
 
-def _check(group: Group, role: Role, rank: Rank) -> Callable[[], object]:
+def _check(group: Group, role: Role, rank: RankHandle) -> Callable[[], object]:
     def has_loaded() -> bool:
-        return rank.history.stage != "load"
+        return rank.record.stage != "load"
 
     ready = role.ready
     if ready is None:
-        return lambda: not rank.history.is_command or has_loaded()
+        return lambda: not rank.record.is_command or has_loaded()
     if callable(ready):
         process = RankProcess(group, rank)
         return lambda: has_loaded() and _ask_in_time(group, partial(call_with_or_without, ready, process))
@@ -287,36 +285,34 @@ def _ask_in_time(group: Group, ask: Callable[[], object]) -> bool:
 
 
 def _raise_failure(group: Group) -> NoReturn:
-    group.settle()
+    group.run_to_end()
     error = group.error()
     assert error is not None
     raise error
 
 
-def _raise_unready(group: Group, role: Role, ranks: Sequence[Rank]) -> NoReturn:
-    history = ranks[0].history
-    earlier = [each for each in group.failures() if each.history.failed_at < history.failed_at]
-    if any(each.history.role != role.name and each.history.kind != "timed_out" for each in earlier):
+def _raise_unready(group: Group, role: Role, ranks: Sequence[RankHandle]) -> NoReturn:
+    record = ranks[0].record
+    earlier = [each for each in group.failures() if each.record.failed_at < record.failed_at]
+    if any(each.record.role != role.name and each.record.kind != "timed_out" for each in earlier):
         _raise_failure(group)
-    is_late = history.stop_reason == "timeout"
+    is_late = record.stop_reason == "timeout"
     group.has_failed_to_start = True
     group.close("cancel")
-    name = name_with_role([history.rank], role.name)
+    name = name_with_role([record.rank], role.name)
     wanted = (
         "" if role.ready is None or callable(role.ready) else f" (no output matched {_text(role.ready)!r})"
     )
     if is_late:
         summary = f"{name}: not ready within the timeout of {group.timeout:g} s{wanted}"
-    elif history.kind == "start_failed":
-        summary = f"{name}: {describe(history)}"
+    elif record.kind == "start_failed":
+        summary = f"{name}: {describe(record)}"
     else:
-        summary = f"{name}: ended before it was ready{wanted}: it {describe(history)}"
-    evidence = history.error.traceback if history.error else history.stacks
+        summary = f"{name}: ended before it was ready{wanted}: it {describe(record)}"
+    evidence = record.error.traceback if record.error else record.stacks
     message = "\n\n".join(filter(None, [summary, evidence, *last_lines(ranks[:1], 20), group.log_note()]))
-    error = (ProcessTimeoutException if is_late else ProcessStartException)(
-        message, history.rank, history.pid
-    )
-    error.outcomes = [each.outcome() for each in group.histories]
+    error = (ProcessTimeoutException if is_late else ProcessStartException)(message, record.rank, record.pid)
+    error.outcomes = [each.outcome() for each in group.records]
     raise error
 
 

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .groups import Group
 
 
-class Scope:
+class CleanupScope:
     def __init__(self) -> None:
         self.groups: list[Group] = []
         self.processes: list[BaseProcess] = []  # those that are not ranks
@@ -51,7 +51,7 @@ class Scope:
 
 
 # The innermost comes last. The pytest side pushes and pops.
-stack: list[Scope] = []
+stack: list[CleanupScope] = []
 
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=stack.clear)

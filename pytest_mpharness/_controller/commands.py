@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from io import FileIO
 
 from .. import _system as system
-from .._model.outcomes import History
+from .._model.outcomes import RankRecord
 from .._system import affinity, private_fds, process_tags
-from .._system.children import Child, Ends
+from .._system.children import Child, ChildFiles
 from .._util import unpatched
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.unpatched import os
 from . import watchdog
-from .rank_environment import Surroundings
+from .rank_environment import RankEnvironment
 
 # The arguments follow as "$@", so the shell never reads them, and in a function the prelude cannot change
 # them. Its stdin is the pipe on which it says how far it has come: a plain shell names no descriptor above 9.
@@ -41,18 +41,22 @@ _HINTS = {
 }
 
 
-@record
+@light_dataclass
 class Command:
     argv: tuple[str, ...]
     prelude: str | None = None
 
 
 def start(
-    command: Command, own: Surroundings, variables: Mapping[str, str], cpus: frozenset[int] | None, ends: Ends
+    command: Command,
+    own: RankEnvironment,
+    variables: Mapping[str, str],
+    cpus: frozenset[int] | None,
+    child_files: ChildFiles,
 ) -> Child:
     def prepare() -> None:
         """Before the program can have children."""
-        process_tags.put_on(0, own.mark)
+        process_tags.tag_process(0, own.tag)
         affinity.pin(cpus)
         for number in system.signals.TO_RESET:
             system.signals.set_handler(number, system.signals.DEFAULT)
@@ -62,13 +66,13 @@ def start(
     if command.prelude is not None:
         argv = [system.processes.shell(), "-c", _SCRIPT.format(prelude=command.prelude), "prelude", *argv]
     try:
-        with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*ends):
+        with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*child_files):
             pid = system.processes.start(
                 argv,
                 executable=program if command.prelude is None else None,
-                stdin=unpatched.subprocess.DEVNULL if command.prelude is None else ends.stacks,
-                stdout=ends.stdout,
-                stderr=ends.stderr,
+                stdin=unpatched.subprocess.DEVNULL if command.prelude is None else child_files.stacks,
+                stdout=child_files.stdout,
+                stderr=child_files.stderr,
                 env={**own.environ, **variables},
                 cwd=own.cwd,
                 prepare=prepare,
@@ -82,7 +86,7 @@ def start(
     return Child(pid)
 
 
-def _find(program: str, own: Surroundings) -> str:
+def _find(program: str, own: RankEnvironment) -> str:
     """A bare name is looked for on the PATH, and then in the working directory."""
     if os.sep in program or unpatched.shutil.which(program, path=own.environ.get("PATH", os.defpath)):
         return program
@@ -99,7 +103,7 @@ class Files:
             "MP_ERROR_FILE": os.path.join(self._folder, "error.json"),
         }
 
-    def read(self, history: History) -> None:
+    def read(self, record: RankRecord) -> None:
         """Of a rank that has ended."""
         for variable, path in self.variables.items():
             try:
@@ -107,16 +111,16 @@ class Files:
                     written_at = os.fstat(file.fileno()).st_mtime
                     content = json.loads(file.read())
                 if variable == "MP_RESULT_FILE":
-                    history.value = content
+                    record.value = content
                 elif isinstance(content, dict) and "message" in content:
-                    history.written_error = content
-                    history.written_at = system.now() - (system.wall_clock() - written_at)
+                    record.written_error = content
+                    record.written_at = system.now() - (system.wall_clock() - written_at)
                 else:
-                    history.bad_file = f'its {variable} holds no JSON object with a "message"'
+                    record.bad_file = f'its {variable} holds no JSON object with a "message"'
             except FileNotFoundError:
                 pass
             except (OSError, ValueError, RecursionError) as error:
-                history.bad_file = f"its {variable} holds no valid JSON ({error})"
+                record.bad_file = f"its {variable} holds no valid JSON ({error})"
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

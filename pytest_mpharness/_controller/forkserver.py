@@ -22,31 +22,31 @@ from typing import Any
 from .. import _host as host
 from .. import _system as system
 from .._forkserver.import_watch import ImportReport
-from .._forkserver.main import Fork, Import, TemplateJob
+from .._forkserver.main import Fork, ForkServerJob, Import
 from .._system import children, private_fds
-from .._system.children import Ends
+from .._system.children import ChildFiles
 from .._system.signal_names import SIGKILL
 from .._util.code_origins import project_at
 from . import interrupts
-from .rank_environment import Surroundings
-from .rank_handle import Rank
+from .rank_environment import RankEnvironment
+from .rank_handle import RankHandle
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 
-_FORK_PATIENCE = 10.0  # one launch's short timeout must not cost other groups their template
+_FORK_TIMEOUT = 10.0  # one launch's short timeout must not cost other groups their template
 
 
-class TemplateTimeout(Exception):
+class ForkServerTimeout(Exception):
     def __init__(self, stacks: str) -> None:
         self.stacks = stacks
 
 
-class TemplateDied(OSError):
+class ForkServerDied(OSError):
     exit_code: int | None
 
 
-class Template:
-    def __init__(self, surroundings: Surroundings, parent: Template | None = None) -> None:
+class ForkServer:
+    def __init__(self, rank_env: RankEnvironment, parent: ForkServer | None = None) -> None:
         """It is forked from ``parent``, or else spawned."""
         self.parent = parent
         self.used_at = system.now()
@@ -55,27 +55,27 @@ class Template:
         self.read_by_libraries: set[str] = set()  # variables
         self._users = 0  # launches under way, and ranks that it has forked
         self._users_lock = threading.RLock()
-        self._retired = False
+        self._is_shut_down = False
         self._lock = threading.RLock()
         self._supervisor = Supervisor(StopRoutine(SIGKILL, 0))
         self._ranks = self._supervisor.ranks
-        seed = surroundings.environ.get("PYTHONHASHSEED", "")
+        seed = rank_env.environ.get("PYTHONHASHSEED", "")
         has_fixed_seed = seed.isdecimal() and not sys.flags.ignore_environment
         try:
-            for side in range(1 if has_fixed_seed else 2):
-                self._start_process(side, surroundings.marked())
+            for index in range(1 if has_fixed_seed else 2):
+                self._start_process(index, rank_env.tagged())
         except BaseException:
             self._supervisor.close()
             raise
 
-    def _start_process(self, side: int, own: Surroundings) -> None:
+    def _start_process(self, index: int, own: RankEnvironment) -> None:
         starter: children.Starter
         if self.parent is None:
             starter = partial(map, partial(children.spawn, environ=own.environ, cwd=own.cwd))
         else:
-            starter = partial(self.parent.fork, first_turn=side, deadline=system.now())
-        self._supervisor.start(starter, [own.mark])
-        self._ranks[side].send(*own.begin("template", pickle.dumps(TemplateJob())))
+            starter = partial(self.parent.fork, first_process=index, deadline=system.now())
+        self._supervisor.start(starter, [own.tag])
+        self._ranks[index].send(*own.start_message("template", pickle.dumps(ForkServerJob())))
 
     def is_alive(self) -> bool:
         self._supervisor.poll()
@@ -85,7 +85,7 @@ class Template:
         request = Import(load, project_at(host.current.project_root()))
         try:
             reports = self._ask(request, dict.fromkeys(self._ranks, ()), system.now() + timeout).values()
-        except TemplateDied as death:
+        except ForkServerDied as death:
             return ImportReport(
                 f"its import outside a rank has ended the process with code {death.exit_code}"
             )
@@ -93,55 +93,59 @@ class Template:
         self.modules = report.modules
         return report
 
-    def fork(self, batch: Sequence[Ends], first_turn: int, deadline: float) -> Iterator[children.Process]:
-        """``first_turn`` says which of its processes forks the first of the batch."""
-        parents = [self._ranks[(first_turn + index) % len(self._ranks)] for index in range(len(batch))]
+    def fork(
+        self, batch: Sequence[ChildFiles], first_process: int, deadline: float
+    ) -> Iterator[children.Process]:
+        """``first_process`` says which of its processes forks the first of the batch."""
+        parents = [self._ranks[(first_process + index) % len(self._ranks)] for index in range(len(batch))]
         statuses: list[FileIO] = []
         try:
             with ExitStack() as stack:
-                fds: dict[Rank, list[int]] = {}
-                for parent, ends in zip(parents, batch, strict=True):
+                fds: dict[RankHandle, list[int]] = {}
+                for parent, child_files in zip(parents, batch, strict=True):
                     status, theirs = private_fds.pipe()
                     statuses.append(status)
                     stack.callback(private_fds.close, theirs)
                     system.pipes.never_wait(status)
-                    fds.setdefault(parent, []).extend([*ends.fds(), theirs.fileno()])
-                answers = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_PATIENCE))
+                    fds.setdefault(parent, []).extend([*child_files.fds(), theirs.fileno()])
+                replies = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_TIMEOUT))
             # After an error, a later fork of the other process finds its channel closed, and exits.
             for parent in parents:
-                answer = answers[parent].pop(0)
-                if isinstance(answer, OSError):
-                    raise answer
-                yield _Grandchild(answer, statuses.pop(0), self)
+                reply = replies[parent].pop(0)
+                if isinstance(reply, OSError):
+                    raise reply
+                yield _Grandchild(reply, statuses.pop(0), self)
         finally:
             private_fds.close(*statuses)
 
     def wake(self) -> None:
         for rank in self._ranks:
-            rank.request(system.signals.CONTINUE)
+            rank.send_request_signal(system.signals.CONTINUE)
 
     def hold(self) -> None:
         with self._users_lock:
             self._users += 1
 
-    def let_go(self, *, retire: bool = False) -> None:
+    def release(self, *, shut_down: bool = False) -> None:
         """A retired template takes no more launches, and ends with its last rank."""
         with self._users_lock:
             self._users -= 1
-            self._retired |= retire
-            unused = self._retired and self._users == 0
+            self._is_shut_down |= shut_down
+            unused = self._is_shut_down and self._users == 0
         if unused:
             self._supervisor.close()
 
-    def _ask(self, request: object, fds: Mapping[Rank, Sequence[int]], deadline: float) -> dict[Rank, Any]:
+    def _ask(
+        self, request: object, fds: Mapping[RankHandle, Sequence[int]], deadline: float
+    ) -> dict[RankHandle, Any]:
         """Send the request to each of these processes, with its descriptors, and return their answers."""
         supervisor = self._supervisor
 
         def have_answered() -> bool:
-            return all(rank.notes and not rank.history.stop_reason for rank in fds)
+            return all(rank.messages and not rank.record.stop_reason for rank in fds)
 
         def has_one_died() -> bool:
-            return any(not rank.running and rank.history.stop_reason is None for rank in fds)
+            return any(not rank.running and rank.record.stop_reason is None for rank in fds)
 
         with self._lock:
             supervisor.set_deadline(deadline)
@@ -150,9 +154,9 @@ class Template:
                     rank.send(request, own)
                 supervisor.run_until(lambda: have_answered() or has_one_died())
                 if have_answered():
-                    return {rank: rank.notes.pop() for rank in fds}
+                    return {rank: rank.messages.pop() for rank in fds}
                 ended = [rank for rank in fds if not rank.running]
-                raise _explain_end(min(ended, key=lambda rank: bool(rank.notes)))
+                raise _explain_end(min(ended, key=lambda rank: bool(rank.messages)))
             except BaseException:
                 supervisor.close()  # an answer would be taken for that of the next request
                 raise
@@ -160,24 +164,24 @@ class Template:
                 supervisor.set_deadline(math.inf)
 
 
-def _explain_end(rank: Rank) -> Exception:
-    history = rank.history
-    if history.kind == "timed_out":
-        return TemplateTimeout(history.stacks)
-    last_words = history.error.traceback if history.error else rank.stderr.tail()
-    error = TemplateDied(f"its template ended with code {history.exit_code}\n{last_words}".rstrip())
-    error.exit_code = history.exit_code
+def _explain_end(rank: RankHandle) -> Exception:
+    record = rank.record
+    if record.kind == "timed_out":
+        return ForkServerTimeout(record.stacks)
+    stderr_tail = record.error.traceback if record.error else rank.stderr.tail()
+    error = ForkServerDied(f"its template ended with code {record.exit_code}\n{stderr_tail}".rstrip())
+    error.exit_code = record.exit_code
     return error
 
 
 class _Grandchild:
     """A rank that a template forked. The template reaps it, and writes its exit code to a pipe."""
 
-    def __init__(self, pid: int, status: FileIO, template: Template) -> None:
+    def __init__(self, pid: int, status: FileIO, fork_server: ForkServer) -> None:
         self.pid = pid
         self.sentinel: FileIO | None = status
-        self._template = template
-        template.hold()
+        self._fork_server = fork_server
+        fork_server.hold()
 
     def poll(self) -> int | None:
         assert self.sentinel is not None
@@ -187,20 +191,20 @@ class _Grandchild:
         return None if code is None else int(code)
 
     def wake_reaper(self) -> None:
-        self._template.wake()
+        self._fork_server.wake()
 
     def close(self) -> None:
         private_fds.close(self.sentinel)
-        self._template.let_go()
+        self._fork_server.release()
 
 
 # Of spawned templates, and as many again of those that were forked from another. Each has two processes.
-_MOST_OF_A_KIND = 4
+_MAX_OF_A_KIND = 4
 
 
 @dataclass
-class Pool:
-    keys: dict[Template, Hashable] = field(default_factory=dict)  # the oldest template first
+class ForkServerPool:
+    keys: dict[ForkServer, Hashable] = field(default_factory=dict)  # the oldest template first
     lock: threading.RLock = field(default_factory=threading.RLock)
     # What `preloading` has learnt about imports, which outlasts the templates that have tried them.
     findings: dict[Hashable, object] = field(default_factory=dict)
@@ -211,48 +215,50 @@ class Pool:
         self._first_environ = self._first_environ or environ
         return self._first_environ
 
-    def find(self, key: Hashable, is_suitable: Callable[[Template], bool] | None = None) -> Template | None:
+    def find(
+        self, key: Hashable, is_suitable: Callable[[ForkServer], bool] | None = None
+    ) -> ForkServer | None:
         """Return the oldest suitable template that was added with this key, and note its use."""
-        for template in [template for template, own in self.keys.items() if own == key]:
-            if not template.is_alive():
-                self.retire(template)
-            elif is_suitable is None or is_suitable(template):
-                template.used_at = system.now()
-                return template
+        for fork_server in [fork_server for fork_server, own in self.keys.items() if own == key]:
+            if not fork_server.is_alive():
+                self.shut_down(fork_server)
+            elif is_suitable is None or is_suitable(fork_server):
+                fork_server.used_at = system.now()
+                return fork_server
         return None
 
-    def add(self, key: Hashable, create: Callable[[], Template]) -> Template:
+    def add(self, key: Hashable, create: Callable[[], ForkServer]) -> ForkServer:
         with interrupts.held():  # one that is not in the pool would never be retired
-            template = create()
-            template.hold()
-            self.keys[template] = key
-        alike = [other for other in self.keys if (other.parent is None) == (template.parent is None)]
-        if len(alike) > _MOST_OF_A_KIND:
-            self.retire(min(alike, key=lambda other: other.used_at))
-        return template
+            fork_server = create()
+            fork_server.hold()
+            self.keys[fork_server] = key
+        alike = [other for other in self.keys if (other.parent is None) == (fork_server.parent is None)]
+        if len(alike) > _MAX_OF_A_KIND:
+            self.shut_down(min(alike, key=lambda other: other.used_at))
+        return fork_server
 
-    def retire(self, template: Template) -> None:
+    def shut_down(self, fork_server: ForkServer) -> None:
         """End it, and the templates that were forked from it, once their ranks have ended."""
-        for child in [other for other in self.keys if other.parent is template]:
-            self.retire(child)
+        for child in [other for other in self.keys if other.parent is fork_server]:
+            self.shut_down(child)
         with interrupts.held():
-            del self.keys[template]
-            template.let_go(retire=True)
+            del self.keys[fork_server]
+            fork_server.release(shut_down=True)
 
 
-pool = Pool()
+pool = ForkServerPool()
 
 
-def retire_all() -> None:
+def shut_down_all() -> None:
     with pool.lock:
-        for template in [template for template in pool.keys if template.parent is None]:
-            pool.retire(template)
+        for fork_server in [fork_server for fork_server in pool.keys if fork_server.parent is None]:
+            pool.shut_down(fork_server)
         pool.findings.clear()
 
 
 def _forget_in_child() -> None:
     global pool
-    pool = Pool()
+    pool = ForkServerPool()
 
 
 system.at_fork(after_in_child=_forget_in_child)

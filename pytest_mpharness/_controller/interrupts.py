@@ -16,13 +16,13 @@ from .. import _system as system
 
 __tracebackhide__ = True
 
-_PATIENCE = 1.0  # after that a repeated signal gets through
+_TIMEOUT = 1.0  # after that a repeated signal gets through
 
 _handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
 _pending: dict[int, float] = {}
 
 # Ctrl-C has cut a stop short. Until the next launch, whatever is closed is killed at once.
-in_a_hurry = False
+force_kill = False
 
 
 @contextlib.contextmanager
@@ -47,13 +47,13 @@ def held() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def heeding_ctrl_c() -> Iterator[None]:
+def force_kill_on_ctrl_c() -> Iterator[None]:
     """Around a stop."""
-    global in_a_hurry
+    global force_kill
     try:
         yield
     except KeyboardInterrupt:
-        in_a_hurry = True
+        force_kill = True
         raise
 
 
@@ -61,21 +61,21 @@ def heeding_ctrl_c() -> Iterator[None]:
 def expecting_ctrl_c() -> Iterator[None]:
     """After a first one that came outside any stop."""
 
-    def hurry(number: int, frame: FrameType | None) -> None:
+    def force_kill_now(number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
-        with heeding_ctrl_c():
+        with force_kill_on_ctrl_c():
             raise KeyboardInterrupt
 
     with contextlib.ExitStack() as stack:
         if system.is_main_thread() and system.signals.handler_of(signal.SIGINT) is signal.default_int_handler:
-            before = system.signals.set_handler(signal.SIGINT, hurry)
+            before = system.signals.set_handler(signal.SIGINT, force_kill_now)
             stack.callback(system.signals.set_handler, signal.SIGINT, before)
         yield
 
 
 def _postpone(number: int, frame: FrameType | None) -> None:
     __tracebackhide__ = True
-    if system.now() > _pending.setdefault(number, system.now()) + _PATIENCE:
+    if system.now() > _pending.setdefault(number, system.now()) + _TIMEOUT:
         del _pending[number]
         _handlers[number](number, frame)
 

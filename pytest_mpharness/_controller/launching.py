@@ -15,24 +15,24 @@ from .. import _system as system
 from .._model.errors import ProcessException, ProcessStartException
 from .._model.options import AVAILABLE_START_METHODS, Options
 from .._model.verdicts import Rule
-from .._protocol.coverage import Measured, Meter, current_meter
-from .._protocol.messages import Begin
-from .._protocol.pickling import Parcel
+from .._protocol.coverage import CoverageData, CoverageMerger, current_merger
+from .._protocol.messages import StartJob
+from .._protocol.pickling import PickledValues
 from .._rank.connection import Job
 from .._rank.main import run_forked
 from .._system import affinity, children, ide_debugger
 from .._system.ports import Ports
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.text import name_with_role
 from . import commands, forkserver, interrupts, open_groups, preloading, watchdog
-from .collectives import Hub
+from .collectives import CollectiveCoordinator
 from .groups import Group
-from .log_dir import Logbook
-from .output import Echo
-from .rank_environment import Surroundings
-from .rank_handle import Rank
+from .log_dir import LogDirectory
+from .output import LiveOutput
+from .rank_environment import RankEnvironment
+from .rank_handle import RankHandle
 from .supervisor import Listener
-from .terminal import Lender
+from .terminal import TerminalBroker
 
 __tracebackhide__ = True
 
@@ -50,20 +50,20 @@ _ADVICE: dict[int | None, str] = {
 _launches = itertools.count()
 
 
-@record
-class Work:
+@light_dataclass
+class JobSpec:
     """What ranks run."""
 
     job: Job
-    parcel: Parcel  # the values inside the job
+    pickled: PickledValues  # the values inside the job
     preload: preloading.Preload | None = None
     warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
     listeners: Mapping[type, Listener] = field(default_factory=dict)
-    meter: Meter | None = field(default_factory=current_meter)
+    coverage_merger: CoverageMerger | None = field(default_factory=current_merger)
     import_environ: Mapping[str, str] | None = None  # see Surroundings
-    is_unattended: bool = False  # the controller may do other things while the ranks run
+    runs_in_background: bool = False  # the controller may do other things while the ranks run
     daemon: bool = False
-    lasts: bool = False  # it is a crew's turn, and not the last
+    is_persistent: bool = False  # it is a crew's turn, and not the last
     has_world: bool = True
 
     @cached_property
@@ -71,8 +71,8 @@ class Work:
         return pickle.dumps(self.job, pickle.HIGHEST_PROTOCOL)
 
 
-@record
-class Seat:
+@light_dataclass
+class RankSpec:
     """What is settled about a rank before it starts."""
 
     rule: Rule
@@ -83,29 +83,30 @@ class Seat:
 
 
 def launch(
-    work: Work,
+    job_spec: JobSpec,
     options: Options,
     rules: Sequence[Rule],
-    echo: Echo,
-    resting: dict[int, Rank] | None = None,
+    live_output: LiveOutput,
+    idle: dict[int, RankHandle] | None = None,
     ports: Ports | None = None,
 ) -> Group:
     """Returns once every rank has a process. Under a parallel start their targets may still be loading.
 
-    ``resting`` and ``ports`` are a crew's.
+    ``idle`` and ``ports`` are a crew's.
     """
-    surroundings = Surroundings.at_launch(options, work.import_environ)
-    seats = [
-        Seat(*pair) for pair in zip(rules, affinity.share_out(options.cpus, options.nprocs), strict=True)
+    rank_env = RankEnvironment.at_launch(options, job_spec.import_environ)
+    rank_specs = [
+        RankSpec(*pair)
+        for pair in zip(rules, affinity.assign_cpus(options.cpus, options.nprocs), strict=True)
     ]
-    opening = Launch(options, seats, echo, ports)
-    if resting is not None:
-        opening.group.supervisor.resting = resting
+    opening = Launch(options, rank_specs, live_output, ports)
+    if idle is not None:
+        opening.group.supervisor.idle = idle
     with opening.under_way():
-        if resting:
-            opening.resume(work, surroundings)
+        if idle:
+            opening.resume(job_spec, rank_env)
         else:
-            opening.start(work, surroundings, options.nprocs)
+            opening.start(job_spec, rank_env, options.nprocs)
     return opening.group
 
 
@@ -113,156 +114,175 @@ class Launch:
     """A group in the making. Its ranks start in the order of their seats."""
 
     def __init__(
-        self, options: Options, seats: Sequence[Seat], echo: Echo, ports: Ports | None = None
+        self,
+        options: Options,
+        rank_specs: Sequence[RankSpec],
+        live_output: LiveOutput,
+        ports: Ports | None = None,
     ) -> None:
         if options.start_method not in AVAILABLE_START_METHODS:
             raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
         self._is_parallel = options.starts_in_parallel()
-        self._seats = list(seats)
-        self._first_turn = next(_launches)  # so that two launches of one rank each differ in their hash seed
-        self._rules = [seat.rule for seat in seats]
-        echo = "cut" if echo == "plain" and host.current.captures_output() else echo
-        group = self.group = Group(options, self._rules, echo)
+        self._rank_specs = list(rank_specs)
+        self._launch_number = next(
+            _launches
+        )  # so that two launches of one rank each differ in their hash seed
+        self._rules = [spec.rule for spec in rank_specs]
+        live_output = "cut" if live_output == "plain" and host.current.captures_output() else live_output
+        group = self.group = Group(options, self._rules, live_output)
         self._ports = ports or Ports()
         supervisor = self._supervisor = group.supervisor
-        hub = Hub(
-            supervisor, options.nprocs, self._ports, [i for i, seat in enumerate(seats) if seat.is_command]
+        coordinator = CollectiveCoordinator(
+            supervisor,
+            options.nprocs,
+            self._ports,
+            [i for i, spec in enumerate(rank_specs) if spec.is_command],
         )
         supervisor.listeners |= {
-            **Lender(supervisor, open_groups.pausing_timeouts).listeners,
-            **hub.listeners,
+            **TerminalBroker(supervisor, open_groups.pausing_timeouts).listeners,
+            **coordinator.listeners,
         }
-        supervisor.before_waiting = hub.release_the_stranded
-        group.when_closed += [hub.close] if ports else [hub.close, self._ports.release]
+        supervisor.before_waiting = coordinator.fail_stuck_calls
+        group.when_closed += [coordinator.close] if ports else [coordinator.close, self._ports.release]
 
     @contextlib.contextmanager
     def under_way(self) -> Iterator[None]:
         """If the block raises, the ranks that it has started are gone."""
         group = self.group
-        interrupts.in_a_hurry = False
+        interrupts.force_kill = False
         if group.options.log_dir is not None:
-            group.logbook = Logbook(group.options.log_dir, group.id, host.current.test_id())
+            group.log_directory = LogDirectory(group.options.log_dir, group.id, host.current.test_id())
         try:
             with self._explaining():
-                watchdog.current.engage()
+                watchdog.current.start()
             open_groups.add(group)
             yield
         except BaseException as error:
             group.observed, group.has_failed_to_start = True, isinstance(error, Exception)
             group.close("cancel")
             if isinstance(error, ProcessException) and not error.outcomes:
-                error.outcomes = [history.outcome() for history in group.histories]
+                error.outcomes = [record.outcome() for record in group.records]
             raise
         finally:
             group.launching = False
 
-    def add_seat(self, seat: Seat) -> None:
-        self._seats.append(seat)
-        self._rules.append(seat.rule)
+    def add_rank_spec(self, spec: RankSpec) -> None:
+        self._rank_specs.append(spec)
+        self._rules.append(spec.rule)
 
     def master_port(self) -> int | None:
         with self._explaining():
             return self._ports.master() if self.group.options.torchrun_env else None
 
-    def start(self, work: Work, surroundings: Surroundings, count: int) -> bool:
+    def start(self, job_spec: JobSpec, rank_env: RankEnvironment, count: int) -> bool:
         """The next ``count`` ranks. False if the timeout has passed, and all others are on record as late."""
         method, end = self.group.options.start_method, len(self.group.ranks) + count
         if method == "forkserver" and ide_debugger.is_attached():
             method = "spawn"  # a template cannot have the debugger's threads, and the verdict is the same
         size = _BATCH if self._is_parallel and method != "spawn" else 1
-        self._take_on(work)
+        self._take_on(job_spec)
         try:
             with self._explaining(), contextlib.ExitStack() as stack:
-                template = self._template(work, surroundings, stack) if method == "forkserver" else None
+                fork_server = self._fork_server(job_spec, rank_env, stack) if method == "forkserver" else None
                 for first in range(end - count, end, size):
-                    if not self._wait_for_a_turn():
+                    if not self._wait_to_start_next():
                         return False
-                    self._start_batch(range(first, min(first + size, end)), work, surroundings, template)
-        except forkserver.TemplateTimeout as timeout:
+                    self._start_batch(range(first, min(first + size, end)), job_spec, rank_env, fork_server)
+        except forkserver.ForkServerTimeout as timeout:
             self._time_out_the_rest(timeout.stacks)
             return False
-        if system.pipes.MAY_LOSE_SOCKETS and work.parcel.fds:
+        if system.pipes.MAY_LOSE_SOCKETS and job_spec.pickled.fds:
             # The caller may close its copies next. One of ours would keep a peer from seeing the rank's end.
             self._supervisor.run_until(self.group.all_loaded)
         return True
 
     def _start_batch(
-        self, indices: range, work: Work, surroundings: Surroundings, template: forkserver.Template | None
+        self,
+        indices: range,
+        job_spec: JobSpec,
+        rank_env: RankEnvironment,
+        fork_server: forkserver.ForkServer | None,
     ) -> None:
-        owns = {index: self._own(index, surroundings) for index in indices}
-        begins = [self._begin(index, work, own, is_new=True) for index, own in owns.items()]
+        owns = {index: self._own(index, rank_env) for index in indices}
+        start_messages = [
+            self._start_message(index, job_spec, own, is_new=True) for index, own in owns.items()
+        ]
         starter: children.Starter
-        if template is not None:
+        if fork_server is not None:
             starter = partial(
-                template.fork, first_turn=self._first_turn + indices.start, deadline=self._supervisor.deadline
+                fork_server.fork,
+                first_process=self._launch_number + indices.start,
+                deadline=self._supervisor.deadline,
             )
         elif self.group.options.start_method == "fork":
-            starter = partial(map, partial(children.fork, main=partial(run_forked, job=work.job)))
+            starter = partial(map, partial(children.fork, main=partial(run_forked, job=job_spec.job)))
         else:
             [own] = owns.values()
             starter = partial(map, partial(children.spawn, environ=own.environ, cwd=own.cwd))
         try:
-            marks = [own.mark for own in owns.values()]
-            self._supervisor.start(starter, marks, partial(self._seat, logs=not work.lasts))
+            tags = [own.tag for own in owns.values()]
+            self._supervisor.start(starter, tags, partial(self._apply_spec, logs=not job_spec.is_persistent))
         finally:  # those that have started can be stopped only once they listen
-            for rank, begin in zip(self.group.ranks[indices.start :], begins, strict=False):
-                rank.send(*begin)
+            for rank, start_message in zip(self.group.ranks[indices.start :], start_messages, strict=False):
+                rank.send(*start_message)
 
-    def start_command(self, command: commands.Command, surroundings: Surroundings) -> bool:
+    def start_command(self, command: commands.Command, rank_env: RankEnvironment) -> bool:
         """As ``start``, for the next rank."""
         with self._explaining():
-            if not self._wait_for_a_turn():
+            if not self._wait_to_start_next():
                 return False
-            own = self._own(index := len(self.group.ranks), surroundings)
+            own = self._own(index := len(self.group.ranks), rank_env)
             files = commands.Files(f"{self.group.id}-{index}")
             self.group.when_closed.append(files.remove)
 
-            def prepare(rank: Rank) -> None:
-                self._seat(rank)
+            def prepare(rank: RankHandle) -> None:
+                self._apply_spec(rank)
                 rank.when_ended = files.read
                 if command.prelude is None:
-                    rank.history.enter("body", system.now())
+                    rank.record.enter("body", system.now())
 
-            starter = partial(commands.start, command, own, files.variables, self._seats[index].cpus)
-            self._supervisor.start(partial(map, starter), [own.mark], prepare)
+            starter = partial(commands.start, command, own, files.variables, self._rank_specs[index].cpus)
+            self._supervisor.start(partial(map, starter), [own.tag], prepare)
         return True
 
-    def resume(self, work: Work, surroundings: Surroundings) -> None:
+    def resume(self, job_spec: JobSpec, rank_env: RankEnvironment) -> None:
         supervisor = self._supervisor
-        self._take_on(work)
+        self._take_on(job_spec)
         self.group.is_reused = True
-        for index in range(len(self._seats)):
-            if resting := supervisor.resting.get(index):
+        for index in range(len(self._rank_specs)):
+            if idle := supervisor.idle.get(index):
                 with self._explaining():
-                    begin = self._begin(
-                        index, work, self._own(index, surroundings, resting.mark), is_new=False
+                    start_message = self._start_message(
+                        index, job_spec, self._own(index, rank_env, idle.tag), is_new=False
                     )
-                    supervisor.resume(index).send(*begin)
+                    supervisor.resume(index).send(*start_message)
             else:  # it has ended in an earlier turn, which has told of that
-                supervisor.add_unstarted().history.note_stop("cancel", system.now())
+                supervisor.add_unstarted().record.record_stop("cancel", system.now())
 
-    def _take_on(self, work: Work) -> None:
-        self.group.keeps_alive[id(work)] = work
-        if meter := work.meter:
-            self._supervisor.listeners[Measured] = lambda rank, measured: meter.add(measured)
-        self._supervisor.listeners.update(work.listeners)
+    def _take_on(self, job_spec: JobSpec) -> None:
+        self.group.keeps_alive[id(job_spec)] = job_spec
+        if coverage_merger := job_spec.coverage_merger:
+            self._supervisor.listeners[CoverageData] = lambda rank, coverage_data: coverage_merger.add(
+                coverage_data
+            )
+        self._supervisor.listeners.update(job_spec.listeners)
 
-    def _template(
-        self, work: Work, surroundings: Surroundings, stack: contextlib.ExitStack
-    ) -> forkserver.Template:
+    def _fork_server(
+        self, job_spec: JobSpec, rank_env: RankEnvironment, stack: contextlib.ExitStack
+    ) -> forkserver.ForkServer:
         # A template is not measured, and under `env` its imports may take branches of their own.
-        preloads = self.group.options.preload and not (work.meter and surroundings.env_option)
-        warm = [*work.warm, "coverage"] if work.meter else work.warm
-        preload = work.preload if preloads else None
-        own = surroundings.rank_variables(0, self.group.options.nprocs, self.master_port())
+        preloads = self.group.options.preload and not (job_spec.coverage_merger and rank_env.env_option)
+        warm = [*job_spec.warm, "coverage"] if job_spec.coverage_merger else job_spec.warm
+        preload = job_spec.preload if preloads else None
+        own = rank_env.rank_variables(0, self.group.options.nprocs, self.master_port())
         supervisor = self._supervisor
         timeout = supervisor.deadline - system.now()
-        template = preloading.acquire(surroundings, own, preload, warm, timeout, stack)
+        fork_server = preloading.acquire(rank_env, own, preload, warm, timeout, stack)
         # That may have taken several imports where a spawned rank does one, so each had the whole timeout.
         supervisor.set_deadline(system.now() + timeout)
-        return template
+        return fork_server
 
-    def _wait_for_a_turn(self) -> bool:
+    def _wait_to_start_next(self) -> bool:
         if not self._is_parallel:
             self._supervisor.run_until(self.group.all_loaded)
         if not self._supervisor.is_past_deadline(system.now()):
@@ -270,41 +290,43 @@ class Launch:
         self._time_out_the_rest()
         return False
 
-    def _own(self, index: int, surroundings: Surroundings, mark: int = 0) -> Surroundings:
-        own = surroundings.for_rank(index, self.group.options.nprocs, self.master_port())
-        return own.marked(mark)
+    def _own(self, index: int, rank_env: RankEnvironment, tag: int = 0) -> RankEnvironment:
+        own = rank_env.for_rank(index, self.group.options.nprocs, self.master_port())
+        return own.tagged(tag)
 
-    def _begin(self, index: int, work: Work, own: Surroundings, *, is_new: bool) -> tuple[Begin, list[int]]:
+    def _start_message(
+        self, index: int, job_spec: JobSpec, own: RankEnvironment, *, is_new: bool
+    ) -> tuple[StartJob, list[int]]:
         options = self.group.options
-        return own.begin(
+        return own.start_message(
             f"Rank-{index}",
-            None if options.start_method == "fork" and is_new else work.pickled_job,
-            work.parcel.fds,
+            None if options.start_method == "fork" and is_new else job_spec.pickled_job,
+            job_spec.pickled.fds,
             rank=index,
-            size=options.nprocs if work.has_world else 0,
+            size=options.nprocs if job_spec.has_world else 0,
             options=options,
-            cpus=self._seats[index].cpus,
-            daemon=work.daemon,
-            coverage=work.meter.plan if work.meter else None,
-            lasts=work.lasts,
+            cpus=self._rank_specs[index].cpus,
+            daemon=job_spec.daemon,
+            coverage=job_spec.coverage_merger.config if job_spec.coverage_merger else None,
+            is_persistent=job_spec.is_persistent,
             is_new=is_new,
-            may_ring=work.is_unattended,
+            may_wake_controller=job_spec.runs_in_background,
         )
 
-    def _seat(self, rank: Rank, *, logs: bool = True) -> None:
+    def _apply_spec(self, rank: RankHandle, *, logs: bool = True) -> None:
         """A lasting rank's files outlive the group, so the logbook copies its part at the end."""
-        history, seat = rank.history, self._seats[rank.history.rank]
-        history.role, history.replica, history.is_command = seat.role, seat.replica, seat.is_command
-        if logs and self.group.logbook is not None:
-            rank.stdout.path, rank.stderr.path = self.group.logbook.make_room(history)
+        record, spec = rank.record, self._rank_specs[rank.record.rank]
+        record.role, record.replica, record.is_command = spec.role, spec.replica, spec.is_command
+        if logs and self.group.log_directory is not None:
+            rank.stdout.path, rank.stderr.path = self.group.log_directory.create_rank_folder(record)
 
     def _time_out_the_rest(self, stacks: str = "") -> None:
-        while len(self.group.ranks) < len(self._seats):
-            self._seat(self._supervisor.add_unstarted(), logs=False)
-        for history in self.group.histories:
-            if history.pid is None:
-                history.note_stop("timeout", system.now())
-                history.stacks = stacks
+        while len(self.group.ranks) < len(self._rank_specs):
+            self._apply_spec(self._supervisor.add_unstarted(), logs=False)
+        for record in self.group.records:
+            if record.pid is None:
+                record.record_stop("timeout", system.now())
+                record.stacks = stacks
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -313,10 +335,10 @@ class Launch:
         except ProcessException:
             raise
         except OSError as error:
-            started = sum(rank.history.pid is not None for rank in self.group.ranks)
-            index = min(started, len(self._seats) - 1)
-            name = name_with_role([index], self._seats[index].role)
-            for history in self.group.histories[started:]:
-                history.fault = str(error)
+            started = sum(rank.record.pid is not None for rank in self.group.ranks)
+            index = min(started, len(self._rank_specs) - 1)
+            name = name_with_role([index], self._rank_specs[index].role)
+            for record in self.group.records[started:]:
+                record.fault = str(error)
             message = f"{name}: could not start: {error}{_ADVICE.get(error.errno, '')}"
             raise ProcessStartException(message, index, None) from None

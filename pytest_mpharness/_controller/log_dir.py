@@ -11,9 +11,9 @@ from datetime import datetime, timezone
 from .. import _host as host
 from .. import _system as system
 from .._model.errors import ProcessStartException
-from .._model.outcomes import History
+from .._model.outcomes import RankRecord
 from .._util.unpatched import io, os
-from .rank_handle import Rank
+from .rank_handle import RankHandle
 
 __tracebackhide__ = True
 
@@ -21,7 +21,7 @@ FORMAT_VERSION = 1
 _STREAMS = ("stdout", "stderr")
 
 
-class Logbook:
+class LogDirectory:
     def __init__(self, root: str, group_id: str, test: str | None) -> None:
         self.folder = os.path.join(os.path.abspath(root), f"{_safe(test)}-{group_id}" if test else group_id)
         self._id, self._test = group_id, test
@@ -36,13 +36,13 @@ class Logbook:
             )
             raise ProcessStartException(message, 0, None) from None
 
-    def make_room(self, history: History) -> tuple[str, str]:
+    def create_rank_folder(self, record: RankRecord) -> tuple[str, str]:
         """The paths of a rank's stdout and stderr."""
-        folder = os.path.join(self.folder, _folder_name(history))
+        folder = os.path.join(self.folder, _folder_name(record))
         os.makedirs(folder, exist_ok=True)
         return os.path.join(folder, "stdout.log"), os.path.join(folder, "stderr.log")
 
-    def write(self, state: str, start_method: str, ranks: Sequence[Rank]) -> None:
+    def write(self, state: str, start_method: str, ranks: Sequence[RankHandle]) -> None:
         """Once all have ended, and again if a leak then changes the state."""
         if state == self._written_state:
             return
@@ -54,14 +54,14 @@ class Logbook:
             "state": state,
             "start_method": start_method,
             "started_at": self._date(self._started_at),
-            "ended_at": self._date(max((rank.history.ended_at or 0 for rank in ranks), default=system.now())),
-            "ranks": [self._describe(rank.history) for rank in ranks],
+            "ended_at": self._date(max((rank.record.ended_at or 0 for rank in ranks), default=system.now())),
+            "ranks": [self._describe(rank.record) for rank in ranks],
         }
         draft = os.path.join(self.folder, ".manifest.part")
         try:
             for rank in ranks if is_first else ():
                 for stream, path in zip(
-                    (rank.stdout, rank.stderr), self.make_room(rank.history), strict=True
+                    (rank.stdout, rank.stderr), self.create_rank_folder(rank.record), strict=True
                 ):
                     if stream.path is None:
                         stream.copy_to(path)
@@ -74,31 +74,31 @@ class Logbook:
             with contextlib.suppress(Warning):  # which must not hide how the group has ended
                 host.current.warn(f"the logs in {self.folder} are not whole: {error}")
 
-    def _describe(self, history: History) -> dict[str, object]:
-        outcome = history.outcome()
-        error = history.error.summary if history.error else history.written_message or history.fault
+    def _describe(self, record: RankRecord) -> dict[str, object]:
+        outcome = record.outcome()
+        error = record.error.summary if record.error else record.written_message or record.fault
         return {
-            "rank": history.rank,
-            "role": history.role,
-            "replica": history.replica if history.role is not None else None,
-            "pid": history.pid,
+            "rank": record.rank,
+            "role": record.role,
+            "replica": record.replica if record.role is not None else None,
+            "pid": record.pid,
             "outcome": {
                 "kind": outcome.kind,
                 "exit_code": outcome.exit_code,
                 "signal_name": outcome.signal_name,
                 "error": error,
             },
-            "started_at": self._date(history.started_at),
-            "ended_at": self._date(history.ended_at or history.started_at),
-            "files": {name: f"{_folder_name(history)}/{name}.log" for name in _STREAMS},
+            "started_at": self._date(record.started_at),
+            "ended_at": self._date(record.ended_at or record.started_at),
+            "files": {name: f"{_folder_name(record)}/{name}.log" for name in _STREAMS},
         }
 
     def _date(self, moment: float) -> str:
         return datetime.fromtimestamp(self._epoch + moment, timezone.utc).isoformat(timespec="microseconds")
 
 
-def _folder_name(history: History) -> str:
-    return f"rank-{history.rank}" if history.role is None else f"rank-{history.rank}-{_safe(history.role)}"
+def _folder_name(record: RankRecord) -> str:
+    return f"rank-{record.rank}" if record.role is None else f"rank-{record.rank}-{_safe(record.role)}"
 
 
 def _safe(name: str) -> str:

@@ -19,8 +19,8 @@ def add(group: Group) -> None:
         _exit_handler_pid = system.getpid()
         atexit.register(_close_all)  # after the warden's, and so it runs first
     for other in every():
-        if other.is_spent():
-            other.give_up_files()
+        if other.is_finished():
+            other.kill_and_release()
             with contextlib.suppress(ValueError):  # another thread came first
                 _groups.remove(other)
     _groups.append(group)
@@ -41,16 +41,16 @@ def pausing_timeouts() -> contextlib.AbstractContextManager[None]:
     return timers.paused(group.supervisor for group in _groups)
 
 
-def rest() -> None:
+def stop_helpers() -> None:
     """End the helpers that nothing needs any more."""
-    forkserver.retire_all()
-    if all(group.is_spent() for group in _groups) and watchdog.current.is_idle():
-        watchdog.dismiss()
+    forkserver.shut_down_all()
+    if all(group.is_finished() for group in _groups) and watchdog.current.is_idle():
+        watchdog.stop()
 
 
 def _close_all() -> None:
     with contextlib.ExitStack() as stack:
-        stack.callback(forkserver.retire_all)
+        stack.callback(forkserver.shut_down_all)
         for group in _groups:
             stack.callback(group.report_findings, may_raise=False)
             stack.callback(group.close, "cancel")

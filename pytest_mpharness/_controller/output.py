@@ -25,21 +25,21 @@ _CATCH_UP_LIMIT = 1 << 14
 
 # Whether output is also copied to the controller's own streams, and whether each line names its rank.
 # "cut" is plain, but leaves out the middle of a long one.
-Echo = Literal["off", "plain", "cut", "labelled"]
+LiveOutput = Literal["off", "plain", "cut", "labelled"]
 
 
 class Stream:
     """The stdout or the stderr of one rank."""
 
-    def __init__(self, name: str, rank: int, echo: Echo) -> None:
+    def __init__(self, name: str, rank: int, live_output: LiveOutput) -> None:
         self._name = name
-        self._echo = echo
-        self._label = f"[rank {rank}] " if echo == "labelled" else ""
+        self._live_output = live_output
+        self._label = f"[rank {rank}] " if live_output == "labelled" else ""
         self.path: str | None = None  # for a file that is to be kept
         self._file: FileIO | None = None
         self._start, self._end = 0, sys.maxsize  # its part of the file
         self._content = b""
-        self._echoed = 0
+        self._shown = 0
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._open_line = ""
 
@@ -75,34 +75,34 @@ class Stream:
         start = max(0, size - 4096)
         return "\n".join(self._decode(start, size - start).splitlines()[-lines:])
 
-    def echo(self, *, final: bool = False) -> None:
+    def show_new(self, *, final: bool = False) -> None:
         """Copy out what is new: in whole lines, so that ranks do not cut into each other."""
-        if self._echo != "off" and (final or self.size() > self._echoed):
+        if self._live_output != "off" and (final or self.size() > self._shown):
             self._copy_out(final)
 
     def catch_up(self) -> None:
         """Copy out the end of what has not been shown, even if the echo is off."""
-        if self._echo == "off":
-            self._echoed = max(self._echoed, self.size() - _CATCH_UP_LIMIT)
+        if self._live_output == "off":
+            self._shown = max(self._shown, self.size() - _CATCH_UP_LIMIT)
         self._copy_out(final=True)
 
     def _copy_out(self, final: bool) -> None:
         size, half = self.size(), EXCERPT_LIMIT // 2
-        if self._echo == "cut" and size > EXCERPT_LIMIT:
+        if self._live_output == "cut" and size > EXCERPT_LIMIT:
             self._copy_up_to(half)
             if not final:
                 return
-            if (skipped := size - half - self._echoed) > 0:
+            if (skipped := size - half - self._shown) > 0:
                 self._end_line()
                 self._write(_notice(skipped))
-                self._echoed += skipped
+                self._shown += skipped
         self._copy_up_to(size)
         if final and self._open_line:
             self._end_line()
 
     def _copy_up_to(self, size: int) -> None:
-        while chunk := self.read(self._echoed, min(size - self._echoed, EXCERPT_LIMIT)):
-            self._echoed += len(chunk)
+        while chunk := self.read(self._shown, min(size - self._shown, EXCERPT_LIMIT)):
+            self._shown += len(chunk)
             *lines, self._open_line = (self._open_line + self._decoder.decode(chunk)).split("\n")
             self._write("".join(f"{self._label}{line}\n" for line in lines))
             if len(self._open_line) > EXCERPT_LIMIT:
@@ -110,7 +110,7 @@ class Stream:
 
     def release(self) -> None:
         """The writers have ended. Give up the descriptor, unless the text is too large for memory."""
-        self.echo(final=True)
+        self.show_new(final=True)
         if self._file is not None and (size := self.size()) <= EXCERPT_LIMIT:
             self._keep(self.read(0, size))
 
@@ -118,7 +118,7 @@ class Stream:
         """Nobody will read all of it again, so give back the disk."""
         if self._file is not None:
             self._keep(self.excerpt().encode())
-            self._echoed = len(self._content)
+            self._shown = len(self._content)
 
     def is_open_in(self, pid: int) -> bool:
         """True where that is not known."""

@@ -13,73 +13,84 @@ from .._model.verdicts import Rule
 from .._system.ports import Ports
 from .._system.signal_names import SIGKILL
 from .groups import Group
-from .launching import Work, launch
-from .output import Echo
-from .rank_handle import Rank
-from .stopping import STACK_PATIENCE, StopRoutine
+from .launching import JobSpec, launch
+from .output import LiveOutput
+from .rank_handle import RankHandle
+from .stopping import STACK_TIMEOUT, StopRoutine
 from .supervisor import Supervisor
 
 __tracebackhide__ = True
 
-_LASTING_PORTS = 100  # what lasts may hold an early one, and each costs a descriptor
+_KEPT_PORTS = 100  # what lasts may hold an early one, and each costs a descriptor
 
 
-class Crew:
+class PersistentRanks:
     def __init__(self) -> None:
-        self._resting: dict[int, Rank] = {}
+        self._idle: dict[int, RankHandle] = {}
         self._ports = Ports()
         self._latest: Group | None = None
 
-    def is_resting(self) -> bool:
+    def has_idle_ranks(self) -> bool:
         """Whether any rank waits for a job."""
-        return bool(self._resting)
+        return bool(self._idle)
 
-    def is_fit(self) -> bool:
+    def can_be_reused(self) -> bool:
         """Whether all ranks wait for a job, and the last turn gives no reason to doubt them."""
-        if self._latest is None or len(self._resting) < self._latest.options.nprocs:
+        if self._latest is None or len(self._idle) < self._latest.options.nprocs:
             return False
-        endings = {(h.stop_reason, h.report and h.report.kind) for h in self._latest.histories}
-        is_in_step = endings in ({(None, "returned")}, {(None, "withdrew")})
-        return is_in_step and not self.has_lost_a_resting_rank()
+        endings = {(h.stop_reason, h.result and h.result.kind) for h in self._latest.records}
+        is_in_step = endings in ({(None, "returned")}, {(None, "skipped")})
+        return is_in_step and not self.has_lost_an_idle_rank()
 
-    def has_lost_a_resting_rank(self) -> bool:
+    def has_lost_an_idle_rank(self) -> bool:
         """Whether one has died since its last turn, and not of that turn's stop."""
         signalled = self.signalled()
-        return any(rank.has_died() for index, rank in self._resting.items() if index not in signalled)
+        return any(rank.has_died() for index, rank in self._idle.items() if index not in signalled)
 
     def launch(
-        self, work: Work, options: Options, rules: Sequence[Rule], echo: Echo, *, lasts: bool
+        self,
+        job_spec: JobSpec,
+        options: Options,
+        rules: Sequence[Rule],
+        live_output: LiveOutput,
+        *,
+        is_persistent: bool,
     ) -> Group:
-        """In the ranks that rest or, if none does, in fresh ones. Unless it ``lasts``, they then exit."""
+        """In the ranks that rest or, if none does, in fresh ones. Unless it ``is_persistent``, they then exit."""
         self._latest = None
-        self._ports.release(keep=_LASTING_PORTS)
-        self._latest = launch(replace(work, lasts=lasts), options, rules, echo, self._resting, self._ports)
+        self._ports.release(keep=_KEPT_PORTS)
+        self._latest = launch(
+            replace(job_spec, is_persistent=is_persistent),
+            options,
+            rules,
+            live_output,
+            self._idle,
+            self._ports,
+        )
         return self._latest
 
-    def cut_short(self) -> None:
+    def cancel_running_job(self) -> None:
         """Stop a turn that an exception has left running."""
         if self._latest is not None and not self._latest.supervisor.all_ended():
             self._latest.close("cancel")
 
     def signalled(self) -> set[int]:
         """The ranks that the last turn's stop has sent a signal, of which they may still die."""
-        return (
-            {history.rank for history in self._latest.histories if history.signals} if self._latest else set()
-        )
+        return {record.rank for record in self._latest.records if record.signals} if self._latest else set()
 
-    def options_to_retire(self, options: Options) -> Options:
+    def shutdown_options(self, options: Options) -> Options:
         """Ranks that were stopped get no more time to clean up than a stop would have given them."""
-        histories = self._latest.histories if self._latest else []
-        if histories and not any(history.stop_reason in ("timeout", "cancel") for history in histories):
+        records = self._latest.records if self._latest else []
+        if records and not any(record.stop_reason in ("timeout", "cancel") for record in records):
             return replace(options, expect=None)
-        return replace(options, expect=None, timeout=options.kill_after + STACK_PATIENCE, kill_after=0)
+        return replace(options, expect=None, timeout=options.kill_after + STACK_TIMEOUT, kill_after=0)
 
-    def disband(self) -> None:
+    def kill_idle_ranks(self) -> None:
         """Kill those that still rest."""
         supervisor = Supervisor(StopRoutine(SIGKILL, 0))
-        supervisor.resting = self._resting
+        supervisor.idle = self._idle
         try:
-            for index in list(self._resting):
+            for index in list(self._idle):
                 supervisor.resume(index)
         finally:
             supervisor.close()

@@ -25,10 +25,10 @@ from .._forkserver.import_watch import ImportReport
 from .._forkserver.main import import_library
 from .._system import environment
 from .._util import unpatched
-from .._util.records import record
+from .._util.records import light_dataclass
 from . import forkserver, interrupts
-from .forkserver import Template
-from .rank_environment import Surroundings
+from .forkserver import ForkServer
+from .rank_environment import RankEnvironment
 
 # The interpreter, the loader and the native code of common libraries read these as they start, where no watch
 # sees it. Each set of values has templates of its own.
@@ -40,7 +40,7 @@ _READ_NATIVELY = (
 _ANY_NATIVE = "=native"  # stands for all of them, which every library is taken to have read
 
 
-@record
+@light_dataclass
 class Step:
     """Work that a template does once for all of its ranks."""
 
@@ -49,7 +49,7 @@ class Step:
     load: Callable[[], object]  # pickles
 
 
-@record
+@light_dataclass
 class Preload:
     session: Step | None = None  # which runs before any library is added
     libraries: Sequence[str] = ()
@@ -80,33 +80,33 @@ class _Plan:
 
 
 def acquire(
-    surroundings: Surroundings,
+    rank_env: RankEnvironment,
     rank_variables: Collection[str],
     preload: Preload | None,
     warm: Sequence[str],
     timeout: float,
     stack: ExitStack,
-) -> Template:
+) -> ForkServer:
     """Return a template that is ready to fork, and hold it until ``stack`` closes.
 
     ``rank_variables`` are those that the launch sets for each rank. ``warm`` are libraries to import even
     without a ``preload``. ``timeout`` is for each import.
     """
     with forkserver.pool.lock:
-        search = _Search(surroundings, rank_variables, preload, warm, timeout)
-        template = None
-        while template is None:  # each round that fails has ruled out a step or a library
-            template = search.try_once()
+        search = _Search(rank_env, rank_variables, preload, warm, timeout)
+        fork_server = None
+        while fork_server is None:  # each round that fails has ruled out a step or a library
+            fork_server = search.try_once()
         with interrupts.held():
-            template.hold()
-            stack.callback(template.let_go)
-    return template
+            fork_server.hold()
+            stack.callback(fork_server.release)
+    return fork_server
 
 
 class _Search:
     def __init__(
         self,
-        surroundings: Surroundings,
+        rank_env: RankEnvironment,
         rank_variables: Collection[str],
         preload: Preload | None,
         warm: Sequence[str],
@@ -116,54 +116,54 @@ class _Search:
         self._preload = preload or Preload()
         self._libraries = [*warm, *self._preload.libraries]
         self._timeout = timeout
-        self._version_of = functools.cache(functools.partial(FileRead.version, cwd=surroundings.cwd))
+        self._version_of = functools.cache(functools.partial(FileRead.version, cwd=rank_env.cwd))
 
         # Templates serve many tests, so their imports do not see what one of them has set.
-        before_tests = surroundings.import_environ or self._pool.first_environ(surroundings.environ)
-        by_test = environment.changes_in(surroundings.environ, before_tests)
+        before_tests = rank_env.import_environ or self._pool.first_environ(rank_env.environ)
+        by_test = environment.changes_in(rank_env.environ, before_tests)
         native = {name: value for name, value in by_test.items() if name.startswith(_READ_NATIVELY)}
-        self._surroundings = surroundings.for_template(before_tests, native)
-        environ = self._surroundings.environ
-        self._changed = {*environment.changes_in(surroundings.environ, environ), *rank_variables}
+        self._rank_env = rank_env.for_fork_server(before_tests, native)
+        environ = self._rank_env.environ
+        self._changed = {*environment.changes_in(rank_env.environ, environ), *rank_variables}
 
         session = self._preload.session
-        family = preload is not None, session and session.key
-        self._key = family, frozenset(environ.items()), tuple(surroundings.sys_path)
+        kind_of_launch = preload is not None, session and session.key
+        self._key = kind_of_launch, frozenset(environ.items()), tuple(rank_env.sys_path)
         findings = self._pool.findings.setdefault(self._key, _Findings())
         assert isinstance(findings, _Findings)
         self._findings = findings
         findings.libraries |= dict.fromkeys(self._libraries)
 
-    def try_once(self) -> Template | None:
+    def try_once(self) -> ForkServer | None:
         """Return None if an import has turned out to be of no use to this launch."""
         plan = self._plan()
         steps = list(plan.steps.items())
         has_session = self._preload.session is not None and bool(steps)
         changed = self._changed | plan.overwritten
         key: Hashable = self._key, has_session
-        template = self._pool.find(key, lambda found: changed.isdisjoint(found.read_by_libraries))
-        template = template or self._pool.add(key, functools.partial(Template, self._surroundings))
-        if has_session and not self._take_step(template, *steps.pop(0)):
+        fork_server = self._pool.find(key, lambda found: changed.isdisjoint(found.read_by_libraries))
+        fork_server = fork_server or self._pool.add(key, functools.partial(ForkServer, self._rank_env))
+        if has_session and not self._take_step(fork_server, *steps.pop(0)):
             return None
 
         # A library that only steps have shown is added once something is about to import it again.
-        is_ready = plan.explanation is None and self._has_taken(template, [route for route, _ in steps])
+        is_ready = plan.explanation is None and self._has_taken(fork_server, [route for route, _ in steps])
         libraries = self._libraries if is_ready else list(self._findings.libraries)
-        if not self._add_libraries(template, libraries, changed):
+        if not self._add_libraries(fork_server, libraries, changed):
             return None
 
-        read_by_libraries = template.read_by_libraries
+        read_by_libraries = fork_server.read_by_libraries
         for route, step in steps:
-            key = template, route
-            create = functools.partial(Template, self._surroundings, template)
-            template = self._pool.find(key) or self._pool.add(key, create)
-            if not self._take_step(template, route, step):
+            key = fork_server, route
+            create = functools.partial(ForkServer, self._rank_env, fork_server)
+            fork_server = self._pool.find(key) or self._pool.add(key, create)
+            if not self._take_step(fork_server, route, step):
                 return None
             if not read_by_libraries.isdisjoint(_overwritten(self._findings.steps[route]) - changed):
                 return None  # the step sets a variable that a library has read already
         if plan.explanation is not None:
             host.current.note(plan.explanation, is_detail=True)
-        return template
+        return fork_server
 
     def _plan(self) -> _Plan:
         plan = _Plan()
@@ -189,41 +189,41 @@ class _Search:
         for read, (version, text) in report.files.items():
             if self._version_of(read) != version:
                 return f"{text}, which has changed"
-        if report.cwd is not None and report.cwd[0] != unpatched.os.path.realpath(self._surroundings.cwd):
+        if report.cwd is not None and report.cwd[0] != unpatched.os.path.realpath(self._rank_env.cwd):
             return f"{report.cwd[1]}, and the launch has another"
         return None
 
-    def _has_taken(self, template: Template | None, routes: Sequence[Hashable]) -> bool:
+    def _has_taken(self, fork_server: ForkServer | None, routes: Sequence[Hashable]) -> bool:
         for route in routes:
-            template = self._pool.find((template, route))
-        return template is not None
+            fork_server = self._pool.find((fork_server, route))
+        return fork_server is not None
 
-    def _take_step(self, template: Template, route: Hashable, step: Step) -> bool:
+    def _take_step(self, fork_server: ForkServer, route: Hashable, step: Step) -> bool:
         """Have the template take it, unless it has. Return whether the result can serve this launch."""
-        if template.step is None:
-            template.step = template.load(step.load, self._timeout)
-            self._findings.add_readers(template.step)
-            self._findings.libraries |= dict.fromkeys(template.step.libraries)
-        report = self._findings.steps[route] = template.step
+        if fork_server.step is None:
+            fork_server.step = fork_server.load(step.load, self._timeout)
+            self._findings.add_readers(fork_server.step)
+            self._findings.libraries |= dict.fromkeys(fork_server.step.libraries)
+        report = self._findings.steps[route] = fork_server.step
         if report.obstacle is not None:
-            self._pool.retire(template)
+            self._pool.shut_down(fork_server)
         return self._obstacle(report) is None
 
-    def _add_libraries(self, template: Template, names: Sequence[str], changed: set[str]) -> bool:
+    def _add_libraries(self, fork_server: ForkServer, names: Sequence[str], changed: set[str]) -> bool:
         """Return False if one of them has spoilt the template for this launch."""
         findings = self._findings
-        if template.modules.issuperset(names) or _ANY_NATIVE in changed:
+        if fork_server.modules.issuperset(names) or _ANY_NATIVE in changed:
             return True
         left_out = findings.unsafe_libraries.union(*(findings.readers.get(name, ()) for name in changed))
         for name in names:
-            if name in template.modules or not left_out.isdisjoint(_with_parents(name)):
+            if name in fork_server.modules or not left_out.isdisjoint(_with_parents(name)):
                 continue
-            report = template.load(functools.partial(import_library, name), self._timeout)
-            template.read_by_libraries |= {*report.variables, _ANY_NATIVE}
+            report = fork_server.load(functools.partial(import_library, name), self._timeout)
+            fork_server.read_by_libraries |= {*report.variables, _ANY_NATIVE}
             findings.add_readers(report, name)
             if report.obstacle is not None or report.has_run_project_code:
                 findings.unsafe_libraries.add(name)
-                self._pool.retire(template)
+                self._pool.shut_down(fork_server)
                 return False
             if not changed.isdisjoint(report.variables):
                 return False

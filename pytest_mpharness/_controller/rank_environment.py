@@ -9,12 +9,12 @@ from dataclasses import replace
 
 from .. import _system as system
 from .._model.options import Options
-from .._protocol.coverage import Plan
-from .._protocol.messages import Begin
+from .._protocol.coverage import CoverageConfig
+from .._protocol.messages import StartJob
 from .._system import environment, process_tags, resource_limits
 from .._system.environment import changes_in, updated
 from .._system.resource_limits import Limits
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.unpatched import os
 from . import timers, watchdog
 
@@ -23,25 +23,25 @@ __tracebackhide__ = True
 _IDENTITY = ("MP_RANK", "MP_WORLD_SIZE")
 
 
-@record
-class Surroundings:
+@light_dataclass
+class RankEnvironment:
     environ: dict[str, str]
     env_option: Mapping[str, str | None]
     cwd: str
     limits: Limits
     sys_path: list[str]
     import_environ: Mapping[str, str] | None  # the controller's after its imports, and before any test
-    mark: int = 0
+    tag: int = 0
 
     @classmethod
-    def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
-        surroundings = cls.as_asked(options, import_environ)
-        if not os.path.isdir(surroundings.cwd):
-            raise ValueError(f"cwd={options.cwd!r}: there is no folder {surroundings.cwd}.")
-        return surroundings
+    def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
+        rank_env = cls.as_asked(options, import_environ)
+        if not os.path.isdir(rank_env.cwd):
+            raise ValueError(f"cwd={options.cwd!r}: there is no folder {rank_env.cwd}.")
+        return rank_env
 
     @classmethod
-    def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> Surroundings:
+    def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
         cwd = os.path.abspath(options.cwd or ".")
         # The controller's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
         added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
@@ -49,7 +49,7 @@ class Surroundings:
         environ = updated(environment.current(), options.env)
         return cls(environ, options.env, cwd, resource_limits.current(), sys_path, import_environ)
 
-    def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> Surroundings:
+    def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> RankEnvironment:
         return replace(self, environ={**self.environ, **self.rank_variables(rank, nprocs, master_port)})
 
     def rank_variables(self, rank: int, nprocs: int, master_port: int | None) -> dict[str, str]:
@@ -62,22 +62,24 @@ class Surroundings:
         own |= {name: value for name, value in torchrun.items() if name not in self.env_option}
         return {name: str(value) for name, value in own.items()}
 
-    def for_template(self, before_tests: Mapping[str, str], kept: Mapping[str, str | None]) -> Surroundings:
+    def for_fork_server(
+        self, before_tests: Mapping[str, str], kept: Mapping[str, str | None]
+    ) -> RankEnvironment:
         """With the environment ``before_tests``, the option ``env`` and the variables ``kept``."""
         environ = updated(before_tests, {**kept, **self.env_option, **dict.fromkeys(_IDENTITY)})
         return replace(self, environ=environ, import_environ=None)
 
-    def marked(self, mark: int = 0) -> Surroundings:
+    def tagged(self, tag: int = 0) -> RankEnvironment:
         """With a new mark, or with that of a rank that exists."""
-        mark = mark or watchdog.current.new_mark()
-        return replace(self, environ={**self.environ, **process_tags.variables(mark)}, mark=mark)
+        tag = tag or watchdog.current.new_tag()
+        return replace(self, environ={**self.environ, **process_tags.variables(tag)}, tag=tag)
 
     def _late_environ(self) -> dict[str, str | None]:
         """What a test has set came after the controller's imports, so it must outlast the rank's too."""
         since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
         return {**since_import, **self.env_option}
 
-    def begin(
+    def start_message(
         self,
         name: str,
         job: bytes | None,
@@ -88,22 +90,22 @@ class Surroundings:
         options: Options | None = None,
         cpus: frozenset[int] | None = None,
         daemon: bool = False,
-        coverage: Plan | None = None,
-        lasts: bool = False,
+        coverage: CoverageConfig | None = None,
+        is_persistent: bool = False,
         is_new: bool = True,
-        may_ring: bool = False,
-    ) -> tuple[Begin, list[int]]:
+        may_wake_controller: bool = False,
+    ) -> tuple[StartJob, list[int]]:
         """With its descriptors. A rank that inherits its job gets none, and a template no ``options``."""
         controller = multiprocessing.current_process()
         # One tracker for all, as in multiprocessing: a rank's own would unlink shared memory at its exit.
         # Newer Pythons close its descriptor in a fork, so that needs it too, but need not start one.
         tracker = system.processes.resource_tracker(start=job is not None) if is_new else None
-        message = Begin(
+        message = StartJob(
             name=name,
             rank=rank,
             size=size,
             cpus=cpus,
-            mark=self.mark,
+            tag=self.tag,
             environ=self.environ,
             late_environ={} if job is None else self._late_environ(),
             cwd=self.cwd,
@@ -115,14 +117,15 @@ class Surroundings:
             daemon=daemon,
             stop_signal=int((options or Options).stop_signal),
             parent=(controller.name, system.getpid()),
-            controller_listens=timers.listen() and may_ring and system.HAS_SIGNALS,
+            controller_listens=timers.listen() and may_wake_controller and system.HAS_SIGNALS,
             # A template must have no thread when it forks. It ends with its channel.
-            watches_lifeline=options is not None and not system.processes.arms_lifelines(),
+            watches_parent_death_pipe=options is not None
+            and not system.processes.can_arm_parent_death_pipe(),
             job=job,
             with_tracker=tracker is not None,
             coverage=coverage,
             torch_backend=(options or Options).torch_backend,
-            lasts=lasts,
+            is_persistent=is_persistent,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]
 

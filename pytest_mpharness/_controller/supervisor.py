@@ -15,66 +15,70 @@ from typing import Any
 
 from .. import _system as system
 from .._model.outcomes import StopReason
-from .._protocol.messages import Question
+from .._protocol.messages import Request
 from .._system import private_fds
-from .._system.children import Ends, Lost, Starter
+from .._system.children import ChildFiles, Lost, Starter
 from .._util.unpatched import selectors
 from . import interrupts, leaks, timers
-from .output import Echo
+from .output import LiveOutput
 from .pauses import Pauses
-from .rank_handle import Rank
+from .rank_handle import RankHandle
 from .stopping import StopRoutine
 
 __tracebackhide__ = True
 
-_ECHO_INTERVAL = 0.05  # a file cannot be waited on
+_LIVE_OUTPUT_INTERVAL = 0.05  # a file cannot be waited on
 _EXIT_LAG = 0.5  # the most that an exit code is taken to trail the end of a channel
 
 # Takes a note as soon as it has come. It may itself wait on the supervisor.
-Listener = Callable[[Rank, Any], None]
+Listener = Callable[[RankHandle, Any], None]
 
 
 class Supervisor:
-    def __init__(self, routine: StopRoutine, deadline: float = math.inf, echo: Echo = "off") -> None:
-        self.ranks: list[Rank] = []
+    def __init__(
+        self, routine: StopRoutine, deadline: float = math.inf, live_output: LiveOutput = "off"
+    ) -> None:
+        self.ranks: list[RankHandle] = []
         self.deadline = deadline
         self._pauses = Pauses()
         self.listeners: dict[type, Listener] = {}  # by the type of the note
         self.before_waiting: Callable[[], float] = lambda: math.inf  # gives the latest end of that wait
-        self.resting: dict[int, Rank] = {}  # where lasting ranks go at the end of their turn
-        self._mail: deque[tuple[Rank, object]] = deque()
+        self.idle: dict[int, RankHandle] = {}  # where lasting ranks go at the end of their turn
+        self._inbox: deque[tuple[RankHandle, object]] = deque()
         self._routine = routine
-        self._echo = echo
+        self._live_output = live_output
         self._pid = system.getpid()
-        self._running: list[Rank] = []
+        self._running: list[RankHandle] = []
         # Any thread may wait. One of them blocks in select, and the others on the condition.
         self._condition = threading.Condition()
         self._selecting = self._was_woken = False
-        self._guests: list[None] = []  # one for each call that waits on it
+        self._waiters: list[None] = []  # one for each call that waits on it
         self._selector: selectors.BaseSelector | None = None
         self._wake_read: Any = None
         self._wake_write: Any = None
 
-    def start(self, starter: Starter, marks: Sequence[int], prepare: Callable[[Rank], object] = id) -> None:
+    def start(
+        self, starter: Starter, tags: Sequence[int], prepare: Callable[[RankHandle], object] = id
+    ) -> None:
         """Add a rank for each mark. If this raises, the last ones are on record as never created.
 
         No work comes between two forks, since after each this process must copy every page that it writes.
         """
         with interrupts.held(), self._condition:
-            opened: dict[Rank, Ends] = {}
+            opened: dict[RankHandle, ChildFiles] = {}
             try:
-                for mark in marks:
+                for tag in tags:
                     rank = self.add_unstarted()
                     self._open()
                     prepare(rank)
-                    opened[rank] = rank.open(mark)
+                    opened[rank] = rank.open(tag)
             except BaseException:
                 rank.abandon()
                 raise
             finally:
                 self._give_processes(opened, starter)
 
-    def _give_processes(self, opened: Mapping[Rank, Ends], starter: Starter) -> None:
+    def _give_processes(self, opened: Mapping[RankHandle, ChildFiles], starter: Starter) -> None:
         try:
             for rank, process in zip(opened, starter(list(opened.values())), strict=False):
                 rank.process = process
@@ -83,23 +87,23 @@ class Supervisor:
                 if rank.process is None:
                     rank.abandon()
                 else:
-                    rank.tie()
+                    rank.attach_process()
                     self._watch(rank)
 
-    def resume(self, index: int) -> Rank:
-        """Add a rank that rests. It waits for a ``Begin``."""
+    def resume(self, index: int) -> RankHandle:
+        """Add a rank that rests. It waits for a ``StartJob``."""
         with interrupts.held(), self._condition:
             self._open()
-            rank = self.resting.pop(index)
-            rank.history.started_at = system.now()
-            rank.history.has_died_idle = rank.has_died()
+            rank = self.idle.pop(index)
+            rank.record.started_at = system.now()
+            rank.record.has_died_idle = rank.has_died()
             self.ranks.append(rank)
             self._watch(rank)
         return rank
 
-    def add_unstarted(self) -> Rank:
-        rank = Rank(len(self.ranks), self._echo)
-        rank.history.ended_at = system.now()
+    def add_unstarted(self) -> RankHandle:
+        rank = RankHandle(len(self.ranks), self._live_output)
+        rank.record.ended_at = system.now()
         self.ranks.append(rank)
         return rank
 
@@ -118,29 +122,29 @@ class Supervisor:
         """Supervise until ``done()``, which sees a settled state. False if the time ``until`` comes first."""
         if system.getpid() != self._pid:
             raise RuntimeError("only the process that launched a group can wait for it or signal it")
-        self._guests.append(None)
+        self._waiters.append(None)
         try:
             with self._condition:
                 while True:
                     if self._selector is not None:
                         with interrupts.held():
                             self._step()
-                    while self._mail:
-                        rank, note = self._mail.popleft()
-                        self.listeners[type(note)](rank, note)
+                    while self._inbox:
+                        rank, message = self._inbox.popleft()
+                        self.listeners[type(message)](rank, message)
                     if done():
                         return True
                     if system.now() >= until or not self._running:
                         return False
                     self._wait(min(until, self.before_waiting()))
         finally:
-            self._guests.pop()
+            self._waiters.pop()
 
-    def is_attended(self) -> bool:
-        return bool(self._guests)
+    def has_waiters(self) -> bool:
+        return bool(self._waiters)
 
-    def attend(self) -> None:
-        if not self.is_attended():
+    def service(self) -> None:
+        if not self.has_waiters():
             self.run_until(lambda: self.before_waiting() > 0)
 
     def poll(self) -> None:
@@ -153,24 +157,24 @@ class Supervisor:
         if not caught_up():
             self.run_until(caught_up, system.now() + _EXIT_LAG)
 
-    def signal(self, rank: Rank, number: int) -> None:
+    def signal(self, rank: RankHandle, number: int) -> None:
         """A signal of the user's own: what comes of it is not the harness's doing."""
         with self._condition:
             self.poll()
             rank.was_signalled = True
             rank.signal(number)
 
-    def answer(self, rank: Rank, question: Question, value: object, fds: Sequence[int] = ()) -> None:
+    def reply(self, rank: RankHandle, request: Request, value: object, fds: Sequence[int] = ()) -> None:
         """From outside a listener, where another thread may be closing the rank's channel."""
         with self._condition:
-            rank.answer(question, value, fds)
+            rank.reply(request, value, fds)
 
     def wake(self) -> None:
         """Have the threads that wait look at their conditions again."""
         with self._condition:
             self._wake()
 
-    def stop(self, ranks: Iterable[Rank], reason: StopReason) -> None:
+    def stop(self, ranks: Iterable[RankHandle], reason: StopReason) -> None:
         """Begin the stop routine. It goes on while the supervisor runs."""
         with interrupts.held(), self._condition:
             for rank in ranks:
@@ -181,7 +185,7 @@ class Supervisor:
         """Kill and reap whatever is left, at once."""
         with self._condition:
             for rank in self._running:
-                rank.history.note_stop("cancel", system.now())
+                rank.record.record_stop("cancel", system.now())
                 self._routine.kill(rank)
             self._wake()
             try:
@@ -197,7 +201,7 @@ class Supervisor:
         if self._running:
             assert self._selector is not None
             events = self._selector.select(0)
-            troubled = [key.data for key, _ in events if key.data and _is_first_sign(key.data, key.fileobj)]
+            failing = [key.data for key, _ in events if key.data and _is_first_sign(key.data, key.fileobj)]
             dying = []
             for key, _ in events:
                 if key.data is None:
@@ -207,52 +211,52 @@ class Supervisor:
                 else:
                     self._read(key.data, key.fileobj)
             dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
-            if buried := list(filter(self._bury_if_dead, dying)):
-                suspects = leaks.suspects(buried)
-                for rank in buried:
-                    if rank not in suspects:
+            if reaped := list(filter(self._reap_if_dead, dying)):
+                may_have_leaked = leaks.may_have_leaked(reaped)
+                for rank in reaped:
+                    if rank not in may_have_leaked:
                         rank.release()
-            for rank in [rank for rank in self._running if rank.has_rested]:
-                self._send_to_rest(rank)
-            _date_trouble(troubled)
+            for rank in [rank for rank in self._running if rank.is_job_done]:
+                self._make_idle(rank)
+            _date_first_signs(failing)
             self._run_due_steps()
-            for rank in self._running if self._echo != "off" else ():
-                rank.stdout.echo()
-                rank.stderr.echo()
+            for rank in self._running if self._live_output != "off" else ():
+                rank.stdout.show_new()
+                rank.stderr.show_new()
             if events or not self._running:
                 self._wake()
         self._close_if_idle()
 
-    def _read(self, rank: Rank, file: object) -> None:
+    def _read(self, rank: RankHandle, file: object) -> None:
         if file is rank.channel and rank.channel is not None:
-            answer = rank.stop_answer
-            if not rank.read_messages(self._take_note):
+            reply = rank.stop_reply
+            if not rank.read_messages(self._take_message):
                 self._forget(rank.channel)
                 rank.channel, rank.hung_up_at = None, system.now()
-            if rank.history.fault:
+            if rank.record.fault:
                 self._routine.kill(rank)
-            elif rank.stop_answer is not answer:
-                self._routine.answer_arrived(rank)
+            elif rank.stop_reply is not reply:
+                self._routine.reply_arrived(rank)
         elif file is rank.stacks and rank.stacks is not None:
             if not rank.read_stacks():
                 self._forget(rank.stacks)
                 rank.stacks = None
             self._routine.stacks_arrived(rank)
 
-    def _take_note(self, rank: Rank, note: object) -> None:
-        if type(note) in self.listeners:
-            self._mail.append((rank, note))
+    def _take_message(self, rank: RankHandle, message: object) -> None:
+        if type(message) in self.listeners:
+            self._inbox.append((rank, message))
         else:
-            rank.notes.append(note)
+            rank.messages.append(message)
 
-    def _bury_if_dead(self, rank: Rank) -> bool:
+    def _reap_if_dead(self, rank: RankHandle) -> bool:
         assert rank.process is not None
         try:
             if (code := rank.process.poll()) is None:
                 return False
-            rank.history.ended_at = system.now()  # its pid is no longer ours to signal
+            rank.record.ended_at = system.now()  # its pid is no longer ours to signal
         except Lost as error:
-            code, rank.history.fault = None, str(error)
+            code, rank.record.fault = None, str(error)
         self._running.remove(rank)
         self._read(rank, rank.channel)
         self._read(rank, rank.stacks)
@@ -265,19 +269,19 @@ class Supervisor:
             rank.leaks.clear()  # it had no chance to end them
         return True
 
-    def _send_to_rest(self, rank: Rank) -> None:
+    def _make_idle(self, rank: RankHandle) -> None:
         assert self._selector is not None
         self._read(rank, rank.stacks)
         self._note_overrun(rank)
         files = rank.watched()
-        self.resting[rank.history.rank] = rank.hand_on()
+        self.idle[rank.record.rank] = rank.pass_to_next_job()
         self._running.remove(rank)
         for file in files:
             self._selector.unregister(file)
 
-    def _note_overrun(self, rank: Rank) -> None:
-        if (report := rank.history.report) and self.is_past_deadline(report.at):
-            rank.history.note_stop("timeout", self.deadline, "body")  # while nobody looked
+    def _note_overrun(self, rank: RankHandle) -> None:
+        if (result := rank.record.result) and self.is_past_deadline(result.at):
+            rank.record.record_stop("timeout", self.deadline, "body")  # while nobody looked
 
     def _run_due_steps(self) -> None:
         now = system.now()
@@ -290,9 +294,12 @@ class Supervisor:
 
     def _wait(self, until: float) -> None:
         now = system.now()
-        moments = [until, now + (system.LONGEST_WAIT if self._echo == "off" else _ECHO_INTERVAL)]
+        moments = [
+            until,
+            now + (system.LONGEST_WAIT if self._live_output == "off" else _LIVE_OUTPUT_INTERVAL),
+        ]
         for rank in self._running:
-            moments.append(self.deadline if rank.history.stop_reason is None else rank.due)
+            moments.append(self.deadline if rank.record.stop_reason is None else rank.due)
             if rank.process is not None and rank.process.sentinel is None:
                 # A rank's channel closes as it dies, so look more often from then on.
                 moments.append(now + system.TICK * (10 if rank.channel else 0.2))
@@ -317,7 +324,7 @@ class Supervisor:
                 self._wake_read.read(1 << 16)
                 self._was_woken = False
 
-    def _watch(self, rank: Rank) -> None:
+    def _watch(self, rank: RankHandle) -> None:
         assert self._selector is not None
         self._running.append(rank)
         for file in rank.watched():
@@ -349,22 +356,22 @@ class Supervisor:
         private_fds.close(file)
 
 
-def _is_first_sign(rank: Rank, file: object) -> bool:
+def _is_first_sign(rank: RankHandle, file: object) -> bool:
     """A failure that is known may have caused the crashes that seem to come before its sign."""
-    history = rank.history
+    record = rank.record
     assert rank.process is not None
-    is_sign = file is (rank.process.sentinel if history.is_command else rank.stacks)
-    return is_sign and history.trouble_at is None and (history.report is None or history.report.success)
+    is_sign = file is (rank.process.sentinel if record.is_command else rank.stacks)
+    return is_sign and record.first_sign_at is None and (record.result is None or record.result.success)
 
 
-def _date_trouble(troubled: list[Rank]) -> None:
+def _date_first_signs(failing: list[RankHandle]) -> None:
     """Date the crashes among failures that came while nobody looked. Only a report carries its time.
 
     A rank's stacks pipe is silent until it fails or dies, and epoll lists files in the order in which
     they became ready.
     """
     moment = system.now()
-    for rank in reversed(troubled):
-        report = rank.history.report
-        moment = math.nextafter(moment if report is None or report.success else min(moment, report.at), 0)
-        rank.history.trouble_at = moment
+    for rank in reversed(failing):
+        result = rank.record.result
+        moment = math.nextafter(moment if result is None or result.success else min(moment, result.at), 0)
+        rank.record.first_sign_at = moment

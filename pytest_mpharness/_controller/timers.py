@@ -23,7 +23,7 @@ _DEBUGGERS = ("bdb", "pydevd")
 class Timed(Protocol):
     deadline: float
 
-    def attend(self) -> None:
+    def service(self) -> None:
         """Called in a signal handler, at the deadline of this or of any other. It may raise."""
 
 
@@ -44,18 +44,18 @@ def watch(timed: Timed) -> None:
     """Raises OSError."""
     if listen():
         if timed.deadline != math.inf:
-            watchdog.current.engage()
+            watchdog.current.start()
         _watched.append(timed)
-        rewind()
+        reschedule()
 
 
 def forget(timed: Timed) -> None:
     with contextlib.suppress(ValueError):
         _watched.remove(timed)
-        rewind()
+        reschedule()
 
 
-def rewind() -> None:
+def reschedule() -> None:
     watchdog.current.wake_at(min((timed.deadline for timed in list(_watched)), default=math.inf))
 
 
@@ -65,13 +65,13 @@ def paused(others: Iterable[Timed]) -> Iterator[None]:
     left = {timed: timed.deadline - system.now() for timed in (*_watched, *others)}
     for timed in left:
         timed.deadline = math.inf
-    rewind()
+    reschedule()
     try:
         yield
     finally:
         for timed, seconds in left.items():
             timed.deadline = system.now() + seconds
-        rewind()
+        reschedule()
 
 
 def _on_alarm(number: int, frame: FrameType | None) -> None:
@@ -81,9 +81,9 @@ def _on_alarm(number: int, frame: FrameType | None) -> None:
         frame = frame.f_back
     try:
         for timed in _watched[::-1]:
-            timed.attend()
+            timed.service()
     finally:
-        rewind()
+        reschedule()
 
 
 system.at_fork(after_in_child=_watched.clear)
@@ -123,7 +123,7 @@ class TimeLimit:
             _running.discard(self)
             forget(self)
 
-    def attend(self) -> None:
+    def service(self) -> None:
         if not self._is_running or system.now() < self.deadline:
             return
         self.deadline += self._pauses.take()
@@ -150,4 +150,4 @@ def restart_limits() -> None:
     """A retry gets its own time, also from the limit of the test that has asked for it."""
     for limit in list(_running):
         limit.restart()
-    rewind()
+    reschedule()

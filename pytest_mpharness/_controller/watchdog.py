@@ -22,7 +22,7 @@ _REPEAT = 0.05
 
 
 class AlarmThread:
-    def __init__(self, own_marks: range, folders: str, *, is_a_fork: bool) -> None:
+    def __init__(self, own_tags: range, folders: str, *, is_a_fork: bool) -> None:
         """It dies with the controller, and so cannot clean up after it."""
         self._moments: SimpleQueue[float] = SimpleQueue()
         _thread.start_new_thread(self._run, ())  # not a threading.Thread, which the user's code would see
@@ -36,7 +36,7 @@ class AlarmThread:
     def suspended_seconds(self) -> float:
         return 0
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         self._moments.put(math.nan)
 
     def _run(self) -> None:
@@ -51,14 +51,14 @@ class AlarmThread:
 
 
 if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
-    from .watchdog_unix import WardenProcess as _Helper
+    from .watchdog_unix import WatchdogProcess as _Helper
 else:
     _Helper = AlarmThread
 
 
-class _Warden:
+class _Watchdog:
     def __init__(self) -> None:
-        self._marks = process_tags.new_range()
+        self._tags = process_tags.new_range()
         self._serials = itertools.count()
         self._helper: _Helper | None = None
         self._folders = ""  # how their paths begin
@@ -67,30 +67,30 @@ class _Warden:
         self._has_exit_handler = False
         self._lock = threading.RLock()
 
-    def new_mark(self) -> int:
+    def new_tag(self) -> int:
         """Whoever wears it dies with this process."""
-        self.engage()
+        self.start()
         if weakness := process_tags.weakness():
             host.current.note(weakness)
-        return self._marks[next(self._serials) % len(self._marks)]
+        return self._tags[next(self._serials) % len(self._tags)]
 
     def make_folder(self, name: str) -> str:
         """A temporary one, which the warden removes if this process does not."""
-        self.engage()
+        self.start()
         os.makedirs(folder := f"{self._folders}{name}", 0o700)
         return folder
 
-    def engage(self) -> None:
+    def start(self) -> None:
         """Start it, unless it runs. Raises OSError."""
         with self._lock:
             if self._helper is not None and self._helper.is_running():
                 return
-            self.dismiss()  # if someone has killed it
+            self.stop()  # if someone has killed it
             if not self._has_exit_handler:
                 self._has_exit_handler = True
-                atexit.register(dismiss)
-            self._folders = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._marks.start:x}-")
-            self._helper = _Helper(self._marks, self._folders, is_a_fork=_is_a_fork)
+                atexit.register(stop)
+            self._folders = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._tags.start:x}-")
+            self._helper = _Helper(self._tags, self._folders, is_a_fork=_is_a_fork)
             self._helper.wake_at(self._wakes_at)
 
     def wake_at(self, moment: float) -> None:
@@ -107,15 +107,15 @@ class _Warden:
             return self._suspended_earlier + (self._helper.suspended_seconds() if self._helper else 0)
 
     def is_idle(self) -> bool:
-        return self._helper is None or (self._wakes_at == math.inf and not process_tags.in_use(self._marks))
+        return self._helper is None or (self._wakes_at == math.inf and not process_tags.in_use(self._tags))
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         """It does what it would do at this process's death. Returns when it has ended."""
         with self._lock:
             self._suspended_earlier = self.suspended_seconds()
             helper, self._helper = self._helper, None
         if helper is not None:
-            helper.dismiss()
+            helper.stop()
 
 
 def _temporary_folder() -> str:
@@ -125,15 +125,15 @@ def _temporary_folder() -> str:
         return environment.current().get("TMPDIR", "/tmp")
 
 
-def dismiss() -> None:
-    current.dismiss()
+def stop() -> None:
+    current.stop()
 
 
 def _forget_in_child() -> None:
     global current, _is_a_fork
-    current, _is_a_fork = _Warden(), True
+    current, _is_a_fork = _Watchdog(), True
 
 
-current = _Warden()
+current = _Watchdog()
 _is_a_fork = False
 system.at_fork(after_in_child=_forget_in_child)

@@ -21,15 +21,15 @@ _BOOT = (
     "import sys; sys.path[:] = [*filter(None, sys.path), *sys.argv[1:3]]; "
     "from pytest_mpharness._watchdog import main; main()"
 )
-_EXIT_PATIENCE = 10.0
+_EXIT_TIMEOUT = 10.0
 
 
-class WardenProcess:
-    def __init__(self, own_marks: range, folders: str, *, is_a_fork: bool) -> None:
+class WatchdogProcess:
+    def __init__(self, own_tags: range, folders: str, *, is_a_fork: bool) -> None:
         """Raises OSError."""
         overseer = 0 if is_a_fork else _overseer()
         means = (int(system.signals.ALARM), process_tags.limit or 0)
-        numbers = (system.getpid(), overseer, *means, own_marks.start, own_marks.stop)
+        numbers = (system.getpid(), overseer, *means, own_tags.start, own_tags.stop)
         self._socket, theirs = private_fds.private_pair(socket.socketpair)
         counter = None
         try:
@@ -59,11 +59,11 @@ class WardenProcess:
     def suspended_seconds(self) -> float:
         return self._counter.tell() / 1000
 
-    def dismiss(self) -> None:
+    def stop(self) -> None:
         try:
             with contextlib.suppress(OSError):
                 self._socket.shutdown(socket.SHUT_WR)
-                self._socket.settimeout(_EXIT_PATIENCE)
+                self._socket.settimeout(_EXIT_TIMEOUT)
                 self._socket.recv(1)
         finally:
             private_fds.close(self._socket, self._counter)

@@ -26,7 +26,7 @@ from typing import Any
 
 from .. import _system as system
 from .._system import environment
-from .._util.code_origins import ProjectCode, is_plumbing
+from .._util.code_origins import ProjectCode, is_internal_file
 from .._util.text import first_line
 from .._util.unpatched import os
 from . import file_reads, fork_safety, random_generators
@@ -153,7 +153,7 @@ class ImportWatch:
             file = frame.f_code.co_filename
             if self._project.owns_file(file):
                 return f"{self._project.short_path(file)}:{frame.f_lineno}"
-            if is_plumbing(file) or frame.f_globals.get("__name__") in _IGNORED_MODULES:
+            if is_internal_file(file) or frame.f_globals.get("__name__") in _IGNORED_MODULES:
                 return None
             frame = frame.f_back
         return None

@@ -11,22 +11,22 @@ from collections.abc import Callable
 from io import FileIO
 
 from .. import _system as system
-from .._rank.connection import Link
+from .._rank.connection import ControllerConnection
 from .._rank.main import run_forked
 from .._system import children, private_fds
-from .._system.children import Ends
+from .._system.children import ChildFiles
 from .._util import unpatched
 from .._util.code_origins import ProjectCode
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.unpatched import selectors
 from .import_watch import ImportedState, ImportWatch
 
-_FDS_A_RANK = len(Ends._fields) + 1
+_FDS_A_RANK = len(ChildFiles._fields) + 1
 
 _imported = ImportedState()  # a template that is forked from this one continues it
 
 
-@record
+@light_dataclass
 class Import:
     """Answered with an ImportReport."""
 
@@ -38,27 +38,27 @@ class Fork:
     """Comes with each rank's ends and status pipe. Answered with their pids, up to the first OSError."""
 
 
-class TemplateJob:
-    def run(self, link: Link) -> None:
-        link.enter("body")
+class ForkServerJob:
+    def run(self, connection: ControllerConnection) -> None:
+        connection.enter("body")
         _tidy()
         _imported.sys_path = list(sys.path)
         selector = private_fds.private(selectors.DefaultSelector)
-        selector.register(link.channel, selectors.EVENT_READ)
+        selector.register(connection.channel, selectors.EVENT_READ)
         ranks: dict[children.Child, FileIO] = {}
         while True:
             unwatched = [child for child in ranks if child.sentinel is None]
             ready = [key.data for key, _ in selector.select(system.TICK if unwatched else None)]
             for child in filter(None, ready + unwatched):
                 _pass_on_exit(child, ranks, selector)
-            while received := link.channel.receive(wait=False):
+            while received := connection.channel.receive(wait=False):
                 request, fds = received
                 if isinstance(request, Import):
                     report = ImportWatch(request.project, _imported).run(request.load)
                     _tidy()  # last, since any import fills the caches again
-                    link.send(report)
+                    connection.send(report)
                 else:
-                    link.send(_fork(fds, ranks, selector))
+                    connection.send(_fork(fds, ranks, selector))
 
 
 def import_library(name: str) -> None:
@@ -78,26 +78,28 @@ def _fork(
     batch = [_adopt(fds[start : start + _FDS_A_RANK]) for start in range(0, len(fds), _FDS_A_RANK)]
     forked, errors = [], []
     try:
-        for ends, _ in batch:
-            forked.append(children.fork(ends, functools.partial(run_forked, restore=_imported.restore)))
+        for child_files, _ in batch:
+            forked.append(
+                children.fork(child_files, functools.partial(run_forked, restore=_imported.restore))
+            )
     except OSError as error:
         errors.append(error)
-    for child, (ends, status) in zip(forked, batch, strict=False):
-        private_fds.close(*ends)
+    for child, (child_files, status) in zip(forked, batch, strict=False):
+        private_fds.close(*child_files)
         ranks[child] = status
         if child.sentinel is not None:
             selector.register(child.sentinel, selectors.EVENT_READ, child)
-    for ends, status in batch[len(forked) :]:
-        private_fds.close(*ends, status)
+    for child_files, status in batch[len(forked) :]:
+        private_fds.close(*child_files, status)
     return [*(child.pid for child in forked), *errors]
 
 
-def _adopt(fds: list[int]) -> tuple[Ends, FileIO]:
+def _adopt(fds: list[int]) -> tuple[ChildFiles, FileIO]:
     """So that no rank keeps those of another in its batch."""
-    ends = Ends.from_fds(fds[:-1])
-    for end in ends:
+    child_files = ChildFiles.from_fds(fds[:-1])
+    for end in child_files:
         private_fds.adopt(end)
-    return ends, private_fds.adopt(FileIO(fds[-1], "w"))
+    return child_files, private_fds.adopt(FileIO(fds[-1], "w"))
 
 
 def _pass_on_exit(

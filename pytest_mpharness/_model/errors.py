@@ -73,7 +73,7 @@ class ExpectationFailed(ProcessException):
     __module__ = "pytest_mpharness"
 
 
-class CannotTravel(ProcessStartException, pickle.PicklingError, TypeError):
+class CannotPickle(ProcessStartException, pickle.PicklingError, TypeError):
     """A value cannot be sent to ranks. Code written for multiprocessing catches the other two bases."""
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.text import encodable, first_line, name_ranks, name_with_role
 from .errors import (
     ExpectationFailed,
@@ -14,10 +14,10 @@ from .errors import (
     ProcessStartException,
     ProcessTimeoutException,
 )
-from .outcomes import History
+from .outcomes import RankRecord
 from .verdicts import Failure
 
-_MOST_LEAKS = 20
+_MAX_LEAKS = 20
 
 
 class Details(Exception):
@@ -29,8 +29,8 @@ class Details(Exception):
         super().__init__(encodable(text))
 
 
-@record
-class Fold:
+@light_dataclass
+class SimilarFailures:
     """Ranks that failed alike, and the first of their failures."""
 
     ranks: list[int]
@@ -38,38 +38,40 @@ class Fold:
 
     @property
     def name(self) -> str:
-        return name_with_role(self.ranks, self.first.history.role)
+        return name_with_role(self.ranks, self.first.record.role)
 
 
 def _likeness(failure: Failure) -> Hashable:
-    history = failure.history
+    record = failure.record
     return (
         failure.summary,
-        history.role,
-        history.written_message,
-        history.error and history.error.traceback,
-        history.stacks,
-        history.waits_in,
+        record.role,
+        record.written_message,
+        record.error and record.error.traceback,
+        record.stacks,
+        record.waits_in,
     )
 
 
-class Account:
-    def __init__(self, histories: Sequence[History], failures: Sequence[Failure], timeout: float | None):
-        """``failures`` come in order of time. With none, it has only ``folds``."""
-        self._histories = histories
+class FailureSummary:
+    def __init__(self, records: Sequence[RankRecord], failures: Sequence[Failure], timeout: float | None):
+        """``failures`` come in order of time. With none, it has only ``similar_failures``."""
+        self._records = records
         self._timeout = timeout
-        folds: dict[Hashable, Fold] = {}
+        similar_failures: dict[Hashable, SimilarFailures] = {}
         for failure in failures:
-            folds.setdefault(_likeness(failure), Fold([], failure)).ranks.append(failure.history.rank)
-        self.folds = list(folds.values())
+            similar_failures.setdefault(_likeness(failure), SimilarFailures([], failure)).ranks.append(
+                failure.record.rank
+            )
+        self.similar_failures = list(similar_failures.values())
 
     def headline(self) -> str:
         """``rank 1 of 3 failed first; ranks 0, 2 were stopped``."""
-        lead, *rest = self.folds
-        size = len(self._histories)
-        later = {rank for fold in rest for rank in fold.ranks}
-        if lead.first.history.kind == "timed_out":
-            late = [history.rank for history in self._histories if history.kind == "timed_out"]
+        lead, *rest = self.similar_failures
+        size = len(self._records)
+        later = {rank for similar in rest for rank in similar.ranks}
+        if lead.first.record.kind == "timed_out":
+            late = [record.rank for record in self._records if record.kind == "timed_out"]
             later.difference_update(late)
             parts = [f"{name_ranks(late)} of {size} did not end within the timeout of {self._timeout:g} s"]
         elif len(lead.ranks) > 1:
@@ -78,54 +80,56 @@ class Account:
             parts = [f"{lead.name} of {size} failed{' first' if size > 1 else ''}"]
         if later:
             parts.append(f"{name_ranks(later)} failed later")
-        failed = {rank for fold in self.folds for rank in fold.ranks}
-        if stopped := [h.rank for h in self._histories if h.kind == "stopped" and h.rank not in failed]:
+        failed = {rank for similar in self.similar_failures for rank in similar.ranks}
+        if stopped := [h.rank for h in self._records if h.kind == "stopped" and h.rank not in failed]:
             parts.append(f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped")
-        if folder := next(filter(None, (history.full_disk for history in self._histories)), None):
+        if folder := next(filter(None, (record.full_disk for record in self._records)), None):
             parts.append(f"the disk is full in {folder}, where output goes: free it, or set TMPDIR")
         return "; ".join(parts)
 
-    def summary(self, fold: Fold) -> str:
+    def line(self, similar: SimilarFailures) -> str:
         """``rank 1: killed by SIGSEGV``."""
-        summary = fold.first.summary
-        if fold.first.history.kind == "timed_out":
+        summary = similar.first.summary
+        if similar.first.record.kind == "timed_out":
             summary = summary.replace("timed out", f"timed out after {self._timeout:g} s", 1)
-            if where := fold.first.history.waits_in:
-                missing = [history.rank for history in self._histories if not history.waits_in]
+            if where := similar.first.record.waits_in:
+                missing = [record.rank for record in self._records if not record.waits_in]
                 summary += f" in {where}{f', waiting for {name_ranks(missing)}' if missing else ''}"
-        return f"{fold.name}: {summary}"
+        return f"{similar.name}: {summary}"
 
-    def evidence(self, fold: Fold) -> str:
+    def evidence(self, similar: SimilarFailures) -> str:
         """The traceback of an exception, and the stacks of a crash or a timeout."""
-        history = fold.first.history
+        record = similar.first.record
         parts = []
-        if history.stacks:
-            parts.append(f"Python stack of {fold.name} (most recent call last):\n{history.stacks}")
-        elif history.kind == "timed_out" and history.pid is not None and not history.is_command:
-            parts.append(f"There is no Python stack of {fold.name} outside the harness.")
-        if history.error:
-            parts.append(history.error.traceback)
-        if history.written_message not in (None, first_line(history.written_message or "")):
-            parts.append(history.written_message or "")
+        if record.stacks:
+            parts.append(f"Python stack of {similar.name} (most recent call last):\n{record.stacks}")
+        elif record.kind == "timed_out" and record.pid is not None and not record.is_command:
+            parts.append(f"There is no Python stack of {similar.name} outside the harness.")
+        if record.error:
+            parts.append(record.error.traceback)
+        if record.written_message not in (None, first_line(record.written_message or "")):
+            parts.append(record.written_message or "")
         return "\n\n".join(parts)
 
-    def story(self, fold: Fold) -> str:
-        return _paragraphs(self.summary(fold), self.evidence(fold))
+    def text(self, similar: SimilarFailures) -> str:
+        return _paragraphs(self.line(similar), self.evidence(similar))
 
-    def exception(self, last_words: str = "", log_note: str = "", *, alone: bool = False) -> ProcessException:
-        """``last_words`` is the end of the first rank's stderr, for a death that left no traceback.
+    def exception(
+        self, stderr_tail: str = "", log_note: str = "", *, alone: bool = False
+    ) -> ProcessException:
+        """``stderr_tail`` is the end of the first rank's stderr, for a death that left no traceback.
 
         ``alone`` is for a rank whose failure does not concern the others.
         """
-        lead, *rest = self.folds
-        history = lead.first.history
-        outcomes = [each.outcome() for each in self._histories]
-        outcome = history.outcome()
+        lead, *rest = self.similar_failures
+        record = lead.first.record
+        outcomes = [each.outcome() for each in self._records]
+        outcome = record.outcome()
         headline = _paragraphs("" if alone else self.headline(), log_note)
-        who = history.rank, history.pid
-        later = [self.story(fold) for fold in rest]
-        stderr = last_words and not history.error and f"The stderr of rank {history.rank} ends:\n{last_words}"
-        whole = _paragraphs(self.summary(lead), headline, self.evidence(lead), stderr or "", *later)
+        who = record.rank, record.pid
+        later = [self.text(similar) for similar in rest]
+        stderr = stderr_tail and not record.error and f"The stderr of rank {record.rank} ends:\n{stderr_tail}"
+        whole = _paragraphs(self.line(lead), headline, self.evidence(lead), stderr or "", *later)
 
         error: ProcessException
         if outcome.kind == "timed_out":
@@ -135,36 +139,36 @@ class Account:
         elif lead.first.is_miss:
             error = ExpectationFailed(whole, *who)
         elif (
-            history.fault
+            record.fault
             or outcome.exit_code is None
-            or (history.is_command and (outcome.kind == "stopped" or not outcome.exit_code))
+            or (record.is_command and (outcome.kind == "stopped" or not outcome.exit_code))
         ):
             error = ProcessException(whole, *who)
         elif outcome.kind == "raised":
             # Callers match the end of this message, so the other ranks' failures go in the cause.
-            intro = f"process {history.rank} terminated with this error:"
-            message = _paragraphs(self.summary(lead), headline, f"{intro}\n{self.evidence(lead)}")
+            intro = f"process {record.rank} terminated with this error:"
+            message = _paragraphs(self.line(lead), headline, f"{intro}\n{self.evidence(lead)}")
             error = ProcessRaisedException(message, *who)
             error.exception = outcome.exception
             if later:
                 error.__cause__ = Details(_paragraphs("these ranks failed later", *later))
         else:
             how = f"signal {outcome.signal_name}" if outcome.signal_name else f"exit code {outcome.exit_code}"
-            message = f"process {history.rank} terminated with {how}"
-            if history.is_command:
+            message = f"process {record.rank} terminated with {how}"
+            if record.is_command:
                 message += f"\n\n{whole}"
             error = ProcessExitedException(message, *who, outcome.exit_code, outcome.signal_name)
-            error.__cause__ = None if history.is_command else Details(whole)
+            error.__cause__ = None if record.is_command else Details(whole)
         error.outcomes = outcomes
         return error
 
 
-def tell_of_leaks(leaks: Mapping[int, Sequence[str]]) -> str:
+def describe_leaks(leaks: Mapping[int, Sequence[str]]) -> str:
     """``leaks`` describes the processes of each rank."""
     lines = [f"  rank {rank}: {name}" for rank, names in leaks.items() for name in names]
     count = f"{len(lines)} processes" if len(lines) > 1 else "a process"
-    if len(lines) > _MOST_LEAKS:
-        lines[_MOST_LEAKS:] = [f"  and {len(lines) - _MOST_LEAKS} more"]
+    if len(lines) > _MAX_LEAKS:
+        lines[_MAX_LEAKS:] = [f"  and {len(lines) - _MAX_LEAKS} more"]
     advice = 'End each and wait for it in its rank or, if that is as it should be, set leaks="ignore".'
     return "\n".join([f"{name_ranks(leaks)} leaked {count}, which the harness has killed:", *lines, advice])
 

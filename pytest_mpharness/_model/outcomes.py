@@ -8,14 +8,14 @@ import signal
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .._protocol.messages import Report, Stage
+from .._protocol.messages import JobResult, Stage
 from .._protocol.remote_errors import RemoteError
 from .._system.signal_names import signal_name
 
 Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out", "start_failed"]
 
 # Why the harness stopped a rank. "finished": the ranks that it served have ended.
-StopReason = Literal["failure", "withdrawal", "finished", "close", "cancel", "timeout"]
+StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout"]
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Outcome:
 
 
 @dataclass
-class History:
+class RankRecord:
     """All that is known of a rank."""
 
     rank: int
@@ -55,7 +55,7 @@ class History:
     stage: Stage = "load"  # for a command, its prelude
     entered_at: float = 0  # that stage
     loaded_at: float | None = None
-    report: Report | None = None
+    result: JobResult | None = None
     value: Any = None
     written_error: dict[str, Any] | None = None  # by a command
     written_at: float = math.inf
@@ -69,20 +69,20 @@ class History:
     stacks: str = ""
     waits_in: str | None = None  # a collective and its line, up to the stop
     full_disk: str | None = None  # the folder of its output, if that had no room left at its end
-    trouble_at: float | None = None  # the first sign of its failure or death
+    first_sign_at: float | None = None  # the first sign of its failure or death
     exit_code: int | None = None
     ended_at: float | None = None
 
     @property
     def kind(self) -> Kind:
         """Of a rank that has ended."""
-        report, code = self.report, self.exit_code
+        result, code = self.result, self.exit_code
         if self.stop_reason == "timeout" and not (self._failed_before_stop() and self.error):
             return "timed_out"
-        if report and self._reported_failure():
-            if report.stage == "load":
+        if result and self._reported_failure():
+            if result.stage == "load":
                 return "start_failed"
-            if report.kind == "raised":
+            if result.kind == "raised":
                 return "raised"
         if self._hung_after_exit():
             return "exited"
@@ -92,25 +92,25 @@ class History:
             return "stopped"
         if code < 0:
             return "killed"
-        if report and report.kind in ("returned", "withdrew") and code == 0:
+        if result and result.kind in ("returned", "skipped") and code == 0:
             return "returned"
         return "start_failed" if self.stage == "load" and not self.has_died_idle else "exited"
 
     @property
     def error(self) -> RemoteError | None:
         """What it raised: by itself, or as the stop unwound it."""
-        report = self.report
-        return report.error if report and (self._reported_failure() or report.kind == "interrupted") else None
+        result = self.result
+        return result.error if result and (self._reported_failure() or result.kind == "interrupted") else None
 
     @property
-    def kept_its_word(self) -> bool:
+    def exit_code_matches_result(self) -> bool:
         """False after a crash or a hang on the way out: the exit was not the one announced."""
-        return self.report is None or self.exit_code == self.report.exit_code
+        return self.result is None or self.exit_code == self.result.exit_code
 
     @property
     def error_code_at_stop(self) -> int | None:
         """The code of a stopped rank that has exited with an error. 128 plus our signal's number is none."""
-        code = self.report.exit_code if self.report and self.report.kind == "exited" else self.exit_code
+        code = self.result.exit_code if self.result and self.result.kind == "exited" else self.exit_code
         return code if code is not None and code > 0 and code - 128 not in self.signals else None
 
     @property
@@ -126,23 +126,23 @@ class History:
 
     @property
     def failed_at(self) -> float:
-        if self.report and self._reported_failure():
-            return self.report.at
+        if self.result and self._reported_failure():
+            return self.result.at
         if self.stop_reason == "timeout" and self.stopped_at is not None:
             return self.stopped_at
-        return min(self.written_at, self.trouble_at or self.ended_at or self.started_at)
+        return min(self.written_at, self.first_sign_at or self.ended_at or self.started_at)
 
     @property
     def failed_in(self) -> Stage:
         if self.kind in ("stopped", "timed_out"):
             return self.stopped_in
-        return self.report.stage if self.report and self._reported_failure() else self.stage
+        return self.result.stage if self.result and self._reported_failure() else self.stage
 
     @property
     def done_at(self) -> float:
         """When its target ended or its stop began."""
-        report = self.report
-        return min(report.at if report else math.inf, self.stopped_at or math.inf, self.ended_at or math.inf)
+        result = self.result
+        return min(result.at if result else math.inf, self.stopped_at or math.inf, self.ended_at or math.inf)
 
     @property
     def written_message(self) -> str | None:
@@ -151,15 +151,15 @@ class History:
     def enter(self, stage: Stage, at: float) -> None:
         self.stage, self.entered_at, self.loaded_at = stage, at, self.loaded_at or at
 
-    def note_stop(self, reason: StopReason, at: float, stage: Stage | None = None) -> None:
+    def record_stop(self, reason: StopReason, at: float, stage: Stage | None = None) -> None:
         """The first reason stands."""
         if self.stop_reason is None:
             self.stop_reason, self.stopped_at, self.stopped_in = reason, at, stage or self.stage
 
     def outcome(self) -> Outcome:
         assert self.ended_at is not None
-        code = self.report.exit_code if self.report and self._hung_after_exit() else self.exit_code
-        end = self.report.at if self.report and self.kept_its_word else self.ended_at
+        code = self.result.exit_code if self.result and self._hung_after_exit() else self.exit_code
+        end = self.result.at if self.result and self.exit_code_matches_result else self.ended_at
         return Outcome(
             rank=self.rank,
             pid=self.pid,
@@ -175,26 +175,26 @@ class History:
 
     def _reported_failure(self) -> bool:
         """Whether the rank said that it failed, and was not just answering the harness's signal."""
-        report = self.report
-        if report is None or report.success or report.kind not in ("raised", "exited"):
+        result = self.result
+        if result is None or result.success or result.kind not in ("raised", "exited"):
             return False
-        answers_a_signal = report.kind == "exited" or report.exit_code == -signal.SIGINT
+        answers_a_signal = result.kind == "exited" or result.exit_code == -signal.SIGINT
         return not (answers_a_signal and self._reported_after_signal())
 
     def _failed_before_stop(self) -> bool:
         return self._reported_failure() and self.failed_at < (self.stopped_at or 0)
 
     def _reported_after_signal(self) -> bool:
-        return bool(self.report and self.signalled_at is not None and self.report.at >= self.signalled_at)
+        return bool(self.result and self.signalled_at is not None and self.result.at >= self.signalled_at)
 
     def _hung_after_exit(self) -> bool:
         """It called sys.exit(), which is what the user needs to hear, but it had to be ended."""
-        exited = self.report is not None and self.report.kind == "exited" and self._reported_failure()
+        exited = self.result is not None and self.result.kind == "exited" and self._reported_failure()
         return exited and self.stop_reason != "timeout" and -(self.exit_code or 0) in self.signals
 
     def _ended_by_harness(self, code: int) -> bool:
-        if self.report and self.kept_its_word:
-            return self.report.kind == "interrupted" or self._reported_after_signal()
+        if self.result and self.exit_code_matches_result:
+            return self.result.kind == "interrupted" or self._reported_after_signal()
         if code < 0:
             return -code in self.signals
-        return self.report.kind == "interrupted" if self.report else self.signalled_at is not None
+        return self.result.kind == "interrupted" if self.result else self.signalled_at is not None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NoReturn
 import pytest
 
 if TYPE_CHECKING:
-    from .._controller.cleanup_scope import Scope
+    from .._controller.cleanup_scope import CleanupScope
     from .._util.code_origins import ProjectCode
 
 RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
@@ -28,7 +28,7 @@ IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
 
 # On an item, from its set-up to its teardown.
-TEST_SCOPE: pytest.StashKey[Scope] = pytest.StashKey()  # owns what the package's functions launch
+TEST_SCOPE: pytest.StashKey[CleanupScope] = pytest.StashKey()  # owns what the package's functions launch
 
 
 def project_code(config: pytest.Config) -> ProjectCode:
@@ -37,12 +37,12 @@ def project_code(config: pytest.Config) -> ProjectCode:
     return project_at(str(config.rootpath))
 
 
-class Refused(pytest.fail.Exception):  # type: ignore[name-defined, misc]
+class InvalidTest(pytest.fail.Exception):  # type: ignore[name-defined, misc]
     """The test cannot run as it is written. No xfail mark covers that."""
 
     __module__ = "builtins"  # as pytest's own outcomes do, for a short name in reports
 
 
-def refuse(message: str) -> NoReturn:
+def reject(message: str) -> NoReturn:
     """Our other frames are hidden, and pytest adds a remark to a failure in which all are."""
-    raise Refused(message, pytrace=False) from None
+    raise InvalidTest(message, pytrace=False) from None

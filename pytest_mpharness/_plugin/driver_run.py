@@ -13,22 +13,22 @@ import pytest
 
 from .._api.context import Context
 from .._api.launcher import Launcher
-from .._controller.cleanup_scope import Scope
+from .._controller.cleanup_scope import CleanupScope
 from .._controller.groups import Group
-from .._controller.output import Echo
+from .._controller.output import LiveOutput
 from .._model.errors import ProcessException
 from .._model.options import Options
 from . import compat, notes, pytest_version
-from .common import IMPORT_ENVIRON, TEST_SCOPE, Refused
+from .common import IMPORT_ENVIRON, TEST_SCOPE, InvalidTest
 from .driver_timeout import BodyLimit, SetUpLimit
 
 __tracebackhide__ = True
 
 _LIVE = ("no", "tee-sys")
-_EXCUSES = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
+_SKIPS_AND_XFAILS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
-class Run:
+class DriverRun:
     """It stands in for the item's ``setup`` and ``runtest``, so pytest's own protocol goes on around it."""
 
     def __init__(
@@ -41,23 +41,25 @@ class Run:
     ) -> None:
         self.item = item
         self.options = cases[0]
-        self.echo: Echo = "labelled" if item.config.getoption("capture", "no") in _LIVE else "off"
+        self.live_output: LiveOutput = (
+            "labelled" if item.config.getoption("capture", "no") in _LIVE else "off"
+        )
         self.may_raise = False  # an expectation may excuse its failure, and drop that report
         self._cases = cases
         self._must_launch = must_launch
         self._is_bounded = is_bounded
         self._limit: BodyLimit | None = None
-        self._scope = Scope()
+        self._scope = CleanupScope()
         self._groups_shown = 0
         self._is_between_cases = False
         self._set_up, self._run_body = item.setup, item.runtest
         self._patch = pytest.MonkeyPatch()
 
-    def take_over(self) -> None:
+    def wrap_item(self) -> None:
         self._patch.setitem(vars(self.item), "setup", self.set_up)
         self._patch.setitem(vars(self.item), "runtest", self._runtest)
 
-    def hand_back(self) -> None:
+    def restore_item(self) -> None:
         self._patch.undo()
         for group in self._scope.groups:
             group.shrink_output()
@@ -69,7 +71,7 @@ class Run:
         from_fixtures = len(self._scope.groups)
         self._run_in_time(self._run_body, BodyLimit)
         if recorded := compat.unittest_errors(self.item):
-            if len(recorded) == 1 and isinstance(recorded[0].value, _EXCUSES):
+            if len(recorded) == 1 and isinstance(recorded[0].value, _SKIPS_AND_XFAILS):
                 raise recorded.pop().value
             return
         # A fixture may join its own groups in its teardown. Nobody will join the body's.
@@ -84,9 +86,9 @@ class Run:
 
     def context(self) -> Iterator[Context]:
         """The ``mp_context`` fixture."""
-        scope = self._scope = Scope()
+        scope = self._scope = CleanupScope()
         environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
-        yield Context(Launcher(self.launch_defaults(), scope, self.echo, environ))
+        yield Context(Launcher(self.launch_defaults(), scope, self.live_output, environ))
         scope.close()
         failure = next(_unseen_failures(scope.groups), None)
         scope.report_findings(may_raise=failure is None)
@@ -134,11 +136,11 @@ class Run:
         report.sections = compat.make_encodable(report.sections)
 
     def show_output(self, group: Group, suffix: str = "") -> None:
-        if self.echo != "off":
+        if self.live_output != "off":
             return
         for rank in group.ranks:
             for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
-                self.item.add_report_section(f"rank {rank.history.rank}{suffix}", name, stream.excerpt())
+                self.item.add_report_section(f"rank {rank.record.rank}{suffix}", name, stream.excerpt())
 
     def case_name(self) -> str:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
@@ -163,17 +165,19 @@ class Run:
 
     def _run_cases(self) -> None:
         """The first failure ends the test. An xfail outranks a pass, and a skip needs every case."""
-        excuses: list[BaseException | None] = []  # by case
+        by_case: list[BaseException | None] = []  # by case
         for options in self._cases:
-            if excuses and not compat.end_case(self.item):
+            if by_case and not compat.end_case(self.item):
                 break
             self.options = options
-            excuses.append(self._run_next_case(is_first=not excuses))
-            if excuses[-1] is None and self.has_failed_quietly():
+            by_case.append(self._run_next_case(is_first=not by_case))
+            if by_case[-1] is None and self.has_failed_quietly():
                 return
-        given = [excuse for excuse in excuses if excuse is not None]
-        xfails = [excuse for excuse in given if isinstance(excuse, pytest.xfail.Exception)]
-        if xfails or len(given) == len(excuses):
+        given = [skip_or_xfail for skip_or_xfail in by_case if skip_or_xfail is not None]
+        xfails = [
+            skip_or_xfail for skip_or_xfail in given if isinstance(skip_or_xfail, pytest.xfail.Exception)
+        ]
+        if xfails or len(given) == len(by_case):
             raise (xfails or given)[-1]
 
     def _run_next_case(self, *, is_first: bool) -> BaseException | None:
@@ -184,13 +188,13 @@ class Run:
                 compat.begin_case(self.item)
                 self._is_between_cases = False
             self.run_case()
-        except _EXCUSES as excuse:
+        except _SKIPS_AND_XFAILS as skip_or_xfail:
             self._is_between_cases = False
-            return excuse
+            return skip_or_xfail
         return None
 
 
-RUN: pytest.StashKey[Run] = pytest.StashKey()  # on an item, from its set-up to its teardown
+RUN: pytest.StashKey[DriverRun] = pytest.StashKey()  # on an item, from its set-up to its teardown
 
 
 def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
@@ -198,7 +202,7 @@ def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
     for group in groups:
         group.supervisor.poll()
         if not group.observed and group.failures():
-            group.settle()
+            group.run_to_end()
             if error := group.unobserved_error():
                 yield error
 
@@ -222,7 +226,7 @@ class _Amender:
             run.before_report(call)
         with run.around_report_hooks() if run else contextlib.nullcontext():
             report = yield
-        if call.excinfo is not None and isinstance(call.excinfo.value, Refused):
+        if call.excinfo is not None and isinstance(call.excinfo.value, InvalidTest):
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
         if run is not None:
@@ -233,6 +237,6 @@ class _Amender:
             except pytest_version.UnsupportedPytest as error:  # which would end the session here
                 report.outcome, report.longrepr = "failed", str(error)
             if call.when == "teardown":
-                run.hand_back()
+                run.restore_item()
                 del item.stash[RUN]
         return report

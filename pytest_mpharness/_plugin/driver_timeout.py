@@ -13,31 +13,31 @@ import pytest
 
 from .. import _system as system
 from .._controller import open_groups
-from .._controller.cleanup_scope import Scope
+from .._controller.cleanup_scope import CleanupScope
 from .._controller.groups import Group
-from .._controller.stopping import STACK_PATIENCE
+from .._controller.stopping import STACK_TIMEOUT
 from .._controller.timers import TimeLimit
 from .._model.errors import ProcessTimeoutException
-from .._model.failure_summary import Account
+from .._model.failure_summary import FailureSummary
 from .._model.options import Options
 from .._model.verdicts import Failure, describe_exit
 from .._protocol.stacks import format_frames
-from .._util.code_origins import is_ours, is_plumbing, is_standard
+from .._util.code_origins import is_harness_file, is_internal_file, is_standard
 from . import compat
 
 __tracebackhide__ = True
 
 _SLACK = 1.0
-_LOOK_UP = 0.1
+_POLL_INTERVAL = 0.1
 _PLUMBING_THREADS = ("_feed", "_handle_workers", "_handle_tasks", "_handle_results")  # of queues and pools
 
 
 class BodyLimit(TimeLimit):
     part = "body"
 
-    def __init__(self, options: Options, scopes: Callable[[], Sequence[Scope]]) -> None:
+    def __init__(self, options: Options, scopes: Callable[[], Sequence[CleanupScope]]) -> None:
         assert options.timeout is not None
-        super().__init__(options.timeout, again_after=STACK_PATIENCE + options.kill_after + _SLACK)
+        super().__init__(options.timeout, again_after=STACK_TIMEOUT + options.kill_after + _SLACK)
         self.error: ProcessTimeoutException | None = None
         self._began_at = system.now()
         self._scopes = scopes
@@ -52,7 +52,7 @@ class BodyLimit(TimeLimit):
         groups = open_groups.every() if self._awaited is None else self._awaited
         self._awaited = list(filter(self._times_out_with_us, groups))
         if self._awaited:
-            self.deadline = system.now() + _LOOK_UP
+            self.deadline = system.now() + _POLL_INTERVAL
             return False
         # Now, since the body may stop its processes as it unwinds.
         self._note_threads()
@@ -63,9 +63,9 @@ class BodyLimit(TimeLimit):
             group.time_out(self._seconds)
         for group in open_groups.every():  # those of wider fixtures run on
             if not (group.observed or group.is_ending):
-                group.supervisor.attend()
+                group.supervisor.service()
                 self._note_failures(
-                    group, [f for f in group.failures() if f.history.ended_at], " of a fixture"
+                    group, [f for f in group.failures() if f.record.ended_at], " of a fixture"
                 )
         return True
 
@@ -86,7 +86,7 @@ class BodyLimit(TimeLimit):
             if who is None and (error := group.error()):
                 outcomes, who = error.outcomes, (error.error_index, error.pid)
         self._failures.sort()
-        texts = [self._summary(), *(story for *_, story in self._failures), *(x for _, x in self._sections)]
+        texts = [self._summary(), *(text for *_, text in self._failures), *(x for _, x in self._sections)]
         self.error = ProcessTimeoutException("\n\n".join(texts), *(who or (0, None)))
         self.error.outcomes, self.error.__context__ = outcomes, self.interruption.__context__
         return self.error.with_traceback(_for_report(self.interruption.__traceback__))
@@ -100,7 +100,7 @@ class BodyLimit(TimeLimit):
         where = item.repr_failure(call.excinfo)
         self.error.args = whole
         intro = f"the test's {self.part} did not end within the timeout of {self._seconds:g} s"
-        preface = "\n\n".join([*(story for *_, story in self._failures), intro])
+        preface = "\n\n".join([*(text for *_, text in self._failures), intro])
         report.longrepr = compat.compose_failure(  # type: ignore[assignment]
             preface, where, self._summary(), compat.location(item), self._sections
         )
@@ -112,25 +112,25 @@ class BodyLimit(TimeLimit):
         return f"the test's {self.part} timed out after {self._seconds:g} s"
 
     def _times_out_with_us(self, group: Group) -> bool:
-        over_at = group.supervisor.deadline + STACK_PATIENCE + group.options.kill_after + _SLACK
+        over_at = group.supervisor.deadline + STACK_TIMEOUT + group.options.kill_after + _SLACK
         is_near = (
             group.options.timeout == self._seconds
             and self._began_at < group.launched_at
             and system.now() < over_at
         )
-        has_timed_out = group.observed and any(h.stop_reason == "timeout" for h in group.histories)
-        return is_near and (group.launching or group.supervisor.is_attended() or has_timed_out)
+        has_timed_out = group.observed and any(h.stop_reason == "timeout" for h in group.records)
+        return is_near and (group.launching or group.supervisor.has_waiters() or has_timed_out)
 
     def _note_failures(self, group: Group, failures: Sequence[Failure], suffix: str) -> None:
-        account = Account(group.histories, failures, group.timeout)
-        for fold in account.folds:
-            history = fold.first.history
-            if history.kind == "timed_out":
-                self._sections.append((f"{fold.name}{suffix} timed out", account.story(fold)))
+        summary = FailureSummary(group.records, failures, group.timeout)
+        for similar in summary.similar_failures:
+            record = similar.first.record
+            if record.kind == "timed_out":
+                self._sections.append((f"{similar.name}{suffix} timed out", summary.text(similar)))
             else:
-                self._failures.append((history.failed_at, account.summary(fold), account.story(fold)))
+                self._failures.append((record.failed_at, summary.line(similar), summary.text(similar)))
 
-    def _note_processes(self, scope: Scope) -> None:
+    def _note_processes(self, scope: CleanupScope) -> None:
         running = []
         for process in scope.processes:
             with contextlib.suppress(ValueError):  # the user has closed it
@@ -174,7 +174,7 @@ class SetUpLimit(BodyLimit):
 def _for_report(entry: TracebackType | None) -> TracebackType | None:
     """Up to the user's call into the harness or the standard library."""
     entries, has_met_user = [], False
-    while entry is not None and not (has_met_user and is_ours(entry.tb_frame.f_code.co_filename)):
+    while entry is not None and not (has_met_user and is_harness_file(entry.tb_frame.f_code.co_filename)):
         has_met_user |= _is_users(entry.tb_frame.f_code.co_filename)
         entries.append(entry)
         entry = entry.tb_next
@@ -192,4 +192,4 @@ def _for_report(entry: TracebackType | None) -> TracebackType | None:
 
 def _is_users(filename: str) -> bool:
     """Other plugins' wrappers come between our own frames."""
-    return not is_plumbing(filename) and "site-packages" not in filename and not is_standard(filename)
+    return not is_internal_file(filename) and "site-packages" not in filename and not is_standard(filename)

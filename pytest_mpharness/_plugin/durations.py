@@ -19,16 +19,16 @@ _FIELD = "mp_timings"  # of a report
 
 def timing(group: Group) -> Timing:
     """The start lasts until every rank has loaded its target, and the run until every target has ended."""
-    histories = group.histories
-    ended = max(history.ended_at or 0 for history in histories)
-    loaded = max(history.loaded_at or history.ended_at or 0 for history in histories)
-    done = max(loaded, *(min(history.done_at, ended) for history in histories))
+    records = group.records
+    ended = max(record.ended_at or 0 for record in records)
+    loaded = max(record.loaded_at or record.ended_at or 0 for record in records)
+    done = max(loaded, *(min(record.done_at, ended) for record in records))
     method = group.options.start_method
-    if all(history.is_command for history in histories):
+    if all(record.is_command for record in records):
         method = "command"
     elif group.is_reused:
         method += ", reused"
-    return loaded - group.launched_at, done - loaded, ended - done, method, len(histories)
+    return loaded - group.launched_at, done - loaded, ended - done, method, len(records)
 
 
 class Durations:

@@ -7,11 +7,11 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any, Literal, TypeVar
 
-Side = Literal["shared", "per_rank"]
-SIDES: tuple[Side, Side] = ("shared", "per_rank")
+Placement = Literal["shared", "per_rank"]
+PLACEMENTS: tuple[Placement, Placement] = ("shared", "per_rank")
 
 # The two options, as one marker or the ini file gives them.
-Lists = Mapping[Side, tuple[str, ...]]
+FixtureLists = Mapping[Placement, tuple[str, ...]]
 
 _Fixture = TypeVar("_Fixture", bound=Callable[..., object])
 _ATTRIBUTE = "_mpharness_side"
@@ -27,19 +27,21 @@ def per_rank(fixture: _Fixture) -> _Fixture:
     return _decorate(fixture, "per_rank")
 
 
-def _decorate(fixture: _Fixture, side: Side) -> _Fixture:
+def _decorate(fixture: _Fixture, placement: Placement) -> _Fixture:
     __tracebackhide__ = True
     function: Any = inspect.unwrap(fixture)
     if not inspect.isfunction(function):
-        raise TypeError(f"@{side} takes no arguments, and got {fixture!r}. Put it above @pytest.fixture.")
-    if vars(function).setdefault(_ATTRIBUTE, side) != side:
+        raise TypeError(
+            f"@{placement} takes no arguments, and got {fixture!r}. Put it above @pytest.fixture."
+        )
+    if vars(function).setdefault(_ATTRIBUTE, placement) != placement:
         raise TypeError(f"fixture {function.__name__!r} has both @shared and @per_rank. Remove one of them.")
     return fixture
 
 
-def decorated_side(function: Callable[..., object]) -> Side | None:
-    side: Side | None = getattr(inspect.unwrap(function), _ATTRIBUTE, None)
-    return side
+def decorated_placement(function: Callable[..., object]) -> Placement | None:
+    placement: Placement | None = getattr(inspect.unwrap(function), _ATTRIBUTE, None)
+    return placement
 
 
 def parse_names(value: object, origin: str) -> tuple[str, ...]:
@@ -54,13 +56,15 @@ def split_words(text: str) -> list[str]:
     return re.findall(r"""[^\s,"'[\]]+""", text)
 
 
-def check_lists(lists: Lists, source: str) -> None:
+def check_lists(lists: FixtureLists, source: str) -> None:
     if both := sorted(set(lists.get("shared", ())) & set(lists.get("per_rank", ()))):
         raise ValueError(f"{source}: fixture {both[0]!r} is listed as shared and as per rank. Choose one.")
 
 
-def overridden(farther: Lists, closer: Lists) -> Lists:
+def overridden(farther: FixtureLists, closer: FixtureLists) -> FixtureLists:
     """A closer list replaces the farther one of its kind, and takes its names out of the other."""
     taken = {name for names in closer.values() for name in names}
-    rest = {side: tuple(name for name in names if name not in taken) for side, names in farther.items()}
+    rest = {
+        placement: tuple(name for name in names if name not in taken) for placement, names in farther.items()
+    }
     return {**rest, **closer}

@@ -8,22 +8,22 @@ from typing import Literal, NamedTuple
 
 import pytest
 
-from .._util.records import record
+from .._util.records import light_dataclass
 from . import compat
-from .common import RANK_FIXTURES, project_code, refuse
-from .fixture_options import Lists, Side, decorated_side
+from .common import RANK_FIXTURES, project_code, reject
+from .fixture_options import FixtureLists, Placement, decorated_placement
 
 _SHARED = {"tmp_path", "tmpdir"}
 
 # Their fixtures are bound to a process, so they run on whichever side needs them and move no other.
 # pytest's include parameters, and setUpClass and its kin, whose side effects would not travel.
-_PLUGINS_ON_EITHER_SIDE = {"_pytest", "anyio", "pytest_asyncio", "pytest_mock", "pytest_mpharness"}
-_OVERRIDES_ON_EITHER_SIDE = {"anyio_backend", "event_loop_policy"}
+_PLUGINS_THAT_RUN_WHERE_NEEDED = {"_pytest", "anyio", "pytest_asyncio", "pytest_mock", "pytest_mpharness"}
+_OVERRIDES_THAT_RUN_WHERE_NEEDED = {"anyio_backend", "event_loop_policy"}
 
 SCOPES = ("session", "package", "module", "class", "function")
 
 
-PluginSide = Side | Literal["both"]
+PluginPlacement = Placement | Literal["both"]
 
 
 class Fixture(NamedTuple):
@@ -31,21 +31,21 @@ class Fixture(NamedTuple):
     depth: int = 0  # 1 for the fixture that the test's overrides, and so on
 
 
-@record
-class Choices:
+@light_dataclass
+class PlacementOptions:
     """The options ``shared`` and ``per_rank``. A decorator ranks between their two sources."""
 
-    marked: Lists
-    configured: Lists
+    marked: FixtureLists
+    configured: FixtureLists
 
 
-class Placement:
-    def __init__(self, item: pytest.Function, choices: Choices) -> None:
+class FixturePlan:
+    def __init__(self, item: pytest.Function, placement_options: PlacementOptions) -> None:
         self.item = item
-        self.choices = choices
+        self.placement_options = placement_options
         self._find = compat.definition_finder(item)
         self._needs: dict[Fixture, list[Fixture]] = {}
-        self._sides: dict[Fixture, PluginSide | None] = {}
+        self._placements: dict[Fixture, PluginPlacement | None] = {}
         self._verdicts: dict[Fixture, bool] = {}
 
         listed = self._resolve(item.fixturenames, ())
@@ -82,20 +82,20 @@ class Placement:
 
     def _place(self, fixture: Fixture) -> bool:
         reason = self._tie_to_ranks(fixture)
-        if self._side(fixture) == "shared" and reason is not None:
-            refuse(
+        if self._placement(fixture) == "shared" and reason is not None:
+            reject(
                 f"{self.describe(fixture)} is shared, so it runs in the controller, but it needs "
                 f"{reason.name!r}, which exists only in ranks.\n"
                 f"Do not share {fixture.name!r}, or build it without {reason.name!r}."
             )
         if reason is not None:
             return False
-        is_wide = self.definition(fixture).scope != "function" and not self._is_on_either_side(fixture)
-        return is_wide or self._side(fixture) == "shared" or fixture.name in _SHARED
+        is_wide = self.definition(fixture).scope != "function" and not self._runs_where_needed(fixture)
+        return is_wide or self._placement(fixture) == "shared" or fixture.name in _SHARED
 
     def is_per_rank_by_default(self, fixture: Fixture) -> bool:
         """Whether it runs in each rank for its scope alone, and nothing shows that the user means it to."""
-        meant = self._tie_to_ranks(fixture) or self._is_on_either_side(fixture)
+        meant = self._tie_to_ranks(fixture) or self._runs_where_needed(fixture)
         return not (meant or self.is_in_controller(fixture))
 
     def carries_effects_of(self, definition: pytest.FixtureDef[object]) -> bool:
@@ -104,16 +104,16 @@ class Placement:
         They do unless they run it themselves, or the user has chosen its side.
         """
         runs_in_ranks = any(self.definition(fixture) is definition for fixture in self.in_ranks)
-        return not runs_in_ranks and self._side_by_user(definition) is None
+        return not runs_in_ranks and self._placement_by_user(definition) is None
 
-    def side_by_plugin(self, definition: pytest.FixtureDef[object]) -> PluginSide | None:
-        side: PluginSide | None = self.item.ihook.pytest_mp_fixture_side(fixturedef=definition)
-        if side not in (None, "shared", "per_rank", "both"):
-            refuse(
-                f"pytest_mp_fixture_side returned {side!r} for {definition.argname!r}. "
+    def placement_by_plugin(self, definition: pytest.FixtureDef[object]) -> PluginPlacement | None:
+        placement: PluginPlacement | None = self.item.ihook.pytest_mp_fixture_side(fixturedef=definition)
+        if placement not in (None, "shared", "per_rank", "both"):
+            reject(
+                f"pytest_mp_fixture_side returned {placement!r} for {definition.argname!r}. "
                 "Return 'shared', 'per_rank', 'both' or None."
             )
-        return side
+        return placement
 
     def location(self, fixture: Fixture) -> compat.Location:
         return self._location(self.definition(fixture))
@@ -129,12 +129,14 @@ class Placement:
             path = path.rpartition("site-packages")[2].lstrip("/\\")
         return f"fixture {definition.argname!r} ({definition.scope} scope, {path}:{line})"
 
-    def advice(self, definition: pytest.FixtureDef[object], side: Side) -> str:
-        """Return the start of a sentence that tells the user how to move a fixture to ``side``."""
+    def advice(self, definition: pytest.FixtureDef[object], placement: Placement) -> str:
+        """Return the start of a sentence that tells the user how to move a fixture to ``placement``."""
         name = definition.argname
         if project_code(self.item.config).owns_file(self._location(definition)[0]):
-            return f"Put @pytest_mpharness.{side} above it"
-        return f'Add {side}=["{name}"] to the mp marker, or {name} to the ini key mp_{side}_fixtures'
+            return f"Put @pytest_mpharness.{placement} above it"
+        return (
+            f'Add {placement}=["{name}"] to the mp marker, or {name} to the ini key mp_{placement}_fixtures'
+        )
 
     def _location(self, definition: pytest.FixtureDef[object]) -> compat.Location:
         code = getattr(inspect.unwrap(definition.func), "__code__", None)
@@ -161,28 +163,35 @@ class Placement:
     def _tie_to_ranks(self, fixture: Fixture) -> Fixture | None:
         """The fixture, or one that it needs, that can only be in a rank."""
         closure = self.closure([fixture])
-        return next((f for f in closure if f.name in RANK_FIXTURES or self._side(f) == "per_rank"), None)
+        return next((f for f in closure if f.name in RANK_FIXTURES or self._placement(f) == "per_rank"), None)
 
-    def _side(self, fixture: Fixture) -> PluginSide | None:
-        if fixture not in self._sides:
+    def _placement(self, fixture: Fixture) -> PluginPlacement | None:
+        if fixture not in self._placements:
             definition = self.definition(fixture)
-            self._sides[fixture] = self._side_by_user(definition) or self.side_by_plugin(definition)
-        return self._sides[fixture]
+            self._placements[fixture] = self._placement_by_user(definition) or self.placement_by_plugin(
+                definition
+            )
+        return self._placements[fixture]
 
-    def _side_by_user(self, definition: pytest.FixtureDef[object]) -> Side | None:
-        def listed_in(lists: Lists) -> Side | None:
-            return next((side for side, names in lists.items() if definition.argname in names), None)
+    def _placement_by_user(self, definition: pytest.FixtureDef[object]) -> Placement | None:
+        def listed_in(lists: FixtureLists) -> Placement | None:
+            return next(
+                (placement for placement, names in lists.items() if definition.argname in names), None
+            )
 
-        marked, configured = listed_in(self.choices.marked), listed_in(self.choices.configured)
-        return marked or decorated_side(definition.func) or configured
+        marked, configured = (
+            listed_in(self.placement_options.marked),
+            listed_in(self.placement_options.configured),
+        )
+        return marked or decorated_placement(definition.func) or configured
 
-    def _is_on_either_side(self, fixture: Fixture) -> bool:
-        return is_on_either_side(self.definition(fixture)) or self._side(fixture) == "both"
+    def _runs_where_needed(self, fixture: Fixture) -> bool:
+        return runs_where_needed(self.definition(fixture)) or self._placement(fixture) == "both"
 
     def _width(self, fixture: Fixture) -> int:
         return SCOPES.index(self.definition(fixture).scope)
 
 
-def is_on_either_side(definition: pytest.FixtureDef[object]) -> bool:
+def runs_where_needed(definition: pytest.FixtureDef[object]) -> bool:
     plugin = (getattr(definition.func, "__module__", None) or "").partition(".")[0]
-    return plugin in _PLUGINS_ON_EITHER_SIDE or definition.argname in _OVERRIDES_ON_EITHER_SIDE
+    return plugin in _PLUGINS_THAT_RUN_WHERE_NEEDED or definition.argname in _OVERRIDES_THAT_RUN_WHERE_NEEDED

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pytest
 
 from . import pytest_version
-from .common import refuse
+from .common import reject
 
 __tracebackhide__ = True
 
@@ -40,11 +40,11 @@ def check(item: pytest.Item) -> None:
 
     amend_reports(item.config)  # so that no xfail mark covers the error
     if isinstance(item, pytest.Function):
-        refuse(
+        reject(
             f"{item.name} was given an mp marker as it ran, which is too late to decide how it runs.\n"
             "Put the marker on the test, its class or its module, or add it in pytest_collection_modifyitems."
         )
-    refuse(
+    reject(
         f"{item.name} has an mp marker, but a {type(item).__name__} cannot run in ranks.\n"
         "Put the marker on test functions and classes only."
     )

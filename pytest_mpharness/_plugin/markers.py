@@ -11,7 +11,7 @@ import pytest
 from .._model.options import check_option, check_options
 from . import compat
 from .common import RANK_FIXTURES
-from .fixture_options import SIDES, Lists, check_lists, overridden, parse_names
+from .fixture_options import PLACEMENTS, FixtureLists, check_lists, overridden, parse_names
 from .settings import parse_methods
 
 _FLAGS = ("driver", "reuse")
@@ -26,7 +26,7 @@ class Markers:
     reuse: bool | None = None
     methods: tuple[str, ...] | None = None
     nprocs: int | tuple[int, ...] | None = None
-    fixtures: Lists = field(default_factory=dict)
+    fixtures: FixtureLists = field(default_factory=dict)
     options: dict[str, Any] = field(default_factory=dict)
 
 
@@ -48,11 +48,16 @@ def read_markers(node: pytest.Item, closer: Iterable[pytest.Mark] = ()) -> Marke
             merged.methods = parse_methods(methods, f"{source}: start_method={methods!r}")
         if (nprocs := given.pop("nprocs", None)) is not None:
             merged.nprocs = _parse_nprocs(nprocs, f"{source}: nprocs={nprocs!r}")
-        listed = {side: names for side in SIDES if (names := given.pop(side, None)) is not None}
-        lists = {side: parse_names(names, f"{source}: {side}={names!r}") for side, names in listed.items()}
+        listed = {
+            placement: names for placement in PLACEMENTS if (names := given.pop(placement, None)) is not None
+        }
+        lists = {
+            placement: parse_names(names, f"{source}: {placement}={names!r}")
+            for placement, names in listed.items()
+        }
         check_lists(lists, source)
         merged.fixtures = overridden(merged.fixtures, lists)
-        merged.options.update(check_options(given, source, also=[*_FLAGS, *SIDES]))
+        merged.options.update(check_options(given, source, also=[*_FLAGS, *PLACEMENTS]))
     return merged
 
 

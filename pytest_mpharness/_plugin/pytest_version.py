@@ -14,12 +14,12 @@ from typing import Any
 
 import pytest
 
-from .common import Refused
+from .common import InvalidTest
 
 __tracebackhide__ = True
 
 
-class UnsupportedPytest(Refused):
+class UnsupportedPytest(InvalidTest):
     """This version of pytest has changed something private that the harness needs."""
 
 

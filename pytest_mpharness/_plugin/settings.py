@@ -12,10 +12,10 @@ from typing import Any
 import pytest
 
 from .._model.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.text import nearest, suggest
 from . import pytest_version
-from .fixture_options import SIDES, Lists, check_lists, parse_names, split_words
+from .fixture_options import PLACEMENTS, FixtureLists, check_lists, parse_names, split_words
 from .flags import DECLARED, flag
 
 _BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
@@ -24,12 +24,12 @@ _TRUTH |= {"false": False, "no": False, "off": False, "0": False}
 _READERS: dict[str, Callable[[str], object]] = {"nprocs": int, "leaks": str, "preload": _TRUTH.__getitem__}
 
 
-@record
+@light_dataclass
 class Settings:
     defaults: Options
     methods: tuple[str, ...]
     methods_are_a_filter: bool  # they came from the command line, and so skip a marker's others
-    fixtures: Lists
+    fixtures: FixtureLists
 
 
 SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # on the config, once they have been needed
@@ -55,10 +55,10 @@ def _read_settings(config: pytest.Config) -> Settings:
         if "log_dir" in values:  # tests change the working directory
             is_flag = config.getoption("mp_log_dir") is not None
             if not is_flag:
-                _refuse_a_comment(values["log_dir"] or "", ini_name)
+                _reject_a_comment(values["log_dir"] or "", ini_name)
             base = config.inipath.parent if config.inipath and not is_flag else config.invocation_params.dir
             values["log_dir"] = values["log_dir"] and str(base / os.path.expanduser(values["log_dir"]))
-        fixtures = {side: values.pop(f"{side}_fixtures", ()) for side in SIDES}
+        fixtures = {placement: values.pop(f"{placement}_fixtures", ()) for placement in PLACEMENTS}
         check_lists(fixtures, ini_name)
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
@@ -100,7 +100,7 @@ def _parse(name: str, raw: object, origin: str) -> object:
     return check_option(name, value, origin)
 
 
-def _refuse_a_comment(log_dir: str, ini_name: str) -> None:
+def _reject_a_comment(log_dir: str, ini_name: str) -> None:
     """pytest leaves it in the value. Other keys fail to parse then, but any text is a path."""
     if not ini_name.endswith(".toml") and re.search(r"\s[#;]", log_dir):
         raise ValueError(f"{ini_name}: mp_log_dir = {log_dir!r}: put the comment on a line of its own.")

@@ -64,17 +64,17 @@ class Decoder:
 
 
 class Channel:
-    def __init__(self, wire: system.pipes.Wire) -> None:
-        self.wire = wire
+    def __init__(self, pipe: system.pipes.DuplexPipe) -> None:
+        self.pipe = pipe
         self._decoder = Decoder()
         self._unsent = b""
         self._fds: deque[int] = deque()
 
     def fileno(self) -> int:
-        return self.wire.fileno()
+        return self.pipe.fileno()
 
     def close(self) -> None:
-        private_fds.close(self.wire)
+        private_fds.close(self.pipe)
         while self._fds:
             os.close(self._fds.pop())
 
@@ -94,7 +94,7 @@ class Channel:
             self._send_frame(Frame(False, 0, b""), fds[:_FDS_AT_ONCE])
             fds = fds[_FDS_AT_ONCE:]
         data, self._unsent = self._unsent + frame.encode(), b""
-        self.wire.send(data, fds)
+        self.pipe.send(data, fds)
 
     def receive(self, *, wait: bool) -> tuple[object, list[int]] | None:
         """The next message and its descriptors. EOFError once the other end has closed."""
@@ -108,7 +108,7 @@ class Channel:
 
     def _read(self, wait: bool) -> bool:
         try:
-            if (received := self.wire.receive(wait)) is None:
+            if (received := self.pipe.receive(wait)) is None:
                 return False
         except OSError as error:
             if error.errno != errno.EMFILE:

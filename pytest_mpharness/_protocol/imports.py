@@ -11,7 +11,7 @@ from typing import NamedTuple
 from .. import _host as host
 from .._host import Rewriter
 from .._util import unpatched
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.unpatched import os
 
 
@@ -20,7 +20,7 @@ class _Location(NamedTuple):
     search_path: list[str] | None  # None unless it is a package
 
 
-@record
+@light_dataclass
 class Modules:
     """The modules that a pickle needs. In a rank it is also the finder that supplies them."""
 

@@ -28,7 +28,7 @@ import cloudpickle
 
 from .. import _system as system
 from .._system import private_fds
-from .._util.records import record
+from .._util.records import light_dataclass
 from .channel import write_all
 from .imports import Modules
 
@@ -59,8 +59,8 @@ class _LockOfFork(pickle.PicklingError):
     ADVICE = "Make it with mp_context or, in a fixture of wider scope, with pytest_mpharness.get_context()."
 
 
-@record
-class Parcel:
+@light_dataclass
+class PickledValues:
     """Values by label. Under fork it holds the values themselves, and nothing is pickled."""
 
     values: Mapping[str, Any] | None
@@ -79,7 +79,7 @@ class Parcel:
         *,
         share_tensors: bool = True,
         may_use_a_file: bool = False,
-    ) -> Parcel:
+    ) -> PickledValues:
         """Raises Unsendable, with the label of the value at fault.
 
         ``by_path`` are modules that the rank will have loaded, but whose name may stand for another.
@@ -94,19 +94,23 @@ class Parcel:
             pickler = new_pickler(output)
             pickler.write(values)
         except Exception as error:
-            label, path, cause = find_culprit(values, lambda x: new_pickler(BytesIO()).write(x), error)
+            label, path, cause = _find_unpicklable_part(
+                values, lambda x: new_pickler(BytesIO()).write(x), error
+            )
             reason = str(cause).rstrip(".") or type(cause).__name__
             advice = cause.ADVICE if isinstance(cause, _LockOfFork) else None
             raise Unsendable(label, f"{reason}, in {path}" if path else reason, advice) from None
         modules = Modules.locate(pickler.modules)
         file = None if output.file is None else pickler.duplicate_for_child(output.file.fileno())
         # The values stay alive with the parcel: a lock that is collected is gone for the ranks too.
-        parcel = cls(values, output.memory.getvalue(), modules, tuple(pickler.fds), file)
-        vars(parcel)["output"] = output  # and so does the file
-        return parcel
+        pickled = cls(values, output.memory.getvalue(), modules, tuple(pickler.fds), file)
+        vars(pickled)["output"] = output  # and so does the file
+        return pickled
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Parcel, (None, self.data, self.modules, (), self.file) if self.data or self.file else ({},)
+        return PickledValues, (None, self.data, self.modules, (), self.file) if self.data or self.file else (
+            {},
+        )
 
     def unpack(self) -> Mapping[str, Any]:
         if self.values is not None:
@@ -152,7 +156,7 @@ class _Output:
             write_all(self.file, view)
 
 
-@record
+@light_dataclass
 class _SentFd:
     """It arrives as the rank's own number for the descriptor."""
 
@@ -166,7 +170,7 @@ def _received_fd(index: int) -> int:
     return received_fds[index]
 
 
-@record
+@light_dataclass
 class _DupFd:
     fd: int
 
@@ -307,7 +311,7 @@ _MAX_DEPTH = 5
 _MAX_PARTS = 200
 
 
-def find_culprit(
+def _find_unpicklable_part(
     values: Mapping[str, object], pack: Callable[[object], object], error: Exception
 ) -> tuple[str, str, Exception]:
     """The label of the value at fault, a phrase for the part of it (or ""), and that part's error."""

@@ -6,11 +6,11 @@ import contextlib
 import pickle
 import traceback
 
-from .._util.code_origins import is_plumbing
-from .._util.records import record
+from .._util.code_origins import is_internal_file
+from .._util.records import light_dataclass
 
 
-@record
+@light_dataclass
 class RemoteError:
     summary: str  # "ValueError: boom"
     message: str  # what `match` searches: the text and the notes
@@ -38,7 +38,7 @@ class RemoteError:
             with contextlib.suppress(Exception):
                 parts = pack_result((type(error), error.args, vars(error)))
         described = traceback.TracebackException.from_exception(error, lookup_lines=False)
-        described.stack[:] = [frame for frame in described.stack if not is_plumbing(frame.filename)]
+        described.stack[:] = [frame for frame in described.stack if not is_internal_file(frame.filename)]
         name = type(error).__name__
         return cls(
             summary=f"{name}: {text}" if text else name,

@@ -6,7 +6,7 @@ import linecache
 import re
 from collections.abc import Iterable
 
-from .._util.code_origins import PACKAGE_FOLDER, is_plumbing
+from .._util.code_origins import PACKAGE_FOLDER, is_internal_file
 from .._util.text import name_ranks
 from .._util.unpatched import os
 
@@ -38,7 +38,7 @@ def format_frames(frames: Iterable[tuple[str, int, str]]) -> str:
     for filename, line, function in frames:
         if filename == _ENTRY:
             break  # older frames of a forked rank are its parent's
-        if not is_plumbing(filename):
+        if not is_internal_file(filename):
             source = linecache.getline(filename, line).strip()
             texts.append(f'  File "{filename}", line {line}, in {function}' + (source and f"\n    {source}"))
     return "\n".join(reversed(texts))

@@ -15,23 +15,23 @@ from typing import Any, Protocol
 
 from .. import _system as system
 from .._protocol.channel import Channel
-from .._protocol.messages import Answer, Begin, Entered, Question, Report, Rested, Stage, StopAnswer
+from .._protocol.messages import JobDone, JobResult, Reply, Request, Stage, StageChanged, StartJob, StopReply
 from .._protocol.remote_errors import RemoteError
 from .._system import children
-from .._system.children import Ends
+from .._system.children import ChildFiles
 from .._util.unpatched import _thread, os
 from . import interpreter, unraisable
-from .saved_state import Baseline
+from .saved_state import SavedState
 
 __tracebackhide__ = True
 
-_FIRST_RING, _RING_INTERVAL = 0.002, 0.1
+_FIRST_WAKE_INTERVAL, _MAX_WAKE_INTERVAL = 0.002, 0.1
 
 
 class Job(Protocol):
     """What a rank is started to do. Functions, rank tests and templates differ only in this."""
 
-    def run(self, link: Link) -> None:
+    def run(self, connection: ControllerConnection) -> None:
         """Load the target, call ``link.enter``, run it and report. What it raises is reported for it."""
 
 
@@ -39,18 +39,18 @@ class Interrupted(SystemExit):
     """Unwinds a rank that the harness stops. Event loops let a SystemExit through."""
 
 
-class Link:
-    def __init__(self, ends: Ends, *, is_forked: bool) -> None:
+class ControllerConnection:
+    def __init__(self, child_files: ChildFiles, *, is_forked: bool) -> None:
         self.is_forked = is_forked  # and so will exit without finalising the interpreter
-        self.begin: Begin  # from ``listen`` on
-        self.baseline: Baseline
+        self.start_message: StartJob  # from ``listen`` on
+        self.saved_state: SavedState
         self.stage: Stage = "load"
-        self.report: Report | None = None
+        self.result: JobResult | None = None
         self.interrupted = False
         self.when_loaded: list[Callable[[], object]] = []
         self.around_exit: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-        self.channel = Channel(ends.channel)
-        self._stacks = ends.stacks
+        self.channel = Channel(child_files.channel)
+        self._stacks = child_files.stacks
         self._send_lock = _thread.allocate_lock()
         self._ask_lock = threading.Lock()
         self._outbox: deque[tuple[object, Sequence[int], bool]] = deque()
@@ -61,7 +61,7 @@ class Link:
 
     @property
     def rank(self) -> int:
-        return self.begin.rank
+        return self.start_message.rank
 
     @property
     def is_being_stopped(self) -> bool:
@@ -69,14 +69,14 @@ class Link:
 
     @property
     def _stop_signal(self) -> int:
-        return self.begin.stop_signal
+        return self.start_message.stop_signal
 
-    def listen(self, begin: Begin) -> None:
+    def listen(self, start_message: StartJob) -> None:
         """Start to answer the controller's requests."""
         global current
         current = self
-        self.begin, self.baseline = begin, Baseline(begin)
-        system.signalling.set_controller(begin.parent[1])
+        self.start_message, self.saved_state = start_message, SavedState(start_message)
+        system.signalling.set_controller(start_message.parent[1])
         system.signals.set_handler(system.signals.STOP_REQUEST, self._on_stop_request)
         system.signals.dump_stacks_on_request(self._stacks)
         faulthandler.enable(self._stacks)
@@ -94,12 +94,12 @@ class Link:
         if self.stage == "load":
             faulthandler.enable(self._stacks)  # loading may have pointed it elsewhere, as pytest does
             self._ask_lock = threading.Lock()  # loading may have turned threads into greenlets
-            self.baseline.loaded()
-            interpreter.remember_temporary_folder(self.begin)
+            self.saved_state.loaded()
+            interpreter.remember_temporary_folder(self.start_message)
             for callback in self.when_loaded:
                 callback()
         self.stage = stage
-        self.send(Entered(stage, system.now()))
+        self.send(StageChanged(stage, system.now()))
 
     def leave(self) -> None:
         # Python drops its handlers as it finalises, and the request's default is to kill.
@@ -107,16 +107,16 @@ class Link:
         if self.stage not in ("load", "exit"):
             self.enter("exit")
 
-    def rest(self) -> list[int]:
+    def wait_for_next_job(self) -> list[int]:
         """End this turn, and wait for the next. Returns the descriptors that come with it."""
         children.flush_streams()
         if self._stacks.closed:
             os._exit(0)  # a child of the user's os.fork() must not take the rank's next job
         with self._ask_lock:
             self._stop_seen, self._stop_due = True, False
-            self.send(Rested())
-            self.begin, fds = self._await(lambda message: isinstance(message, Begin))
-        self.stage, self.report, self.interrupted, self._stop_seen = "load", None, False, False
+            self.send(JobDone())
+            self.start_message, fds = self._await(lambda message: isinstance(message, StartJob))
+        self.stage, self.result, self.interrupted, self._stop_seen = "load", None, False, False
         return fds
 
     def send(self, message: object, fds: Sequence[int] = (), *, more: bool = False) -> None:
@@ -136,26 +136,28 @@ class Link:
         self._interrupt_if_due()
 
     def ask(
-        self, question: Question, fds: Sequence[int] = (), *, ring: bool = False
+        self, request: Request, fds: Sequence[int] = (), *, wake_controller: bool = False
     ) -> tuple[Any, list[int]]:
-        """The answer, and the descriptors that came with it. ``ring`` calls a controller that is busy."""
+        """The answer, and the descriptors that came with it. ``wake_controller`` calls a controller that is busy."""
         if self._stacks.closed:
             raise RuntimeError("only a rank can ask its controller, and this is a child of one")
         with self._ask_lock:
-            self.send(question, fds)
-            answer, received = self._await(
-                lambda message: isinstance(message, Answer) and message.serial == question.serial,
-                ring=ring and self.begin.controller_listens,
+            self.send(request, fds)
+            reply, received = self._await(
+                lambda message: isinstance(message, Reply) and message.serial == request.serial,
+                wake_controller=wake_controller and self.start_message.controller_listens,
             )
-        return answer.value, received
+        return reply.value, received
 
-    def _await(self, is_wanted: Callable[[object], bool], *, ring: bool = False) -> tuple[Any, list[int]]:
-        pause = _FIRST_RING
+    def _await(
+        self, is_wanted: Callable[[object], bool], *, wake_controller: bool = False
+    ) -> tuple[Any, list[int]]:
+        pause = _FIRST_WAKE_INTERVAL
         while True:
-            if (received := self.channel.receive(wait=not ring)) is None:
-                if not self.channel.wire.has_news(pause):
-                    system.signalling.send_signal(self.begin.parent[1], system.signals.ALARM)
-                    pause = min(2 * pause, _RING_INTERVAL)
+            if (received := self.channel.receive(wait=not wake_controller)) is None:
+                if not self.channel.pipe.has_news(pause):
+                    system.signalling.send_signal(self.start_message.parent[1], system.signals.ALARM)
+                    pause = min(2 * pause, _MAX_WAKE_INTERVAL)
             elif is_wanted(received[0]):
                 return received
             else:  # the answer to a question that was given up
@@ -163,16 +165,18 @@ class Link:
                     os.close(fd)
 
     def returned(self, value: bytes | None = None, *, frees_peers: bool = False) -> None:
-        self._report(Report("returned", self.stage, system.now(), 0, True, value, frees_peers=frees_peers))
+        self._finish(JobResult("returned", self.stage, system.now(), 0, True, value, frees_peers=frees_peers))
 
-    def withdrew(self) -> None:
-        self._report(Report("withdrew", self.stage, system.now(), 0, True, frees_peers=True))
+    def skipped(self) -> None:
+        self._finish(JobResult("skipped", self.stage, system.now(), 0, True, frees_peers=True))
 
-    def gave_way(self, *errors: BaseException) -> None:
+    def unwound(self, *errors: BaseException) -> None:
         """The stop has unwound the target, and ``errors`` are what came out of it."""
         failures = [error for error in errors if not _is_the_stop(error, self._stop_signal)]
         remote = RemoteError.capture(failures[0]) if failures else None
-        self._send_report(Report("interrupted", self.stage, system.now(), -self._stop_signal, error=remote))
+        self._send_result(
+            JobResult("interrupted", self.stage, system.now(), -self._stop_signal, error=remote)
+        )
 
     def failed(
         self,
@@ -184,31 +188,33 @@ class Link:
     ) -> None:
         """The target raised. With ``may_exit``, ``sys.exit(0)`` is a success."""
         at, stage = at or system.now(), stage or self.stage
-        if self.report is not None:
+        if self.result is not None:
             return
         if self.interrupted:
-            self.gave_way(error)
+            self.unwound(error)
         elif isinstance(error, SystemExit):
-            self._report(Report("exited", stage, at, _exit_code(error), may_exit and error.code in (0, None)))
+            self._finish(
+                JobResult("exited", stage, at, _exit_code(error), may_exit and error.code in (0, None))
+            )
         else:
             code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1  # as Python itself ends
-            self._report(Report("raised", stage, at, code, error=RemoteError.capture(error)))
+            self._finish(JobResult("raised", stage, at, code, error=RemoteError.capture(error)))
 
-    def _report(self, report: Report) -> None:
+    def _finish(self, result: JobResult) -> None:
         if self.interrupted:  # and the target has swallowed that
-            self.gave_way()
+            self.unwound()
         else:
-            self._send_report(report)
+            self._send_result(result)
 
-    def _send_report(self, report: Report) -> None:
-        if self.report is None:
-            self.report = report
+    def _send_result(self, result: JobResult) -> None:
+        if self.result is None:
+            self.result = result
             try:
-                self.send(report)
+                self.send(result)
             except OSError:
-                self.report = None  # there is no room for a large one, but there is for the news of that
+                self.result = None  # there is no room for a large one, but there is for the news of that
                 raise
-            if not report.success and not self._stacks.closed:
+            if not result.success and not self._stacks.closed:
                 self._stacks.write(b"\n")  # takes this failure's place in line with the peers' crashes
 
     @contextlib.contextmanager
@@ -231,7 +237,7 @@ class Link:
         handler = system.signals.handler_of(self._stop_signal)
         blocked = system.signals.is_blocked(self._stop_signal)
         wants_signal = blocked or handler not in (signal.SIG_DFL, signal.default_int_handler)
-        self.send(StopAnswer(wants_signal))
+        self.send(StopReply(wants_signal))
         self._stop_due = not wants_signal
         self._interrupt_if_due()
 
@@ -242,22 +248,22 @@ class Link:
             self._interruptible = False
             self.interrupted = True
             kind = KeyboardInterrupt if self._stop_signal == signal.SIGINT else Interrupted
-            renew = functools.partial(self._renew_stop, self.begin)
+            renew = functools.partial(self._renew_stop, self.start_message)
             raise unraisable.watched(kind(), self._take_back_stop, renew)
 
     def _take_back_stop(self) -> None:
         self._stop_due, self._interruptible, self.interrupted = False, True, False
 
-    def _renew_stop(self, turn: Begin) -> bool:
-        if is_open := self.begin is turn and self.report is None and not self.interrupted:
+    def _renew_stop(self, job: StartJob) -> bool:
+        if is_open := self.start_message is job and self.result is None and not self.interrupted:
             self._stop_due = True
         return is_open
 
 
-current: Link | None = None  # in a rank
+current: ControllerConnection | None = None  # in a rank
 
 
-def rank_connection() -> Link:
+def rank_connection() -> ControllerConnection:
     """Return ``current``. Call this only where the process is known to be a rank."""
     assert current is not None
     return current

@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from .. import _host as host
 from .. import _system as system
-from .._protocol.messages import Question
+from .._protocol.messages import Request
 from .._system import environment
 from .._system.children import flush_streams
-from .._util.records import record
+from .._util.records import light_dataclass
 from .._util.unpatched import os
 from . import connection
 
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-@record
-class WantTerminal(Question):
+@light_dataclass
+class WantTerminal(Request):
     """Answered with the three standard descriptors, or with the reason why not."""
 
 
@@ -108,14 +108,14 @@ def borrowed_terminal() -> Iterator[TerminalReturned]:
 
 
 def _borrow(stack: contextlib.ExitStack) -> None:
-    own_link = connection.current
-    if own_link is None:
+    own_connection = connection.current
+    if own_connection is None:
         raise NoTerminal("this process is a child of a rank, not a rank")
-    refusal, fds = own_link.ask(WantTerminal(), ring=True)
-    if refusal is not None:
-        raise NoTerminal(refusal)
+    rejection, fds = own_connection.ask(WantTerminal(), wake_controller=True)
+    if rejection is not None:
+        raise NoTerminal(rejection)
     _loan.fds, _loan.receipt = fds, TerminalReturned()
-    stack.callback(own_link.send, _loan.receipt)
+    stack.callback(own_connection.send, _loan.receipt)
     stack.callback(setattr, _loan, "fds", None)
     for fd in fds:
         stack.callback(os.close, fd)

@@ -8,18 +8,18 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from .. import _host as host
-from .._protocol.pickling import Parcel, pack_result
+from .._protocol.pickling import PickledValues, pack_result
 from .._protocol.preparations import Preparations
-from .._util.records import record
+from .._util.records import light_dataclass
 from . import unhandled_exceptions
-from .connection import Link
+from .connection import ControllerConnection
 
 __tracebackhide__ = True
 
 
-@record
+@light_dataclass
 class FunctionJob:
-    parcel: Parcel  # the function, then the arguments, then the keyword arguments
+    pickled: PickledValues  # the function, then the arguments, then the keyword arguments
     keywords: tuple[str, ...]
     preparations: Preparations
 
@@ -34,26 +34,26 @@ class FunctionJob:
             **{f"kwargs[{name!r}]": value for name, value in kwargs.items()},
         }
         preparations = Preparations.pack(host.current.preparations(start_method), start_method)
-        return cls(Parcel.pack(values, start_method, may_use_a_file=True), tuple(kwargs), preparations)
+        return cls(PickledValues.pack(values, start_method, may_use_a_file=True), tuple(kwargs), preparations)
 
-    def run(self, link: Link) -> None:
+    def run(self, connection: ControllerConnection) -> None:
         host.current.leave()
         host.current = host.Host()
-        unhandled_exceptions.report_to_controller(link)
-        with link.interruptible():
+        unhandled_exceptions.report_to_controller(connection)
+        with connection.interruptible():
             host.current = host.Host(self.preparations.run())
-            fn, *values = self.parcel.unpack().values()
+            fn, *values = self.pickled.unpack().values()
         positional = len(values) - len(self.keywords)
         args, kwargs = values[:positional], dict(zip(self.keywords, values[positional:], strict=True))
-        link.enter("body")
+        connection.enter("body")
         try:
-            with link.interruptible():
-                result = fn(link.rank, *args, **kwargs)
+            with connection.interruptible():
+                result = fn(connection.rank, *args, **kwargs)
         except BaseException as error:
-            link.failed(error, may_exit=True)
+            connection.failed(error, may_exit=True)
             return
-        link.enter("exit")
-        link.returned(None if result is None else _pack(result))
+        connection.enter("exit")
+        connection.returned(None if result is None else _pack(result))
 
 
 def _pack(result: object) -> bytes:

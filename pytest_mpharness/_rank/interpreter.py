@@ -19,9 +19,9 @@ import weakref
 from typing import Any
 
 from .. import _system as system
-from .._protocol.messages import Begin
+from .._protocol.messages import StartJob
 from .._system import environment, resource_limits
-from .._system.children import Ends
+from .._system.children import ChildFiles
 from .._util.unpatched import io, os, time
 
 _process: Any = multiprocessing.process
@@ -62,8 +62,8 @@ def reset_signals(*signals: int) -> None:
         system.signals.set_handler(number, handler)
 
 
-def redirect_output(ends: Ends) -> None:
-    for fd, end in ((1, ends.stdout), (2, ends.stderr)):
+def redirect_output(child_files: ChildFiles) -> None:
+    for fd, end in ((1, child_files.stdout), (2, child_files.stderr)):
         os.dup2(end.fileno(), fd)
         end.close()
 
@@ -79,15 +79,15 @@ def renew_streams() -> None:
         setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", "\n", write_through=True))
 
 
-def take_surroundings(begin: Begin) -> None:
-    environment.become(begin.environ)
-    os.chdir(begin.cwd)
-    resource_limits.apply(begin.limits)
-    sys.path[:] = begin.sys_path
-    sys.argv[:] = begin.argv
+def apply_environment(start_message: StartJob) -> None:
+    environment.become(start_message.environ)
+    os.chdir(start_message.cwd)
+    resource_limits.apply(start_message.limits)
+    sys.path[:] = start_message.sys_path
+    sys.argv[:] = start_message.argv
 
 
-def forget_cached_surroundings() -> None:
+def forget_cached_environment() -> None:
     """What a template or an earlier turn has learnt from its environment may be out of date."""
     if hasattr(time, "tzset"):
         time.tzset()
@@ -95,29 +95,29 @@ def forget_cached_surroundings() -> None:
         tempfile.tempdir = None  # type: ignore[attr-defined]
 
 
-def remember_temporary_folder(begin: Begin) -> None:
+def remember_temporary_folder(start_message: StartJob) -> None:
     """Spare ``tempfile`` its first search, as pytest does for a plain test. A spy on ``os`` would see it."""
     tempfile: Any = sys.modules.get("tempfile")
     if tempfile is not None and tempfile.tempdir is None:
-        tempfile.tempdir = begin.temporary_folder
+        tempfile.tempdir = start_message.temporary_folder
 
 
-def join_multiprocessing(begin: Begin, lifeline: int, tracker: int | None) -> None:
+def join_multiprocessing(start_message: StartJob, parent_death_pipe: int, tracker: int | None) -> None:
     """Become a process that multiprocessing knows, so that queues, managers and children work."""
     current = _process.BaseProcess.__new__(_process.BaseProcess)
     vars(current).update(
-        _identity=(begin.rank + 1,),
-        _name=begin.name,
-        _parent_pid=begin.parent[1],
+        _identity=(start_message.rank + 1,),
+        _name=start_message.name,
+        _parent_pid=start_message.parent[1],
         _popen=None,
         _closed=False,
-        _config={"authkey": _process.AuthenticationString(begin.authkey), "semprefix": "/mp"},
+        _config={"authkey": _process.AuthenticationString(start_message.authkey), "semprefix": "/mp"},
     )
-    current.daemon = begin.daemon
+    current.daemon = start_message.daemon
     _replaced.append(_process._current_process)
     _process._current_process = current
-    sentinel = system.processes.parent_sentinel(begin.parent[1], lifeline)
-    _process._parent_process = _process._ParentProcess(*begin.parent, sentinel)
+    sentinel = system.processes.parent_sentinel(start_message.parent[1], parent_death_pipe)
+    _process._parent_process = _process._ParentProcess(*start_message.parent, sentinel)
     _process._process_counter = itertools.count(1)
     _process._children = set()
     _util._run_after_forkers()

@@ -14,125 +14,133 @@ from typing import NoReturn
 
 from .. import _system as system
 from .._protocol import pickling
-from .._protocol.coverage import Measurement
-from .._protocol.messages import Begin, Finalizing, Report
+from .._protocol.coverage import CoverageRecorder
+from .._protocol.messages import Finalizing, JobResult, StartJob
 from .._system import affinity, children, private_fds, process_tags
-from .._system.children import Ends
+from .._system.children import ChildFiles
 from .._system.signal_names import SIGKILL
 from .._util.unpatched import _thread, os
 from . import debugger, interpreter
-from .connection import Job, Link
+from .connection import ControllerConnection, Job
 
 
 def run_spawned() -> NoReturn:
-    ends = Ends.from_fds([system.processes.inherit(int(number)) for number in sys.argv[2:]])
-    report = _live(ends, None, None, is_forked=False)
-    ends.channel.leave_open()
-    if report.exit_code >= 0:
-        sys.exit(report.exit_code)  # a whole finalisation, in which native code can still crash
-    _leave(report)
+    child_files = ChildFiles.from_fds([system.processes.inherit(int(number)) for number in sys.argv[2:]])
+    result = _live(child_files, None, None, is_forked=False)
+    child_files.channel.leave_open()
+    if result.exit_code >= 0:
+        sys.exit(result.exit_code)  # a whole finalisation, in which native code can still crash
+    _leave(result)
 
 
-def run_forked(ends: Ends, job: Job | None = None, restore: Callable[[], object] | None = None) -> NoReturn:
+def run_forked(
+    child_files: ChildFiles, job: Job | None = None, restore: Callable[[], object] | None = None
+) -> NoReturn:
     """``job`` is given under fork. A template's rank reads it from the channel.
 
     ``restore`` puts back what the template's imports have changed in the rank's surroundings.
     """
     interpreter.forget_parent()
-    _leave(_live(ends, job, restore, is_forked=True))
+    _leave(_live(child_files, job, restore, is_forked=True))
 
 
-def _live(ends: Ends, job: Job | None, restore: Callable[[], object] | None, *, is_forked: bool) -> Report:
-    from_template = is_forked and job is None
-    interpreter.redirect_output(ends)
-    if not from_template:  # which has done it
+def _live(
+    child_files: ChildFiles, job: Job | None, restore: Callable[[], object] | None, *, is_forked: bool
+) -> JobResult:
+    from_fork_server = is_forked and job is None
+    interpreter.redirect_output(child_files)
+    if not from_fork_server:  # which has done it
         interpreter.renew_streams()
-    link = private_fds.private(lambda: Link(ends, is_forked=is_forked))
-    lifeline = os.dup(ends.lifeline.fileno())  # open for good: no object closes it at finalisation
-    ends.lifeline.close()
+    connection = private_fds.private(lambda: ControllerConnection(child_files, is_forked=is_forked))
+    parent_death_pipe = os.dup(
+        child_files.parent_death_pipe.fileno()
+    )  # open for good: no object closes it at finalisation
+    child_files.parent_death_pipe.close()
 
     # The controller sends this once the lifeline is armed. If it dies sooner, the channel ends.
-    received = link.channel.receive(wait=True)
+    received = connection.channel.receive(wait=True)
     assert received is not None
-    begin, fds = received
-    assert isinstance(begin, Begin)
-    process_tags.wear(begin.mark)
+    start_message, fds = received
+    assert isinstance(start_message, StartJob)
+    process_tags.tag_self(start_message.tag)
 
-    if not from_template:  # a template's handlers are those of the imports that it did for this rank
-        interpreter.reset_signals(*system.signals.TO_RESET, begin.stop_signal)
-    link.listen(begin)
-    if begin.watches_lifeline:
-        _watch_parent_death_pipe(lifeline, begin.mark)
-    link.when_loaded.append(debugger.install)
+    if not from_fork_server:  # a template's handlers are those of the imports that it did for this rank
+        interpreter.reset_signals(*system.signals.TO_RESET, start_message.stop_signal)
+    connection.listen(start_message)
+    if start_message.watches_parent_death_pipe:
+        _watch_parent_death_pipe(parent_death_pipe, start_message.tag)
+    connection.when_loaded.append(debugger.install)
 
     def move_in() -> None:
         system.signals.unblock_all()
-        affinity.pin(begin.cpus)
-        interpreter.take_surroundings(begin)
+        affinity.pin(start_message.cpus)
+        interpreter.apply_environment(start_message)
         if restore is not None:
             restore()
-        interpreter.join_multiprocessing(begin, lifeline, fds.pop() if begin.with_tracker else None)
+        interpreter.join_multiprocessing(
+            start_message, parent_death_pipe, fds.pop() if start_message.with_tracker else None
+        )
 
-    _take_turn(link, job, fds, move_in, int if is_forked else interpreter.start_collecting)
-    while link.begin.lasts:
-        _take_turn(link, None, link.rest(), partial(_move_back_in, link))
-    link.leave()
-    assert link.report is not None
+    _run_job(connection, job, fds, move_in, int if is_forked else interpreter.start_collecting)
+    while connection.start_message.is_persistent:
+        _run_job(connection, None, connection.wait_for_next_job(), partial(_move_back_in, connection))
+    connection.leave()
+    assert connection.result is not None
     # The stop signal would not have waited for threads and children, so a stopped rank does not.
-    if link.report.kind != "interrupted":
-        with link.around_exit():
+    if connection.result.kind != "interrupted":
+        with connection.around_exit():
             interpreter.wind_down()
-            if from_template:
+            if from_fork_server:
                 interpreter.write_out_files()
-            if not link.report.success:
-                link.send(Finalizing())
-    return link.report
+            if not connection.result.success:
+                connection.send(Finalizing())
+    return connection.result
 
 
-def _move_back_in(link: Link) -> None:
-    link.baseline.restore(link.begin)
+def _move_back_in(connection: ControllerConnection) -> None:
+    connection.saved_state.restore(connection.start_message)
     importlib.invalidate_caches()
 
 
-def _take_turn(
-    link: Link,
+def _run_job(
+    connection: ControllerConnection,
     job: Job | None,
     fds: list[int],
     prepare: Callable[[], object],
     when_read: Callable[[], object] = int,
 ) -> None:
-    begin, measurement = link.begin, None
+    start_message, recorder = connection.start_message, None
     try:
         prepare()
-        measurement = Measurement(begin.coverage) if begin.coverage else None
+        recorder = CoverageRecorder(start_message.coverage) if start_message.coverage else None
         if job is None:
-            assert begin.job is not None
-            interpreter.forget_cached_surroundings()
+            assert start_message.job is not None
+            interpreter.forget_cached_environment()
             pickling.received_fds[:] = fds
-            with link.interruptible():
-                job = pickle.loads(begin.job)
+            with connection.interruptible():
+                job = pickle.loads(start_message.job)
         when_read()
-        job.run(link)
+        job.run(connection)
     except BaseException as error:
-        link.failed(error)
-    if measurement is not None:
-        link.send(measurement.finish())
+        connection.failed(error)
+    if recorder is not None:
+        connection.send(recorder.finish())
 
 
-def _leave(report: Report) -> NoReturn:
+def _leave(result: JobResult) -> NoReturn:
     children.flush_streams()
-    if report.exit_code < 0:
-        system.processes.die_of(-report.exit_code)
-    os._exit(report.exit_code & 0xFF)
+    if result.exit_code < 0:
+        system.processes.die_of(-result.exit_code)
+    os._exit(result.exit_code & 0xFF)
 
 
-def _watch_parent_death_pipe(read_end: int, mark: int) -> None:
+def _watch_parent_death_pipe(read_end: int, tag: int) -> None:
     _thread.start_new_thread(
-        _read_parent_death_pipe, (read_end, mark)
+        _read_parent_death_pipe, (read_end, tag)
     )  # the user's code would see a threading.Thread
 
 
-def _read_parent_death_pipe(read_end: int, mark: int) -> None:
+def _read_parent_death_pipe(read_end: int, tag: int) -> None:
     with system.signals.blocked(system.signals.ALL):
         try:
             while request := os.read(read_end, 1):
@@ -140,6 +148,6 @@ def _read_parent_death_pipe(read_end: int, mark: int) -> None:
             if not system.HAS_SIGNALS:  # and so no warden
                 from .._system import process_tree
 
-                process_tree.kill_wearers({mark})
+                process_tree.kill_tagged({tag})
         finally:
             system.signalling.send_signal(system.getpid(), SIGKILL, to_group=True)

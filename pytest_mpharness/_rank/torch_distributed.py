@@ -37,7 +37,7 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
     except RuntimeError as error:
         raise RuntimeError(str(error).replace("current_world", "torch_process_group")) from None
     assert connection.current is not None
-    backend = backend or connection.current.begin.torch_backend
+    backend = backend or connection.current.start_message.torch_backend
     torch = _import_torch()
     distributed = torch.distributed
     if distributed.is_initialized():

@@ -12,14 +12,14 @@ from typing import Any
 
 from .._protocol.messages import Unhandled
 from .._protocol.remote_errors import RemoteError
-from .connection import Link
+from .connection import ControllerConnection
 
-_MOST_REPORTS = 10  # for one job
+_MAX_REPORTS = 10  # for one job
 
 
 class Reporter:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+    def __init__(self, connection: ControllerConnection) -> None:
+        self._connection = connection
         self._count = 0
         self._thread_hook, self._unraisable_hook = threading.excepthook, sys.unraisablehook
 
@@ -36,16 +36,16 @@ class Reporter:
 
     def _send(self, title: str, args: Any, *, in_thread: bool) -> None:
         # A stop breaks what threads are using, and that is no fault of theirs.
-        if self._count < _MOST_REPORTS and not self._link.interrupted and args.exc_value is not None:
+        if self._count < _MAX_REPORTS and not self._connection.interrupted and args.exc_value is not None:
             self._count += 1
             traceback = RemoteError.capture(args.exc_value.with_traceback(args.exc_traceback)).traceback
-            self._link.send(Unhandled(f"{title}\n\n{traceback}", in_thread))
+            self._connection.send(Unhandled(f"{title}\n\n{traceback}", in_thread))
 
 
-def report_to_controller(link: Link) -> None:
+def report_to_controller(connection: ControllerConnection) -> None:
     """Call it at the start of each job."""
     earlier = getattr(threading.excepthook, "__self__", None)
     if isinstance(earlier, Reporter):  # that of a reused rank's last job, or of the parent of a fork
         threading.excepthook, sys.unraisablehook = earlier._thread_hook, earlier._unraisable_hook
-    reporter = Reporter(link)
+    reporter = Reporter(connection)
     threading.excepthook, sys.unraisablehook = reporter.take_from_thread, reporter.take_unraisable

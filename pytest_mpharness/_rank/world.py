@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from .._protocol.channel import file_holding
-from .._protocol.messages import Call, Refusal, WantPort
+from .._protocol.messages import Call, CallRejected, WantPort
 from .._protocol.pickling import pack_result
 from .._util.text import first_line
 from .._util.unpatched import os
 from . import connection
-from .world_ops.comparison import tell_differences
+from .world_ops.comparison import describe_differences
 from .world_ops.reduction import Op, reducer
 
 __tracebackhide__ = True
@@ -30,8 +30,8 @@ _NOTHING: Any = object()
 class World:
     """The ranks of a group, as one of them sees them. All must make the same calls, in the same order."""
 
-    def __init__(self, own_link: connection.Link) -> None:
-        self._link = own_link
+    def __init__(self, own_connection: connection.ControllerConnection) -> None:
+        self._connection = own_connection
 
     def __repr__(self) -> str:
         return f"<world: rank {self.rank} of {self.size}>"
@@ -41,11 +41,11 @@ class World:
 
     @property
     def rank(self) -> int:
-        return self._link.begin.rank
+        return self._connection.start_message.rank
 
     @property
     def size(self) -> int:
-        return self._link.begin.size
+        return self._connection.start_message.size
 
     @property
     def is_main(self) -> bool:
@@ -87,12 +87,12 @@ class World:
     def assert_same(self, value: object) -> None:
         """Fail in every rank unless all have equal values, be they arrays or containers of arrays."""
         # Its own goes through pickle too, so that all ranks compare the same things.
-        if message := tell_differences(self._exchange("assert_same", "", value, keeps_own=False)):
+        if message := describe_differences(self._exchange("assert_same", "", value, keeps_own=False)):
             raise AssertionError(message)
 
     def free_port(self) -> int:
         """Another TCP port at each call. The n-th is the same in all ranks, and it waits for none."""
-        port: int | OSError = self._link.ask(WantPort(), ring=True)[0]
+        port: int | OSError = self._connection.ask(WantPort(), wake_controller=True)[0]
         if isinstance(port, OSError):
             raise port
         return port
@@ -111,7 +111,7 @@ class World:
         try:
             yield
         except Exception as error:
-            self._link.send(Refusal(name, _callers_line(), _summary(error)))
+            self._connection.send(CallRejected(name, _callers_line(), _summary(error)))
             raise
 
     def _exchange(
@@ -132,22 +132,28 @@ class World:
                     fds, payload = [stack.enter_context(file_holding(payload)).fileno()], None
             handling = None if handled is None else _summary(handled)
             call = Call(
-                name, f"{name}({arguments})", _callers_line(), self._link.stage, handling, receiver, payload
+                name,
+                f"{name}({arguments})",
+                _callers_line(),
+                self._connection.stage,
+                handling,
+                receiver,
+                payload,
             )
-            answer, fds = self._link.ask(call, fds, ring=True)
+            reply, fds = self._connection.ask(call, fds, wake_controller=True)
             for fd in fds:
                 stack.callback(os.close, fd)
-            if isinstance(answer, Exception):
-                raise answer
+            if isinstance(reply, Exception):
+                raise reply
             return [
                 value if keeps_own and rank == self.rank else _unpack(name, rank, each, fds)
-                for rank, each in enumerate(answer)
+                for rank, each in enumerate(reply)
             ]
 
 
 def current_world() -> World:
     """The world of the rank that calls it: in a launched function, what ``mp_world`` is in a rank test."""
-    if connection.current is None or not connection.current.begin.size:
+    if connection.current is None or not connection.current.start_message.size:
         raise RuntimeError(
             "current_world() works only in a rank, and this process is none. "
             "Call it in a launched function, or in a test marked with @pytest.mark.mp."

@@ -13,7 +13,7 @@ __tracebackhide__ = True
 Cpus = Literal["auto"] | tuple[frozenset[int], ...] | None
 
 _FORM = """give "auto", or one list of CPUs for each rank, such as ["0-1", "2,3"]."""
-_MOST_CPUS = 1 << 16
+_MAX_CPUS = 1 << 16
 _os: Any = os  # only Linux has these calls
 
 
@@ -31,13 +31,13 @@ def _parse_list(value: object) -> frozenset[int]:
     cpus: set[int] = set()
     for part in text.split(","):
         span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
-        if not span or not int(span[1]) <= int(span[2] or span[1]) < _MOST_CPUS:
+        if not span or not int(span[1]) <= int(span[2] or span[1]) < _MAX_CPUS:
             raise ValueError(f"{value!r} is no list of CPUs: {_FORM}")
         cpus.update(range(int(span[1]), int(span[2] or span[1]) + 1))
     return frozenset(cpus)
 
 
-def share_out(cpus: Cpus, count: int) -> list[frozenset[int] | None]:
+def assign_cpus(cpus: Cpus, count: int) -> list[frozenset[int] | None]:
     """For each of ``count`` ranks. Raises ValueError."""
     if cpus is None:
         return [None] * count

@@ -18,17 +18,19 @@ from .._util.unpatched import os
 from . import ide_debugger, private_fds
 
 
-class Ends(NamedTuple):
-    channel: system.pipes.Wire
-    lifeline: FileIO  # the read end of a pipe that the controller holds open for as long as it lives
+class ChildFiles(NamedTuple):
+    channel: system.pipes.DuplexPipe
+    parent_death_pipe: FileIO  # the read end of a pipe that the controller holds open for as long as it lives
     stacks: FileIO  # where faulthandler writes
     stdout: FileIO
     stderr: FileIO
 
     @classmethod
-    def from_fds(cls, fds: Sequence[int]) -> Ends:
-        channel, lifeline, *written = fds
-        return cls(system.pipes.Wire(channel), FileIO(lifeline), *(FileIO(fd, "w") for fd in written))
+    def from_fds(cls, fds: Sequence[int]) -> ChildFiles:
+        channel, parent_death_pipe, *written = fds
+        return cls(
+            system.pipes.DuplexPipe(channel), FileIO(parent_death_pipe), *(FileIO(fd, "w") for fd in written)
+        )
 
     def fds(self) -> list[int]:
         return [end.fileno() for end in self]
@@ -61,7 +63,9 @@ class Process(Protocol):
     def close(self) -> None: ...
 
 
-Starter = Callable[[Sequence[Ends]], Iterable[Process]]  # lazy, so that none is lost if a later one fails
+Starter = Callable[
+    [Sequence[ChildFiles]], Iterable[Process]
+]  # lazy, so that none is lost if a later one fails
 
 
 class Child:
@@ -90,14 +94,14 @@ class Child:
         private_fds.close(self.sentinel, self._gevent_watcher)
 
 
-def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
+def fork(child_files: ChildFiles, main: Callable[[ChildFiles], object]) -> Child:
     """``main`` starts with all signals blocked, so that none meets a handler of the parent's."""
     flush_streams()
-    with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*ends):
+    with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*child_files):
         if (pid := system.processes.fork()) == 0:
             try:
                 ide_debugger.reattach_after_fork()
-                main(ends)
+                main(child_files)
             except BaseException:
                 os.write(2, traceback.format_exc().encode(errors="replace"))
             finally:
@@ -105,7 +109,7 @@ def fork(ends: Ends, main: Callable[[Ends], object]) -> Child:
         return Child(pid)
 
 
-def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
+def spawn(child_files: ChildFiles, environ: Mapping[str, str], cwd: str) -> Child:
     flags = unpatched.subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # That function leaves out most -X options.
     flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
@@ -115,13 +119,13 @@ def spawn(ends: Ends, environ: Mapping[str, str], cwd: str) -> Child:
     # The rank inherits the signals that this process ignores, as under nohup. Blocking those keeps them
     # pending until the rank has restored their default actions.
     ignored = [x for x in system.signals.TO_RESET if system.signals.handler_of(x) == system.signals.IGNORE]
-    with system.signals.blocked([*requests, *ignored]), private_fds.handing_over(*ends):
+    with system.signals.blocked([*requests, *ignored]), private_fds.handing_over(*child_files):
         pid = system.processes.start(
             ide_debugger.command_for_child([python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT]),
-            fds=ends.fds(),
+            fds=child_files.fds(),
             stdin=unpatched.subprocess.DEVNULL,
-            stdout=ends.stdout,
-            stderr=ends.stderr,
+            stdout=child_files.stdout,
+            stderr=child_files.stderr,
             env={**environ, **variables},
             cwd=cwd,
         )

@@ -54,8 +54,8 @@ def handler_of(number: int) -> Any:
     return _handlers[number] if number in _handlers else _signal.getsignal(number)
 
 
-def request(pid: int, lifeline: FileIO, number: int) -> None:
-    lifeline.write(bytes([number]))
+def request(pid: int, parent_death_pipe: FileIO, number: int) -> None:
+    parent_death_pipe.write(bytes([number]))
 
 
 def deliver(number: int) -> None:

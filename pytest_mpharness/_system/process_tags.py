@@ -76,35 +76,35 @@ def new_range() -> range:
     return range(start, start + (1 << 22) - 1)
 
 
-def variables(mark: int) -> dict[str, str]:
+def variables(tag: int) -> dict[str, str]:
     """What the environment of its wearer must hold."""
-    return {} if limit is not None else {_VARIABLE: str(mark)}
+    return {} if limit is not None else {_VARIABLE: str(tag)}
 
 
-def wear(mark: int) -> None:
+def tag_self(tag: int) -> None:
     if limit is not None:
-        put_on(0, mark)
+        tag_process(0, tag)
     else:
-        environment.change(variables(mark))
+        environment.change(variables(tag))
 
 
-def put_on(pid: int, mark: int) -> None:
+def tag_process(pid: int, tag: int) -> None:
     if limit is not None:
         with contextlib.suppress(OSError, ValueError):
-            resource.prlimit(pid, limit, (mark, resource.RLIM_INFINITY))
+            resource.prlimit(pid, limit, (tag, resource.RLIM_INFINITY))
 
 
 @contextlib.contextmanager
-def passing_on(mark: int) -> Iterator[None]:
-    """The child that this thread forks in the block wears ``mark``."""
-    _next_child.mark = mark
+def passing_on(tag: int) -> Iterator[None]:
+    """The child that this thread forks in the block wears ``tag``."""
+    _next_child.tag = tag
     try:
         yield
     finally:
-        del _next_child.mark
+        del _next_child.tag
 
 
-def worn_by(pid: int) -> int | None:
+def tag_of(pid: int) -> int | None:
     """Raises ProcessLookupError."""
     if limit is not None:
         try:
@@ -131,7 +131,7 @@ def _listed_limit(pid: int, number: int) -> int | None:
 
 def in_use(wanted: Container[int]) -> set[int]:
     """Those of the marks that a process wears, be it a zombie."""
-    return {mark for _, mark in survey() if mark is not None and mark in wanted}
+    return {tag for _, tag in survey() if tag is not None and tag in wanted}
 
 
 def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[int]:
@@ -141,11 +141,11 @@ def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[i
         with contextlib.suppress(_RecentPidsUnknown):
             for pid in _pids_since(first_pid, moment):
                 try:
-                    mark = worn_by(pid)
+                    tag = tag_of(pid)
                 except ProcessLookupError:
                     continue
-                if mark is not None and mark in wanted:
-                    found.add(mark)
+                if tag is not None and tag in wanted:
+                    found.add(tag)
             return found
     return in_use(wanted)
 
@@ -158,7 +158,7 @@ def survey() -> Iterator[tuple[int, int | None]]:
         for pid in all_pids() - seen:
             seen.add(pid)
             try:
-                yield pid, worn_by(pid)
+                yield pid, tag_of(pid)
             except ProcessLookupError:
                 is_whole = False  # it may have forked before it ended, as a daemon does
         if is_whole:
@@ -173,16 +173,16 @@ def all_pids() -> set[int]:
     return set(psutil.pids())
 
 
-def _wear_in_child() -> None:
-    if (mark := getattr(_next_child, "mark", None)) is not None:
-        _next_child.mark = None
-        wear(mark)
+def _tag_in_child() -> None:
+    if (tag := getattr(_next_child, "tag", None)) is not None:
+        _next_child.tag = None
+        tag_self(tag)
 
 
-system.at_fork(after_in_child=_wear_in_child)
+system.at_fork(after_in_child=_tag_in_child)
 
 
-_MOST_PIDS = 512  # to try more would take longer than to list all processes
+_MAX_PIDS = 512  # to try more would take longer than to list all processes
 # More processes and threads a second than a kernel can create: 10 µs each, and under one lock.
 _FASTEST_RATE = min(os.cpu_count() or 5, 5) * 100_000
 
@@ -196,7 +196,7 @@ def _pids_since(first: int, moment: float) -> Iterator[int]:
     start = first
     while True:
         last = _number("ns_last_pid")
-        is_in_reach = max(first, start - 1) <= last < first + _MOST_PIDS
+        is_in_reach = max(first, start - 1) <= last < first + _MAX_PIDS
         if not is_in_reach or system.now() > moment + _shortest_lap():
             raise _RecentPidsUnknown
         if last < start:

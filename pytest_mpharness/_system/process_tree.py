@@ -18,27 +18,27 @@ from .signal_names import SIGKILL
 
 Members = dict[psutil.Process, int]  # and the mark of each one's family
 
-_WARDEN = "pytest_mpharness._watchdog"
+_WATCHDOG = "pytest_mpharness._watchdog"
 _TRACKER = "from multiprocessing.resource_tracker import main"
 _FORK_SERVER = "from multiprocessing.forkserver import main"
 
-_HELPER_PATIENCE = 1.0  # a resource tracker unlinks its semaphores as it ends
-_KILL_PATIENCE = 5.0  # SIGKILL does not end a process that is stuck in a driver
-_LOOKS = 100
-_LOOK_UP = 0.05
+_HELPER_TIMEOUT = 1.0  # a resource tracker unlinks its semaphores as it ends
+_KILL_TIMEOUT = 5.0  # SIGKILL does not end a process that is stuck in a driver
+_MAX_SCANS = 100
+_POLL_INTERVAL = 0.05
 _LONGEST_COMMAND = 200
 
 
-class Victim(NamedTuple):
+class KilledProcess(NamedTuple):
     description: str
-    mark: int
+    tag: int
 
 
 def members(wanted: Container[int], groups: Mapping[int, int]) -> Members:
     """Those that live. ``groups`` gives the mark of each process group that counts."""
     ended: set[int] = set()
-    for _ in range(_LOOKS):
-        found, newly_ended = _look(wanted, groups)
+    for _ in range(_MAX_SCANS):
+        found, newly_ended = _scan(wanted, groups)
         # One that has ended since the processes were listed may have left a child that is not on the list.
         if found or newly_ended <= ended:
             break
@@ -46,20 +46,20 @@ def members(wanted: Container[int], groups: Mapping[int, int]) -> Members:
     return found
 
 
-def _look(wanted: Container[int], groups: Mapping[int, int]) -> tuple[Members, set[int]]:
+def _scan(wanted: Container[int], groups: Mapping[int, int]) -> tuple[Members, set[int]]:
     """The members that live, and the pids of those that have ended."""
     found: Members = {}
-    marked = set()
+    tagged = set()
     children: dict[int, list[psutil.Process]] = {}
-    for pid, mark in process_tags.survey():
+    for pid, tag in process_tags.survey():
         if pid <= 1 or pid == system.getpid():
             continue
-        if mark is not None and mark in wanted:
-            marked.add(pid)
+        if tag is not None and tag in wanted:
+            tagged.add(pid)
         with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
             process = psutil.Process(pid)  # from here on it knows if the pid is reused
-            if mark is not None and pid in marked and process_tags.worn_by(pid) == mark:
-                found[process] = mark
+            if tag is not None and pid in tagged and process_tags.tag_of(pid) == tag:
+                found[process] = tag
             elif groups and (group := system.processes.group_of(pid)) in groups:
                 found[process] = groups[group]
             else:
@@ -72,7 +72,7 @@ def _look(wanted: Container[int], groups: Mapping[int, int]) -> tuple[Members, s
                     found[child] = found[parent]
                     parents.append(child)
     living = {process: found[process] for process in sorted(parents, key=lambda each: each.pid)}
-    return living, marked - {process.pid for process in living}
+    return living, tagged - {process.pid for process in living}
 
 
 def lives(process: psutil.Process) -> bool:
@@ -103,7 +103,7 @@ def is_helper(process: psutil.Process) -> bool:
             return not is_a_fork
         with contextlib.suppress(psutil.Error):
             return _command(psutil.Process(process.ppid())) != command
-    return _TRACKER in command or _WARDEN in command
+    return _TRACKER in command or _WATCHDOG in command
 
 
 def describe(process: psutil.Process) -> str:
@@ -117,40 +117,40 @@ def wait(
     """Those that still live at the time ``until``."""
     alive = list(processes)
     while (alive := list(filter(lives, alive))) and (left := until - system.now()) > 0:
-        system.processes.await_exit(alive[0].pid, min(left, _LOOK_UP))
+        system.processes.await_exit(alive[0].pid, min(left, _POLL_INTERVAL))
         meanwhile()
     return alive
 
 
-def kill(find: Callable[[], Members]) -> list[Victim]:
+def kill(find: Callable[[], Members]) -> list[KilledProcess]:
     """Kill until ``find`` finds nobody. Returns the victims other than helpers."""
     start = system.now()
-    victims: dict[psutil.Process, Victim] = {}
+    victims: dict[psutil.Process, KilledProcess] = {}
     untouchable = set()
-    while system.now() < start + _KILL_PATIENCE:
-        found = {process: mark for process, mark in find().items() if process not in untouchable}
+    while system.now() < start + _KILL_TIMEOUT:
+        found = {process: tag for process, tag in find().items() if process not in untouchable}
         if not found:
             break
         due = [process for process in found if not is_helper(process)]
         # One that is already on its way out has no command line.
-        victims |= {p: Victim(describe(p), found[p]) for p in due if p not in victims and _command(p)}
-        if not due and system.now() >= start + _HELPER_PATIENCE:
-            due = [process for process in found if _WARDEN not in _command(process)]
+        victims |= {p: KilledProcess(describe(p), found[p]) for p in due if p not in victims and _command(p)}
+        if not due and system.now() >= start + _HELPER_TIMEOUT:
+            due = [process for process in found if _WATCHDOG not in _command(process)]
         # Children first, since some are known to be ours only through their parents.
         for process in sorted(due, key=_start_order, reverse=True):
             try:
                 if process.is_running():
-                    has_our_mark = functools.partial(_wears, found[process])
-                    system.signalling.send_signal(process.pid, SIGKILL, has_our_mark=has_our_mark)
+                    has_our_tag = functools.partial(_has_tag, found[process])
+                    system.signalling.send_signal(process.pid, SIGKILL, has_our_tag=has_our_tag)
             except PermissionError:
                 untouchable.add(process)
             except ProcessLookupError:
                 pass
-        wait(due or found, system.now() + 2 * _LOOK_UP)
+        wait(due or found, system.now() + 2 * _POLL_INTERVAL)
     return list(victims.values())
 
 
-def kill_wearers(wanted: Container[int]) -> None:
+def kill_tagged(wanted: Container[int]) -> None:
     """The families of these marks."""
     kill(lambda: members(wanted, {}))
 
@@ -162,8 +162,8 @@ def _start_order(process: psutil.Process) -> tuple[float, int]:
         return 0, process.pid
 
 
-def _wears(mark: int, pid: int) -> bool:
-    return process_tags.worn_by(pid) == mark
+def _has_tag(tag: int, pid: int) -> bool:
+    return process_tags.tag_of(pid) == tag
 
 
 def _command(process: psutil.Process) -> str:

@@ -24,7 +24,7 @@ class NotOurProcess(PermissionError):
     """The harness has refused to signal a process that it did not start."""
 
 
-def _refusal(pid: object) -> NotOurProcess:
+def _rejection(pid: object) -> NotOurProcess:
     return NotOurProcess(f"{pid!r} is not the id of a process that the harness has started")
 
 
@@ -41,7 +41,7 @@ _targets = _Targets()
 def add_started(pid: int, *, leads_group: bool) -> None:
     """Record a process that this one has just started. Raises NotOurProcess for anything but a real pid."""
     if not is_real_pid(pid):
-        raise _refusal(pid)
+        raise _rejection(pid)
     _targets.started.add(pid)
     if leads_group:
         _targets.groups.add(pid)
@@ -67,20 +67,20 @@ def is_real_pid(pid: object) -> bool:
 
 
 def send_signal(
-    pid: int, number: int, *, to_group: bool = False, has_our_mark: Callable[[int], bool] | None = None
+    pid: int, number: int, *, to_group: bool = False, has_our_tag: Callable[[int], bool] | None = None
 ) -> None:
     """Signal a process, or the process group that it leads. Raises NotOurProcess and ProcessLookupError.
 
-    ``has_our_mark`` recognises descendants whose parents have ended.
+    ``has_our_tag`` recognises descendants whose parents have ended.
     """
     if to_group:
         is_ours = is_real_pid(pid) and (pid in _targets.groups or pid == getpid())
     elif type(pid) is int and pid in (getpid(), _targets.controller):
         is_ours = pid > 0
     else:
-        is_ours = is_real_pid(pid) and (pid in _targets.started or _is_descendant(pid, has_our_mark))
+        is_ours = is_real_pid(pid) and (pid in _targets.started or _is_descendant(pid, has_our_tag))
     if not is_ours:
-        raise _refusal(pid)
+        raise _rejection(pid)
     processes.kill(pid, number, to_group=to_group)
 
 
@@ -100,11 +100,11 @@ def ancestry(pid: int) -> list[int]:
     return found
 
 
-def _is_descendant(pid: int, has_our_mark: Callable[[int], bool] | None) -> bool:
+def _is_descendant(pid: int, has_our_tag: Callable[[int], bool] | None) -> bool:
     for ancestor in ancestry(pid):
         if ancestor == getpid():
             return False  # the test has started it, and not the harness
-        if ancestor in _targets.started or (has_our_mark is not None and has_our_mark(ancestor)):
+        if ancestor in _targets.started or (has_our_tag is not None and has_our_tag(ancestor)):
             return True
         if _targets.groups and processes.group_of(ancestor) in _targets.groups:
             return True

@@ -15,11 +15,11 @@ _STANDARD_FOLDER = os.path.dirname(contextlib.__file__) + os.sep
 _INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 
 
-def is_ours(filename: str) -> bool:
+def is_harness_file(filename: str) -> bool:
     return filename.startswith(PACKAGE_FOLDER)
 
 
-def is_plumbing(filename: str) -> bool:
+def is_internal_file(filename: str) -> bool:
     """Whether a frame is the harness's, pytest's, pluggy's or the import system's."""
     return filename.startswith((PACKAGE_FOLDER, "<frozen importlib")) or any(
         x in filename for x in _PYTEST_FOLDERS
@@ -61,7 +61,7 @@ class ProjectCode:
         return self._known[file]
 
     def _decide(self, file: str) -> bool:
-        if is_ours(file) or is_standard(file) or not file.endswith(".py"):
+        if is_harness_file(file) or is_standard(file) or not file.endswith(".py"):
             return False
         installed = _INSTALLED.match(file)
         if installed is None:

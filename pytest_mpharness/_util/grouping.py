@@ -9,13 +9,15 @@ from typing import TypeVar
 T = TypeVar("T")
 
 
-def fold(by_rank: Mapping[int, Iterable[T]], key: Callable[[T], Hashable]) -> list[tuple[T, dict[int, T]]]:
+def group_across_ranks(
+    by_rank: Mapping[int, Iterable[T]], key: Callable[[T], Hashable]
+) -> list[tuple[T, dict[int, T]]]:
     """The first of each kind, and all of that kind by rank. What one rank says twice is told twice."""
-    folds: dict[Hashable, tuple[T, dict[int, T]]] = {}
-    for rank, notes in by_rank.items():
+    groups: dict[Hashable, tuple[T, dict[int, T]]] = {}
+    for rank, messages in by_rank.items():
         seen: Counter[Hashable] = Counter()
-        for note in notes:
-            kind = key(note)
+        for message in messages:
+            kind = key(message)
             seen[kind] += 1
-            folds.setdefault((kind, seen[kind]), (note, {}))[1][rank] = note
-    return list(folds.values())
+            groups.setdefault((kind, seen[kind]), (message, {}))[1][rank] = message
+    return list(groups.values())

@@ -15,10 +15,10 @@ if TYPE_CHECKING:
     from typing_extensions import dataclass_transform
 
     @dataclass_transform(eq_default=False, frozen_default=True, field_specifiers=(field,))
-    def record(cls: type[T]) -> type[T]: ...
+    def light_dataclass(cls: type[T]) -> type[T]: ...
 
 else:
 
-    def record(cls: type[T]) -> type[T]:
+    def light_dataclass(cls: type[T]) -> type[T]:
         cls.__doc__ = cls.__doc__ or cls.__name__  # else it would be given its signature, at a price
         return dataclass(cls, eq=False, repr=False, match_args=False)

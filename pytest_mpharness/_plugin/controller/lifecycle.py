@@ -23,13 +23,13 @@ from ..common import (
     RANK_FIXTURES,
     RECORDER_NAME,
     TEST_SCOPE,
-    refuse,
+    reject,
 )
 from ..host import PytestHost
 from ..integrations import registry
 
 if TYPE_CHECKING:
-    from .reuse import Keeper
+    from .reuse import ReuseManager
 
 __tracebackhide__ = True
 
@@ -44,7 +44,7 @@ class Lifecycle:
         self._outer_host = host.current, host.rewriter
         host.rewriter = AssertRewriter(pytest_version.rewritten_modules(config))
         host.current = self._host = PytestHost(config, _prepare_launch, registry.command_variables)
-        self._keeper: Keeper | None = None  # from the first test that reuses ranks
+        self._reuse_manager: ReuseManager | None = None  # from the first test that reuses ranks
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._has_parametrized = False
         self._prompts = contextlib.ExitStack()
@@ -88,7 +88,7 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._host.item = item
-        scope = item.stash[TEST_SCOPE] = cleanup_scope.Scope()
+        scope = item.stash[TEST_SCOPE] = cleanup_scope.CleanupScope()
         cleanup_scope.stack.append(scope)
         if RANK in item.config.stash or not (
             isinstance(item, pytest.Function) and _uses_us(item, item.fixturenames)
@@ -106,18 +106,18 @@ class Lifecycle:
     def _plan_and_set_up(self, item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
         patch.undo()
         with pytest_version.checked():
-            planning().plan_and_set_up(item, self._next_items.get(item), self._get_keeper)
+            planning().plan_and_set_up(item, self._next_items.get(item), self._get_reuse_manager)
 
-    def _get_keeper(self) -> Keeper:
-        from .reuse import Keeper
+    def _get_reuse_manager(self) -> ReuseManager:
+        from .reuse import ReuseManager
 
-        if self._keeper is None:
-            self._keeper = Keeper()
-        return self._keeper
+        if self._reuse_manager is None:
+            self._reuse_manager = ReuseManager()
+        return self._reuse_manager
 
-    def _own_keeper(self, config: pytest.Config) -> Keeper | None:
+    def _own_reuse_manager(self, config: pytest.Config) -> ReuseManager | None:
         """A forked rank inherits its controller's, and must leave that alone."""
-        return None if RANK in config.stash else self._keeper
+        return None if RANK in config.stash else self._reuse_manager
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
@@ -126,15 +126,15 @@ class Lifecycle:
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
         try:
-            keeper = self._own_keeper(item.config)
-            if not (complaint := keeper and keeper.after(item, nextitem)):
+            reuse_manager = self._own_reuse_manager(item.config)
+            if not (error_text := reuse_manager and reuse_manager.end_test(item, nextitem)):
                 return (yield)
             try:
                 yield
             except BaseException:
-                item.add_report_section("teardown", "error of reused ranks", complaint)
+                item.add_report_section("teardown", "error of reused ranks", error_text)
                 raise
-            refuse(complaint)
+            reject(error_text)
         finally:
             self._prompts.close()  # a debugger does not always say that it has been left
             try:
@@ -154,8 +154,8 @@ class Lifecycle:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if keeper := self._own_keeper(session.config):
-            keeper.retire()  # left by Ctrl-C
+        if reuse_manager := self._own_reuse_manager(session.config):
+            reuse_manager.shut_down()  # left by Ctrl-C
 
     def pytest_enter_pdb(self) -> None:
         if open_groups := sys.modules.get(_OPEN_GROUPS):
@@ -171,7 +171,7 @@ class Lifecycle:
         """What a fixture of wider scope launches lives as long as that fixture, and not its first test."""
         if fixturedef.scope == "function":
             return (yield)
-        scope = cleanup_scope.Scope()
+        scope = cleanup_scope.CleanupScope()
         request.addfinalizer(functools.partial(_close, scope))
         cleanup_scope.stack.append(scope)
         try:
@@ -185,7 +185,7 @@ class Lifecycle:
             while len(cleanup_scope.stack) > self._outer_scopes:  # left by Ctrl-C
                 cleanup_scope.stack.pop().close()
         if open_groups := sys.modules.get(_OPEN_GROUPS):
-            open_groups.rest()
+            open_groups.stop_helpers()
 
 
 def _uses_us(item: pytest.Function, fixtures: list[str]) -> bool:
@@ -207,7 +207,7 @@ def planning() -> Any:
         return unpatched.import_part(f"{__package__}.planning")
 
 
-def _close(scope: cleanup_scope.Scope) -> None:
+def _close(scope: cleanup_scope.CleanupScope) -> None:
     """Groups of the package's functions. As in torch.multiprocessing, only ``join`` raises for them."""
     if scope.is_unused() and not scope.afterwards:
         return

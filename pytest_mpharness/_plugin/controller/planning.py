@@ -9,9 +9,9 @@ import pytest
 
 from ..._model.expectations import Stopped
 from .. import compat, late_markers
-from ..common import IS_RANK_SESSION, RECORDER_NAME, refuse
-from ..driver_run import RUN, Run, amend_reports
-from ..fixture_placement import Choices, Placement
+from ..common import IS_RANK_SESSION, RECORDER_NAME, reject
+from ..driver_run import RUN, DriverRun, amend_reports
+from ..fixture_placement import FixturePlan, PlacementOptions
 from ..forwarding.patches import findings
 from ..forwarding.patches.recorder import RECORDER, Recorder
 from ..integrations import registry
@@ -20,7 +20,7 @@ from ..parametrize import cases_of
 from ..settings import Settings, settings_of
 from .post_mortem import PostMortemFilter
 from .rank_run import RankRun
-from .reuse import Keeper
+from .reuse import ReuseManager
 
 __tracebackhide__ = True
 
@@ -39,43 +39,45 @@ def prepare_session(session: pytest.Session) -> None:
 
 
 def plan_and_set_up(
-    item: pytest.Function, nextitem: pytest.Item | None, get_keeper: Callable[[], Keeper]
+    item: pytest.Function, nextitem: pytest.Item | None, get_reuse_manager: Callable[[], ReuseManager]
 ) -> None:
     prepare_session(item.session)
     amend_reports(item.config)
     compat.prepare_for_teardown(item)
     try:
-        run = item.stash[RUN] = _plan(item, nextitem, get_keeper)
+        run = item.stash[RUN] = _plan(item, nextitem, get_reuse_manager)
     except (TypeError, ValueError) as error:
-        refuse(str(error))
+        reject(str(error))
     late_markers.accept_present(item)
-    run.take_over()
+    run.wrap_item()
     item.setup()
 
 
 def note_launch_without_patches(item: pytest.Item) -> None:
     """Called when a test launches a function by a start method that inherits no patch."""
     if isinstance(item, pytest.Function) and item.config.stash[RECORDER].has_changes():
-        choices = _choices(read_markers(item), settings_of(item.config))
-        findings.note_launch_without_patches(Placement(item, choices))
+        placement_options = _placement_options(read_markers(item), settings_of(item.config))
+        findings.note_launch_without_patches(FixturePlan(item, placement_options))
 
 
-def run_of(item: pytest.Function) -> Run:
+def run_of(item: pytest.Function) -> DriverRun:
     """Also for a test that only asks for our fixtures through ``getfixturevalue``."""
     if RUN not in item.stash:
         amend_reports(item.config)
-        item.stash[RUN] = Run(item, [settings_of(item.config).defaults])
+        item.stash[RUN] = DriverRun(item, [settings_of(item.config).defaults])
     return item.stash[RUN]
 
 
-def _plan(item: pytest.Function, nextitem: pytest.Item | None, get_keeper: Callable[[], Keeper]) -> Run:
+def _plan(
+    item: pytest.Function, nextitem: pytest.Item | None, get_reuse_manager: Callable[[], ReuseManager]
+) -> DriverRun:
     markers = read_markers(item)
     in_ranks = is_rank_test(item, markers)
     settings = settings_of(item.config)
     cases = cases_of(item, markers, settings)
     if not in_ranks:
         is_bounded = markers.present or "mp_context" in item.fixturenames
-        return Run(item, cases, must_launch=markers.present, is_bounded=is_bounded)
+        return DriverRun(item, cases, must_launch=markers.present, is_bounded=is_bounded)
     source = f"@pytest.mark.mp on {item.name}"
     for case in cases:
         if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
@@ -83,11 +85,15 @@ def _plan(item: pytest.Function, nextitem: pytest.Item | None, get_keeper: Calla
                 f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "
                 "Name the servers, as in expect={0: Stopped()}, and let another rank run to its end."
             )
-    keeper = get_keeper() if markers.reuse and len(cases) == 1 else None
-    return RankRun(item, cases, _choices(markers, settings), keeper, nextitem)
+    reuse_manager = get_reuse_manager() if markers.reuse and len(cases) == 1 else None
+    return RankRun(item, cases, _placement_options(markers, settings), reuse_manager, nextitem)
 
 
-def _choices(markers: Markers, settings: Settings) -> Choices:
+def _placement_options(markers: Markers, settings: Settings) -> PlacementOptions:
     """A marker's list replaces the ini file's."""
-    configured = {side: names for side, names in settings.fixtures.items() if side not in markers.fixtures}
-    return Choices(markers.fixtures, configured)
+    configured = {
+        placement: names
+        for placement, names in settings.fixtures.items()
+        if placement not in markers.fixtures
+    }
+    return PlacementOptions(markers.fixtures, configured)

@@ -13,113 +13,119 @@ import pytest
 from ... import _host as host
 from ..._api.launcher import Attempts
 from ..._api.process_group import ProcessGroup
-from ..._controller.groups import WITHDRAWAL_GRACE, Group
-from ..._controller.launching import Work, launch
+from ..._controller.groups import SKIP_GRACE_PERIOD, Group
+from ..._controller.launching import JobSpec, launch
 from ..._model.errors import ProcessException, ProcessStartException
 from ..._model.expectations import Exits, Raises
 from ..._model.options import Options
 from ..._model.verdicts import Rule
 from ..._util.unpatched import os
 from .. import late_markers
-from ..common import FAILED_IN_RANKS, IMPORT_ENVIRON, refuse
-from ..driver_run import Run
-from ..fixture_placement import Choices, Placement
+from ..common import FAILED_IN_RANKS, IMPORT_ENVIRON, reject
+from ..driver_run import DriverRun
+from ..fixture_placement import FixturePlan, PlacementOptions
 from ..forwarding import setup_show
-from ..forwarding.fixtures import Cargo, Supplier
+from ..forwarding.fixtures import FixturePayload, FixtureProvider
 from ..integrations import registry
-from ..rank.item_locator import Additions, Address
+from ..rank.item_locator import ItemChanges, ItemLocator
 from ..rank.job import TestJob, prepare_to_fork
 from ..rank.preload_steps import preload_for
-from ..rank.runner import Brief
+from ..rank.runner import RunnerConfig
 from . import report_hooks
-from .report_merger import Result
-from .result_collector import Gathering
-from .reuse import Keeper
+from .report_merger import MergedResult
+from .result_collector import ResultCollector
+from .reuse import ReuseManager
 
 __tracebackhide__ = True
 
 
-class RankRun(Run):
+class RankRun(DriverRun):
     def __init__(
         self,
         item: pytest.Function,
         cases: Sequence[Options],
-        choices: Choices,
-        keeper: Keeper | None = None,
+        placement_options: PlacementOptions,
+        reuse_manager: ReuseManager | None = None,
         nextitem: pytest.Item | None = None,
     ) -> None:
-        """With a ``keeper``, it shares its ranks with the tests around it."""
+        """With a ``reuse_manager``, it shares its ranks with the tests around it."""
         super().__init__(item, cases)
-        self._keeper, self._nextitem = keeper, nextitem
-        self._choices = choices
-        self._placement: Placement | None = None
+        self._reuse_manager, self._nextitem = reuse_manager, nextitem
+        self._placement_options = placement_options
+        self._plan: FixturePlan | None = None
         self._collected_marks = len(item.own_markers)
         self._attempts = Attempts(0)
-        self._launch: Callable[[], Gathering | None]
+        self._launch: Callable[[], ResultCollector | None]
         self._groups: list[Group] = []  # one for each attempt
-        self._gathering: Gathering | None = None
-        self._verdict: Result | None = None
-        self._delivered: list[tuple[BaseException | None, Result]] = []  # what was raised for each
+        self._collector: ResultCollector | None = None
+        self._verdict: MergedResult | None = None
+        self._delivered: list[tuple[BaseException | None, MergedResult]] = []  # what was raised for each
 
     def set_up(self) -> None:
         item = self.item
-        self._gathering = self._verdict = None
-        placement = self._placement = Placement(item, self._choices)
-        with setup_show.places_shown(placement):
+        self._collector = self._verdict = None
+        plan = self._plan = FixturePlan(item, self._placement_options)
+        with setup_show.places_shown(plan):
             if item.config.getoption("setupplan", False):
                 super().set_up()  # which runs no fixture
                 return
-            supplier = Supplier(placement, self.options.start_method)
-            supplier.set_up(registry.before_function_fixtures)
+            provider = FixtureProvider(plan, self.options.start_method)
+            provider.set_up(registry.before_function_fixtures)
         late_markers.check(item)
         self._attempts, self._groups = Attempts(self.options.retries), []
-        self._launch = functools.partial(self._start_ranks, placement, supplier)
-        if gathering := self._launch():
+        self._launch = functools.partial(self._start_ranks, plan, provider)
+        if collector := self._launch():
             item.addfinalizer(self._tear_down)
-            self._await_set_up(gathering)
+            self._await_set_up(collector)
 
-    def _start_ranks(self, placement: Placement, supplier: Supplier) -> Gathering | None:
+    def _start_ranks(self, plan: FixturePlan, provider: FixtureProvider) -> ResultCollector | None:
         item, attempt = self.item, len(self._attempts.earlier) + 1
         labels = [self.case_name()] * (len(self._cases) > 1) + [f"attempt {attempt}"] * (attempt > 1)
-        gathering = Gathering(placement, f" ({', '.join(labels)})" if labels else "")
+        collector = ResultCollector(plan, f" ({', '.join(labels)})" if labels else "")
         rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
-        job = self._job(placement, supplier, rules, gathering)
-        listeners = {**supplier.listeners, **gathering.listeners}
+        job = self._job(plan, provider, rules, collector)
+        listeners = {**provider.listeners, **collector.listeners}
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
         preload = preload_for(item) if self.options.start_method == "forkserver" else None
-        work = Work(job, job.cargo.parcel, preload, _warm(item), listeners, gathering.meter, environ)
+        job_spec = JobSpec(
+            job, job.payload.pickled, preload, _warm(item), listeners, collector.coverage_merger, environ
+        )
         try:
-            if self._keeper is None:
-                group = launch(work, self.options, rules, self.echo)
+            if self._reuse_manager is None:
+                group = launch(job_spec, self.options, rules, self.live_output)
             else:
-                group = self._keeper.crew.launch(
-                    work, self.options, rules, self.echo, lasts=bool(job.brief.stay)
+                group = self._reuse_manager.ranks.launch(
+                    job_spec,
+                    self.options,
+                    rules,
+                    self.live_output,
+                    is_persistent=bool(job.runner_config.keep),
                 )
         except ProcessStartException as error:
-            self._verdict = Result("call", "failed", f"{type(error).__name__}: {error}", error=error)
+            self._verdict = MergedResult("call", "failed", f"{type(error).__name__}: {error}", error=error)
             return None
         except ValueError as error:
-            refuse(str(error))
+            reject(str(error))
         group.logs_stops = False  # the report's first line says it
         group.when_finished = lambda: host.current.group_finished(ProcessGroup(group))
-        gathering.group, self._gathering = group, gathering
+        collector.group, self._collector = group, collector
         self._groups.append(group)
-        return gathering
+        return collector
 
     def run_case(self) -> None:
-        if self._gathering is not None:
+        if self._collector is not None:
             self._settle()
-            self._merge_rank_data(self._gathering)
-            self._gathering.report_body(may_fail=self._verdict is None)
+            self._merge_rank_data(self._collector)
+            self._collector.report_body(may_fail=self._verdict is None)
             try:
-                self._gathering.group.report_findings(may_raise=self._verdict is None)
+                self._collector.group.report_findings(may_raise=self._verdict is None)
             except ProcessException as error:
-                self._verdict = self._gathering.merger().leak(error)
+                self._verdict = self._collector.merger().leak(error)
         self._deliver(self._verdict)
 
-    def _merge_rank_data(self, gathering: Gathering) -> None:
+    def _merge_rank_data(self, collector: ResultCollector) -> None:
         try:
-            gathering.merge_rank_data()
+            collector.merge_rank_data()
         except (Exception, pytest.fail.Exception) as error:
             if self._verdict is None or self._verdict.outcome != "failed":
                 self._verdict = None
@@ -127,7 +133,7 @@ class RankRun(Run):
             self.item.add_report_section("call", "error of pytest_mp_merge_rank_data", repr(error))
 
     def around_report_hooks(self) -> contextlib.AbstractContextManager[None]:
-        fixtures = self._placement.in_controller if self._placement else []
+        fixtures = self._plan.in_controller if self._plan else []
         return report_hooks.without_rank_fixtures(self.item, [f.name for f in fixtures if f.depth == 0])
 
     def launch_defaults(self) -> Options:
@@ -142,24 +148,24 @@ class RankRun(Run):
 
     def before_report(self, call: pytest.CallInfo[None]) -> None:
         super().before_report(call)
-        gathering, error = self._gathering, call.excinfo.value if call.excinfo else None
+        collector, error = self._collector, call.excinfo.value if call.excinfo else None
         # pytest-timeout fails the test from a signal handler, wherever the controller is.
-        if gathering is not None and not gathering.is_closed and isinstance(error, pytest.fail.Exception):
-            gathering.group.supervisor.stop(gathering.group.ranks, "timeout")
-            gathering.group.close("cancel")
-            self._close(gathering)
-            self._delivered.append((error, gathering.merger().interruption(str(error))))
+        if collector is not None and not collector.is_closed and isinstance(error, pytest.fail.Exception):
+            collector.group.supervisor.stop(collector.group.ranks, "timeout")
+            collector.group.close("cancel")
+            self._close(collector)
+            self._delivered.append((error, collector.merger().interruption(str(error))))
         if error is not None and (result := self._result_for(error)):
             # pytest would take milliseconds to render the controller's frames, which nobody will see.
             self._patch.setitem(vars(self.item), "repr_failure", lambda *_, **__: result.longrepr)
 
-    def _result_for(self, raised: BaseException | None) -> Result | None:
+    def _result_for(self, raised: BaseException | None) -> MergedResult | None:
         return next((result for error, result in reversed(self._delivered) if error is raised), None)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         super().amend_report(call, report)
-        if self._gathering is not None:
-            self._gathering.amend_report(report)
+        if self._collector is not None:
+            self._collector.amend_report(report)
         if report.failed and call.when != "teardown":
             report.sections[:0] = self._attempts.earlier
         raised = call.excinfo.value if call.excinfo else None
@@ -175,101 +181,107 @@ class RankRun(Run):
                 report.wasxfail = result.wasxfail
 
     def _job(
-        self, placement: Placement, supplier: Supplier, rules: Sequence[Rule], gathering: Gathering
+        self, plan: FixturePlan, provider: FixtureProvider, rules: Sequence[Rule], collector: ResultCollector
     ) -> TestJob:
-        item, keeper = self.item, self._keeper
-        cargo = self._cargo(placement, supplier)
-        test: pytest.Function | int | Address = item
+        item, reuse_manager = self.item, self._reuse_manager
+        payload = self._payload(plan, provider)
+        test: pytest.Function | int | ItemLocator = item
         if self.options.start_method != "fork":
-            test = Address.of(item)
-        elif keeper and keeper.crew.is_resting():
+            test = ItemLocator.of(item)
+        elif reuse_manager and reuse_manager.ranks.has_idle_ranks():
             test = id(item)
         else:
             prepare_to_fork(item.config)
-        brief = Brief(
+        runner_config = RunnerConfig(
             self.options.nested(),
-            self._choices,
+            self._placement_options,
             seed=int.from_bytes(os.urandom(8), "big"),
             may_raise=frozenset(i for i, r in enumerate(rules) if isinstance(r.expectation, Raises | Exits)),
             shows_setup=item.config.getoption("setupshow", False),
-            sends_records=gathering.logs.has_outlets,
-            stay=keeper.book(placement, self.options, self.echo, self._nextitem) if keeper else None,
+            sends_records=collector.logs.has_outlets,
+            keep=reuse_manager.begin_test(plan, self.options, self.live_output, self._nextitem)
+            if reuse_manager
+            else None,
         )
-        additions = None if test is item else Additions.of(item, item.own_markers[self._collected_marks :])
-        return TestJob(test, additions, cargo, brief)
+        item_changes = (
+            None if test is item else ItemChanges.of(item, item.own_markers[self._collected_marks :])
+        )
+        return TestJob(test, item_changes, payload, runner_config)
 
-    def _cargo(self, placement: Placement, supplier: Supplier) -> Cargo:
-        keeper, cargo = self._keeper, None
-        if keeper is not None:
-            keeper.prepare(self.item)
-            if keeper.crew.is_resting():
-                cargo = supplier.pack(keeper.missing(placement), keeper.held_changes)
-                if cargo is None:
-                    keeper.retire()
-        if cargo is None and self.options.start_method != "fork":
-            cargo = supplier.pack(placement.sent)
-        if cargo is None:
-            cargo = supplier.inherited_cargo()
-        if keeper is not None:
-            keeper.held_changes = cargo.changes.in_force
-        return cargo
+    def _payload(self, plan: FixturePlan, provider: FixtureProvider) -> FixturePayload:
+        reuse_manager, payload = self._reuse_manager, None
+        if reuse_manager is not None:
+            reuse_manager.prepare(self.item)
+            if reuse_manager.ranks.has_idle_ranks():
+                payload = provider.pack(reuse_manager.missing(plan), reuse_manager.held_changes)
+                if payload is None:
+                    reuse_manager.shut_down()
+        if payload is None and self.options.start_method != "fork":
+            payload = provider.pack(plan.sent)
+        if payload is None:
+            payload = provider.inherited_payload()
+        if reuse_manager is not None:
+            reuse_manager.held_changes = payload.changes.in_force
+        return payload
 
-    def _await_set_up(self, gathering: Gathering) -> None:
-        group = gathering.group
+    def _await_set_up(self, collector: ResultCollector) -> None:
+        group = collector.group
         with _cancelling(group):
-            group.supervisor.run_until(lambda: gathering.all_set_up() or group.is_decided())
+            group.supervisor.run_until(lambda: collector.all_set_up() or group.is_decided())
         has_no_body = self.item.config.getoption("setuponly", False)
-        if has_no_body or not gathering.all_set_up():
-            gathering = self._settle()
-        gathering.report_set_up()
+        if has_no_body or not collector.all_set_up():
+            collector = self._settle()
+        collector.report_set_up()
         if self._verdict is not None and (has_no_body or self._verdict.when == "setup"):
             self._deliver(self._verdict)
 
-    def _settle(self) -> Gathering:
+    def _settle(self) -> ResultCollector:
         """Returns that of the last attempt."""
-        gathering = self._gathering
-        assert gathering is not None
-        while not gathering.is_closed:
-            self._settle_attempt(gathering)
-            if (verdict := self._verdict) and self._attempts.has_more() and gathering.has_only_timed_out():
-                gathering.group.report_findings(may_raise=False)
+        collector = self._collector
+        assert collector is not None
+        while not collector.is_closed:
+            self._settle_attempt(collector)
+            if (verdict := self._verdict) and self._attempts.has_more() and collector.has_only_timed_out():
+                collector.group.report_findings(may_raise=False)
                 self._attempts.try_again(str(verdict.error or verdict.longrepr))
-                gathering = self._launch() or gathering
-        return gathering
+                collector = self._launch() or collector
+        return collector
 
-    def _settle_attempt(self, gathering: Gathering) -> None:
-        with _cancelling(gathering.group):
-            gathering.group.settle(grace_period=self._grace_period())
-        gathering.group.close()
-        self._close(gathering)
-        verdict = self._verdict = gathering.verdict()
-        if self._keeper is not None:
+    def _settle_attempt(self, collector: ResultCollector) -> None:
+        with _cancelling(collector.group):
+            collector.group.run_to_end(grace_period=self._grace_period())
+        collector.group.close()
+        self._close(collector)
+        verdict = self._verdict = collector.verdict()
+        if self._reuse_manager is not None:
             is_clean = verdict is None or (verdict.outcome != "failed" and verdict.wasxfail is None)
-            self._keeper.is_sound = is_clean and not gathering.merger().teardown_error(has_failed=False)
+            self._reuse_manager.last_test_was_clean = is_clean and not collector.merger().teardown_error(
+                has_failed=False
+            )
 
     def _grace_period(self) -> float:
         """Under ``xfail(raises=...)`` one rank's expected failure must not cut off another's real one."""
         is_picky = any(mark.kwargs.get("raises") for mark in self.item.iter_markers("xfail"))
-        return max(self.options.grace_period, WITHDRAWAL_GRACE if is_picky else 0)
+        return max(self.options.grace_period, SKIP_GRACE_PERIOD if is_picky else 0)
 
-    def _close(self, gathering: Gathering) -> None:
-        if not gathering.is_closed:
-            self.show_output(gathering.group, gathering.suffix)
-            gathering.close()
+    def _close(self, collector: ResultCollector) -> None:
+        if not collector.is_closed:
+            self.show_output(collector.group, collector.suffix)
+            collector.close()
 
     def _tear_down(self) -> None:
-        gathering = self._gathering
-        assert gathering is not None
-        was_cut_short = not gathering.is_closed
-        gathering.group.close("cancel")
-        self._close(gathering)
-        gathering.report_teardown()
-        gathering.group.report_findings(may_raise=False)
-        gathering.group.shrink_output()
+        collector = self._collector
+        assert collector is not None
+        was_cut_short = not collector.is_closed
+        collector.group.close("cancel")
+        self._close(collector)
+        collector.report_teardown()
+        collector.group.report_findings(may_raise=False)
+        collector.group.shrink_output()
         if not was_cut_short:
-            self._deliver(gathering.merger().teardown_error(has_failed=self._verdict is not None))
+            self._deliver(collector.merger().teardown_error(has_failed=self._verdict is not None))
 
-    def _deliver(self, result: Result | None) -> None:
+    def _deliver(self, result: MergedResult | None) -> None:
         """End the phase as the ranks did, for plugins to see. ``amend_report`` puts in the words."""
         if result is not None:
             error = result.exception()

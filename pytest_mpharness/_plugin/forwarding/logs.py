@@ -8,27 +8,29 @@ from io import FileIO
 import pytest
 
 from ..._controller.output import Stream
-from ..._controller.rank_handle import Rank
-from ..._rank.connection import Link
+from ..._controller.rank_handle import RankHandle
+from ..._rank.connection import ControllerConnection
 from ..._system import private_fds
-from ..._util.records import record
+from ..._util.records import light_dataclass
 from .. import compat
 from ..plain_data import is_plain
 
 
-@record
-class Logged:
+@light_dataclass
+class LogSent:
     text: str | None  # for the report; None if it is below the report's level
     fields: dict[str, object] | None  # of the record; None unless there is a live log or a log file
 
 
 class SendingHandler(logging.Handler):
-    def __init__(self, reporting: logging.Handler, link: Link, *, with_fields: bool) -> None:
+    def __init__(
+        self, reporting: logging.Handler, connection: ControllerConnection, *, with_fields: bool
+    ) -> None:
         """``reporting`` is pytest's handler for the report, whose level and format apply."""
         super().__init__()
         self._reporting = reporting
         self._with_fields = with_fields
-        self._link = link
+        self._connection = connection
 
     def handle(self, record: logging.LogRecord) -> bool:
         """Without the handler's lock: a signal handler that logs would take it after the link's."""
@@ -38,9 +40,13 @@ class SendingHandler(logging.Handler):
             return False  # pytest's own handler raises that in the test
         fields = None
         if self._with_fields:
-            merged = {"msg": f"[rank {self._link.rank}] {record.message}", "args": None, "exc_info": None}
+            merged = {
+                "msg": f"[rank {self._connection.rank}] {record.message}",
+                "args": None,
+                "exc_info": None,
+            }
             fields = {name: _portable(value) for name, value in {**vars(record), **merged}.items()}
-        self._link.send(Logged(text if record.levelno >= self._reporting.level else None, fields))
+        self._connection.send(LogSent(text if record.levelno >= self._reporting.level else None, fields))
         return True
 
 
@@ -51,7 +57,7 @@ def _portable(value: object) -> object:
         return compat.safe_repr(value)
 
 
-class Logs:
+class LogReceiver:
     """The controller's side."""
 
     def __init__(self, config: pytest.Config) -> None:
@@ -60,8 +66,8 @@ class Logs:
         self.has_outlets = bool(self._outlets)
         self._streams: dict[int, tuple[Stream, FileIO]] = {}
 
-    def take(self, rank: Rank, logged: Logged) -> None:
-        index = rank.history.rank
+    def take(self, rank: RankHandle, logged: LogSent) -> None:
+        index = rank.record.rank
         if logged.text is not None:
             if index not in self._streams:
                 stream = Stream("log", index, "off")

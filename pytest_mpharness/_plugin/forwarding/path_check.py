@@ -12,15 +12,15 @@ from typing import Any
 import pytest
 
 from ... import _system as system
-from ..._util.records import record
-from ..fixture_placement import Fixture, Placement
+from ..._util.records import light_dataclass
+from ..fixture_placement import Fixture, FixturePlan
 from ..stored_attributes import stored_attributes
 
 _MAX_PARTS = 200
 _MAX_LENGTH = 4096
 
 
-@record
+@light_dataclass
 class PathsGiven:
     fixture: Fixture
     paths: tuple[str, ...]
@@ -58,11 +58,11 @@ def _parts(value: Any) -> Iterable[object]:
     return stored_attributes(value).values()
 
 
-def warn_of_differing_paths(placement: Placement, given: Mapping[int, Sequence[PathsGiven]]) -> None:
+def warn_of_differing_paths(plan: FixturePlan, given: Mapping[int, Sequence[PathsGiven]]) -> None:
     by_fixture: dict[Fixture, dict[int, tuple[str, ...]]] = {}
-    for rank, notes in given.items():
-        for note in notes:
-            by_fixture.setdefault(note.fixture, {})[rank] = note.paths
+    for rank, messages in given.items():
+        for message in messages:
+            by_fixture.setdefault(message.fixture, {})[rank] = message.paths
     explained: set[str] = set()  # a later fixture may only pass on what an earlier one has made
     for fixture, by_rank in by_fixture.items():
         common = set.intersection(*map(set, by_rank.values()))
@@ -79,10 +79,10 @@ def warn_of_differing_paths(placement: Placement, given: Mapping[int, Sequence[P
             continue
         explained.update(path for paths in own.values() for path in paths)
         shown = ", ".join(f"{paths[0]} in rank {rank}" for rank, paths in islice(own.items(), 2))
-        definition = placement.definition(fixture)
-        message = (
-            f"{placement.describe(fixture)} runs in each rank, and gives them different paths: {shown}. "
-            f"{placement.advice(definition, 'shared')} to give all ranks the same. "
-            f"{placement.advice(definition, 'per_rank')} if each should have its own."
+        definition = plan.definition(fixture)
+        text = (
+            f"{plan.describe(fixture)} runs in each rank, and gives them different paths: {shown}. "
+            f"{plan.advice(definition, 'shared')} to give all ranks the same. "
+            f"{plan.advice(definition, 'per_rank')} if each should have its own."
         )
-        warnings.warn_explicit(message, pytest.PytestWarning, *placement.location(fixture))
+        warnings.warn_explicit(text, pytest.PytestWarning, *plan.location(fixture))

@@ -9,13 +9,13 @@ import pytest
 
 from ..._model.errors import PeerLost
 from ..._protocol.remote_errors import RemoteError
-from ..._util.records import record
+from ..._util.records import light_dataclass
 from .. import compat
 from . import report_attributes
 
 
-@record
-class Phase:
+@light_dataclass
+class PhaseReport:
     when: str
     outcome: str
     longrepr: object
@@ -27,7 +27,9 @@ class Phase:
     attributes: Mapping[str, object] = field(default_factory=dict)  # those that plugins have added
 
     @classmethod
-    def of(cls, report: pytest.TestReport, *, raised: bool, error: BaseException | None = None) -> Phase:
+    def of(
+        cls, report: pytest.TestReport, *, raised: bool, error: BaseException | None = None
+    ) -> PhaseReport:
         sections = tuple(section for section in report.sections if not section[0].startswith("Captured log"))
         longrepr, wasxfail = compat.portable_failure(report.longrepr), getattr(report, "wasxfail", None)
         is_lost = _is_only_peer_lost(error)
@@ -44,7 +46,7 @@ class Phase:
         )
 
 
-@record
+@light_dataclass
 class EarlyError:
     """An error of a finalizer or of a TestCase's method, sent ahead of the phase that will report it."""
 
@@ -60,7 +62,7 @@ def is_strict_xpass(longrepr: object) -> bool:
     return isinstance(longrepr, str) and longrepr.startswith("[XPASS(strict)]")
 
 
-@record
+@light_dataclass
 class SessionExit:
     """The rank called ``pytest.exit``."""
 
@@ -68,7 +70,7 @@ class SessionExit:
     returncode: int | None
 
 
-@record
+@light_dataclass
 class SessionStop:
     """The rank has set ``session.shouldstop`` or ``session.shouldfail``."""
 

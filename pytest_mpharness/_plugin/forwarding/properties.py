@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from ..._rank.connection import Link
-from ..._util.grouping import fold
+from ..._rank.connection import ControllerConnection
+from ..._util.grouping import group_across_ranks
 from ..._util.text import encodable
 from .. import compat
 from ..plain_data import is_plain
@@ -32,13 +32,13 @@ class Property:
 class SentProperties(list[tuple[str, object]]):
     """A rank's ``user_properties``. They are sent at once, so that a crash loses none."""
 
-    def __init__(self, collected: Iterable[tuple[str, object]], link: Link) -> None:
+    def __init__(self, collected: Iterable[tuple[str, object]], connection: ControllerConnection) -> None:
         super().__init__(collected)
-        self._link = link
+        self._connection = connection
 
     def append(self, pair: tuple[str, object]) -> None:
         super().append(pair)
-        self._link.send(Property.of(*pair))
+        self._connection.send(Property.of(*pair))
 
     def extend(self, pairs: Iterable[tuple[str, object]]) -> None:
         for pair in pairs:
@@ -49,17 +49,19 @@ class SentProperties(list[tuple[str, object]]):
         return self
 
 
-def relay(definition: pytest.FixtureDef[object], link: Link) -> Callable[..., object] | None:
+def relay(
+    definition: pytest.FixtureDef[object], connection: ControllerConnection
+) -> Callable[..., object] | None:
     """What takes the fixture's place in a rank, if it is one of those."""
     if definition.argname not in _RELAYED or not definition.func.__module__.endswith(".junitxml"):
         return None
-    return lambda request: lambda name, value: link.send(Property.of(name, value, definition.argname))
+    return lambda request: lambda name, value: connection.send(Property.of(name, value, definition.argname))
 
 
-def record(item: pytest.Function, sent: Mapping[int, Sequence[Property]]) -> None:
+def replay(item: pytest.Function, sent: Mapping[int, Sequence[Property]]) -> None:
     # A hook that records runs in the controller too.
     own = [Property.of(*pair) for pair in item.user_properties]
-    for each, by_rank in fold({-1: own, **sent}, key=repr):
+    for each, by_rank in group_across_ranks({-1: own, **sent}, key=repr):
         if each.fixture is not None:
             compat.fixture_getter(item)(each.fixture, 0)(each.name, each.value)
         elif -1 not in by_rank:

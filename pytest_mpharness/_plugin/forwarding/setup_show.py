@@ -7,14 +7,14 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 
 import pytest
 
-from ..._util.grouping import fold
-from ..._util.records import record
+from ..._util.grouping import group_across_ranks
+from ..._util.records import light_dataclass
 from ..._util.text import first_line, name_ranks
 from .. import compat
-from ..fixture_placement import SCOPES, Placement
+from ..fixture_placement import SCOPES, FixturePlan
 
 
-@record
+@light_dataclass
 class FixtureAction:
     line: str
     stage: str  # the rank's, at the time
@@ -37,18 +37,18 @@ def show_actions(
 ) -> None:
     """Those of the ranks' set-up, or all others."""
     chosen = {rank: [a.line for a in own if (a.stage == "setup") == setup] for rank, own in actions.items()}
-    for line, ranks in fold(chosen, key=str):
+    for line, ranks in group_across_ranks(chosen, key=str):
         _write(config, f"\n{line} [{name_ranks(ranks)}]")
 
 
 @contextlib.contextmanager
-def places_shown(placement: Placement) -> Iterator[None]:
+def places_shown(plan: FixturePlan) -> Iterator[None]:
     """In the block, the lines that pytest writes for the controller's fixtures say where they run."""
-    config = placement.item.config
+    config = plan.item.config
     if not config.getoption("setupshow", False):
         yield
         return
-    plugin = _PlaceWriter(placement)
+    plugin = _PlaceWriter(plan)
     config.pluginmanager.register(plugin)
     try:
         yield
@@ -57,11 +57,11 @@ def places_shown(placement: Placement) -> Iterator[None]:
 
 
 class _PlaceWriter:
-    def __init__(self, placement: Placement) -> None:
-        self._config = placement.item.config
+    def __init__(self, plan: FixturePlan) -> None:
+        self._config = plan.item.config
         # Under --setup-plan the controller goes through the ranks' fixtures too.
-        planned = placement.in_ranks if self._config.getoption("setupplan", False) else ()
-        self._in_ranks = [placement.definition(fixture) for fixture in planned]
+        planned = plan.in_ranks if self._config.getoption("setupplan", False) else ()
+        self._in_ranks = [plan.definition(fixture) for fixture in planned]
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_fixture_setup(self, fixturedef: pytest.FixtureDef[object]) -> Generator[None, object, object]:

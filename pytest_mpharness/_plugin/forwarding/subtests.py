@@ -6,15 +6,15 @@ from typing import Any
 
 import pytest
 
-from ..._util.records import record
+from ..._util.records import light_dataclass
 from ..plain_data import is_plain
-from .phases import Phase
+from .phases import PhaseReport
 
 
-@record
+@light_dataclass
 class Subtest:
     title: str | None
-    phase: Phase
+    phase: PhaseReport
     report: dict[str, Any]  # serialised, less its failure
     context: object  # its message and parameters, which gain quotes each time that they are serialised
 
@@ -24,5 +24,8 @@ class Subtest:
         data.update(longrepr=None, user_properties=[])
         context = getattr(report, "context", None)
         return cls(
-            report.head_line, Phase.of(report, raised=False), data, context if is_plain(context) else None
+            report.head_line,
+            PhaseReport.of(report, raised=False),
+            data,
+            context if is_plain(context) else None,
         )

@@ -13,16 +13,16 @@ from typing import Any
 import pytest
 
 from ... import _system as system
-from ..._rank.connection import Link
-from ..._util.grouping import fold
+from ..._rank.connection import ControllerConnection
+from ..._util.grouping import group_across_ranks
 from ..._util.text import encodable, name_ranks
 from ..host import print_warning
 
-_MOST_REPEATS = 100  # of one warning in one test. The rest are only counted, since pytest keeps each
+_MAX_REPEATS = 100  # of one warning in one test. The rest are only counted, since pytest keeps each
 
 
 @dataclass(frozen=True)
-class Warned:
+class WarningSent:
     text: str
     lineage: tuple[tuple[str, str], ...]  # the module and name of its category, and of every base
     filename: str
@@ -30,13 +30,13 @@ class Warned:
 
 
 @contextlib.contextmanager
-def forwarding_warnings(config: pytest.Config, link: Link) -> Iterator[None]:
+def forwarding_warnings(config: pytest.Config, connection: ControllerConnection) -> Iterator[None]:
     """Send each at once, so that a crash loses none. Use it inside pytest's own ``catch_warnings``.
 
     ``pytest.warns`` and ``recwarn`` put this aside as they record.
     """
     pid = system.getpid()
-    counts: Counter[Warned] = Counter()
+    counts: Counter[WarningSent] = Counter()
 
     def show(
         message: Warning | str, category: type[Warning], filename: str, lineno: int, *more: Any, **named: Any
@@ -45,21 +45,23 @@ def forwarding_warnings(config: pytest.Config, link: Link) -> Iterator[None]:
             print_warning(message, category, filename, lineno, *more, **named)
             return
         lineage = tuple((base.__module__, base.__qualname__) for base in category.__mro__)
-        warned = Warned(encodable(str(message)), lineage, encodable(filename), lineno)
+        warned = WarningSent(encodable(str(message)), lineage, encodable(filename), lineno)
         counts[warned] += 1
-        if counts[warned] <= _MOST_REPEATS:
-            link.send(warned)
+        if counts[warned] <= _MAX_REPEATS:
+            connection.send(warned)
 
     if config.pluginmanager.has_plugin("warnings"):
         warnings.showwarning = show
     yield
     for warned, count in list(counts.items()):
-        if count > _MOST_REPEATS:
-            link.send(replace(warned, text=f"{warned.text} (repeated {count - _MOST_REPEATS:,} more times)"))
+        if count > _MAX_REPEATS:
+            connection.send(
+                replace(warned, text=f"{warned.text} (repeated {count - _MAX_REPEATS:,} more times)")
+            )
 
 
-def record(item: pytest.Item, sent: Mapping[int, Sequence[Warned]]) -> None:
-    for warned, by_rank in fold(sent, key=lambda warned: warned):
+def replay(item: pytest.Item, sent: Mapping[int, Sequence[WarningSent]]) -> None:
+    for warned, by_rank in group_across_ranks(sent, key=lambda warned: warned):
         category = next(filter(None, (_category(*name) for name in warned.lineage)), Warning)
         text, name = warned.text, warned.lineage[0][1].rpartition(".")[2]
         if category.__name__ != name:

@@ -7,13 +7,13 @@ import sys
 import pytest
 
 # They time, measure or repeat the test from the controller.
-_CONTROLLERS_OWN = ("_cov", "_cov_contexts", "TestmonCollect")
+_PLUGIN_NAMES = ("_cov", "_cov_contexts", "TestmonCollect")
 
 
-_CONTROLLERS_MODULES = ("pytest_timeout", "pytest_rerunfailures")
+_MODULE_NAMES = ("pytest_timeout", "pytest_rerunfailures")
 
 
-def controllers_own(config: pytest.Config) -> list[object]:
+def plugins_to_mute(config: pytest.Config) -> list[object]:
     """The plugins that must do nothing in a rank."""
-    named = map(config.pluginmanager.get_plugin, _CONTROLLERS_OWN)
-    return [plugin for plugin in (*named, *map(sys.modules.get, _CONTROLLERS_MODULES)) if plugin is not None]
+    named = map(config.pluginmanager.get_plugin, _PLUGIN_NAMES)
+    return [plugin for plugin in (*named, *map(sys.modules.get, _MODULE_NAMES)) if plugin is not None]

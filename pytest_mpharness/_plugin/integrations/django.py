@@ -25,8 +25,8 @@ from ..._system import environment
 from ..._util import unpatched
 from ..._util.unpatched import os
 from .. import compat
-from ..common import RANK, TEST_SCOPE, refuse
-from ..fixture_placement import Fixture, Placement
+from ..common import RANK, TEST_SCOPE, reject
+from ..fixture_placement import Fixture, FixturePlan
 from ..plain_data import is_plain
 from . import django_ranks
 from .django_ranks import DjangoState
@@ -34,7 +34,7 @@ from .django_ranks import DjangoState
 __tracebackhide__ = True
 
 _IN_CONTROLLER = ("django_test_environment", "django_db_setup", "django_db_modify_db_settings")
-_ON_BOTH_SIDES = ("django_db_blocker", "_django_setup_unittest", "_fail_for_invalid_template_variable")
+_WHERE_NEEDED = ("django_db_blocker", "_django_setup_unittest", "_fail_for_invalid_template_variable")
 _COMMITTING_FIXTURES = ("transactional_db", "live_server")
 
 _SETTINGS_FOR_COMMANDS = """\
@@ -59,7 +59,7 @@ _REAL_NAMES: pytest.StashKey[dict[str, object]] = pytest.StashKey()  # of the da
 def pytest_mp_fixture_side(fixturedef: pytest.FixtureDef[object]) -> str | None:
     if fixturedef.argname.startswith(_IN_CONTROLLER):
         return "shared"
-    return "both" if fixturedef.argname in _ON_BOTH_SIDES else None
+    return "both" if fixturedef.argname in _WHERE_NEEDED else None
 
 
 def pytest_mp_fixture_value(value: Any) -> Callable[[pytest.FixtureRequest], object] | None:
@@ -104,7 +104,7 @@ def pytest_mp_prepare_rank(item: pytest.Item, is_rank_test: bool) -> Callable[[]
         },
         scratch_folder=_scratch_folder(item.config) if is_rank_test else "",
         commits=is_rank_test and _commits(item),
-        refusals=None if is_rank_test else _refusals(item),
+        rejections=None if is_rank_test else _rejections(item),
     ).put_in_force
 
 
@@ -138,7 +138,7 @@ def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str
     if module is None or module != environment.current().get("DJANGO_SETTINGS_MODULE"):
         return {}
     databases = {alias: _literals(connections[alias].settings_dict) for alias in connections}
-    for alias in _refusals(item):
+    for alias in _rejections(item):
         databases[alias] = {"ENGINE": "django.db.backends.dummy"}  # which raises at the first query
     settings = django_ranks.plain_settings()
     # Django 6.1 allows only one of these two settings.
@@ -199,22 +199,20 @@ def _keep_sqlite_in_files(config: pytest.Config) -> None:
             django_ranks.close(connection)  # Django never closes a connection to an in-memory database
 
 
-def before_function_fixtures(placement: Placement) -> None:
+def before_function_fixtures(plan: FixturePlan) -> None:
     """Prepare the databases of a rank test, before a shared fixture can fill them."""
     if not _is_configured():
         return
     from django.test import SimpleTestCase
 
-    item = placement.item
-    if placement.definitions("django_db_setup") and not placement.is_in_controller(
-        Fixture("django_db_setup")
-    ):
-        refuse(
+    item = plan.item
+    if plan.definitions("django_db_setup") and not plan.is_in_controller(Fixture("django_db_setup")):
+        reject(
             "django_db_setup would run in each rank, and the ranks would race to create one database.\n"
             "Take it out of per_rank, and do not let it use mp_rank or a per-rank fixture."
         )
-    if Fixture("_django_db_helper") in placement.closure(placement.in_controller) and not _commits(item):
-        refuse(
+    if Fixture("_django_db_helper") in plan.closure(plan.in_controller) and not _commits(item):
+        reject(
             "a shared fixture uses the database in a transaction that is never committed, so the ranks "
             "would not see its rows.\nMark the test with @pytest.mark.django_db(transaction=True)."
         )
@@ -246,7 +244,7 @@ def _release_sqlite() -> None:
         if connection.vendor != "sqlite":
             continue
         if connection.is_in_memory_db() and connection.connection is not None:
-            refuse(
+            reject(
                 f"the test database {connection.alias!r} is in the controller's memory.\n"
                 "No rank can see it there. Have django_db_setup create it in a file."
             )
@@ -268,7 +266,7 @@ def _prepare_case(item: pytest.Function, blocker: Any) -> None:
         case._fixture_setup()
 
 
-def _refusals(item: pytest.Item) -> dict[str, str]:
+def _rejections(item: pytest.Item) -> dict[str, str]:
     """Return the databases that a launched function must not use, as a reason for each alias."""
     from django.db import connections
 
@@ -277,7 +275,7 @@ def _refusals(item: pytest.Item) -> dict[str, str]:
     outlasts_the_test = bool(cleanup_scope.stack) and cleanup_scope.stack[-1] is not item.stash.get(
         TEST_SCOPE, None
     )
-    refusals = {}
+    rejections = {}
     for alias in connections:
         connection = connections[alias]
         name = connection.settings_dict["NAME"]
@@ -285,9 +283,9 @@ def _refusals(item: pytest.Item) -> dict[str, str]:
             outlasts_the_test and real_names.get(alias, name) != name
         )
         if not may_use:
-            refusals[alias] = "the test has no access to it"
+            rejections[alias] = "the test has no access to it"
         elif any(getattr(block, "_from_testcase", False) for block in connection.atomic_blocks):
-            refusals[alias] = (
+            rejections[alias] = (
                 "the test is in a transaction that is never committed, which no other process can join"
             )
-    return refusals
+    return rejections

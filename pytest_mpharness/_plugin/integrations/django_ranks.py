@@ -17,7 +17,7 @@ from typing import Any
 
 from ... import _system as system
 from ..._rank.connection import rank_connection
-from ..._util.records import record
+from ..._util.records import light_dataclass
 from ..plain_data import is_plain
 
 __tracebackhide__ = True
@@ -25,13 +25,13 @@ __tracebackhide__ = True
 _MARK_THE_TEST = "Mark the test with @pytest.mark.django_db(transaction=True)."
 
 
-@record
+@light_dataclass
 class DjangoState:
     settings: Mapping[str, object]
     databases: Mapping[str, Mapping[str, object]]  # the settings of each connection, by alias
     scratch_folder: str  # for each rank's own copies of SQLite databases
     commits: bool  # the controller has prepared the databases for a rank test that commits
-    refusals: Mapping[str, str] | None  # for a launched function: why it must not use a database, by alias
+    rejections: Mapping[str, str] | None  # for a launched function: why it must not use a database, by alias
 
     def put_in_force(self) -> None:
         from django.conf import settings
@@ -44,8 +44,8 @@ class DjangoState:
             importlib.import_module("configurations.importer").install()  # as pytest-django does
         if is_new:
             _forget_inherited_connections()
-        _point_connections(self.databases, keep_copies=not is_new and self.refusals is None)
-        if self.refusals is not None:
+        _point_connections(self.databases, keep_copies=not is_new and self.rejections is None)
+        if self.rejections is not None:
             _guard_connections()
         elif is_new:
             _leave_the_data_to_the_controller()
@@ -136,10 +136,10 @@ def _guard_connections() -> None:
 
     def ensure_connection(connection: Any) -> None:
         assert _process.state is not None
-        refusal = (_process.state.refusals or {}).get(connection.alias)
-        if refusal is not None:
+        rejection = (_process.state.rejections or {}).get(connection.alias)
+        if rejection is not None:
             raise RuntimeError(
-                f"a launched function cannot use the database {connection.alias!r}: {refusal}.\n"
+                f"a launched function cannot use the database {connection.alias!r}: {rejection}.\n"
                 + _MARK_THE_TEST
             )
         if connection.connection is None and connection.vendor == "sqlite" and connection.is_in_memory_db():

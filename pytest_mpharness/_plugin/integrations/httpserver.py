@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import pytest
 
 from ..._rank import connection
-from ..common import RANK, refuse
+from ..common import RANK, reject
 
 __tracebackhide__ = True
 
@@ -28,7 +28,9 @@ def pytest_mp_fixture_side(fixturedef: pytest.FixtureDef[object]) -> str | None:
 @pytest.hookimpl(tryfirst=True)
 def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest) -> None:
     is_one_of_many = (
-        RANK in request.config.stash and connection.current is not None and connection.current.begin.size > 1
+        RANK in request.config.stash
+        and connection.current is not None
+        and connection.current.start_message.size > 1
     )
     if (
         is_one_of_many
@@ -37,7 +39,7 @@ def pytest_fixture_setup(fixturedef: pytest.FixtureDef[object], request: pytest.
     ):
         port = request.getfixturevalue("httpserver_listen_address")[1]
         if port:
-            refuse(f"each rank starts a server of its own, and they cannot all have port {port}.\n{_RECIPE}")
+            reject(f"each rank starts a server of its own, and they cannot all have port {port}.\n{_RECIPE}")
 
 
 def pytest_mp_fixture_value(value: Any) -> Callable[[pytest.FixtureRequest], object] | None:
@@ -60,7 +62,7 @@ class _ServerInController:
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("_"):
             raise AttributeError(name)
-        refuse(
+        reject(
             "this httpserver is shared, so it runs in the controller. A rank has its url_for, host and port, "
             f"but no {name}.\nDo not share it, and each rank gets a server of its own. {_RECIPE}"
         )

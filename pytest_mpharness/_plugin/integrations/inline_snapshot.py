@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 from .. import notes
-from ..common import RANK, refuse
+from ..common import RANK, reject
 
 _NAME = "inline-snapshot"
 _RECIPE = (
@@ -34,7 +34,7 @@ def pytest_mp_collect_rank_data() -> dict[str, object] | None:
 def pytest_mp_merge_rank_data(item: pytest.Item, data: Mapping[str, Mapping[int, Any]]) -> None:
     flags = _state().flags
     if any(data.get(_NAME, {}).values()) and flags & {"create", "fix", "review"}:
-        refuse(_RECIPE)
+        reject(_RECIPE)
     if _NAME in data and flags & {"trim", "update"}:
         notes.add(item.config, f"{item.nodeid}: {_RECIPE}")
 

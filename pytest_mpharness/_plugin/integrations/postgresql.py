@@ -8,7 +8,7 @@ from typing import Any
 
 import pytest
 
-from ..common import refuse
+from ..common import reject
 
 __tracebackhide__ = True
 
@@ -25,7 +25,7 @@ def pytest_mp_fixture_value(
     if not _is_a_client(fixturedef):
         return None
     if not isinstance(value, psycopg.Connection):
-        refuse(
+        reject(
             f"fixture {fixturedef.argname!r} gives an async connection, which no rank can use.\n"
             "Take the fixture postgresql, and connect in the test with "
             "psycopg.AsyncConnection.connect(postgresql.info.dsn, password=postgresql.info.password)."

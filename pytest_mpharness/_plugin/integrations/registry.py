@@ -11,7 +11,7 @@ from ..._util import unpatched
 if TYPE_CHECKING:
     import pytest
 
-    from ..fixture_placement import Placement
+    from ..fixture_placement import FixturePlan
 
 # By the module that the other plugin registers.
 _FILES = {
@@ -40,10 +40,10 @@ def activate(config: pytest.Config) -> None:
             plugins.register(unpatched.import_part(f"{__package__}.{file}"), name)
 
 
-def before_function_fixtures(placement: Placement) -> None:
+def before_function_fixtures(plan: FixturePlan) -> None:
     """In the controller, between a rank test's fixtures of wider scope and its shared function fixtures."""
-    if django := _django(placement.item.config):
-        django.before_function_fixtures(placement)
+    if django := _django(plan.item.config):
+        django.before_function_fixtures(plan)
 
 
 def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str, str]:

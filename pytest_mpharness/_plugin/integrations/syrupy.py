@@ -8,13 +8,13 @@ from typing import Any
 
 import pytest
 
-from ..._util.records import record
-from ..common import RANK, refuse
+from ..._util.records import light_dataclass
+from ..common import RANK, reject
 
 _NAME = "syrupy"
 
 
-@record
+@light_dataclass
 class _Comparison:
     extension_class: Any
     result: Any  # syrupy's AssertionResult, without what is tied to the rank's process
@@ -82,12 +82,12 @@ def pytest_mp_merge_rank_data(
     for _, comparison in first.values():
         _record(item, comparison, may_write=disagreement is None)
     if disagreement is not None:
-        refuse(disagreement)
+        reject(disagreement)
     if len(by_rank) < nprocs:
         # As if the test had been deselected, so that no snapshot of a crashed rank is deleted as unused.
         _session(item)._selected_items.pop(item.nodeid, None)
         if "snapshot" in item.fixturenames and not first and _session(item).update_snapshots:
-            refuse(
+            reject(
                 "a rank ended before it could report its snapshots, so they cannot be updated.\n"
                 "Compare them in a rank that runs to the end of the test."
             )

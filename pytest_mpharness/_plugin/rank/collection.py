@@ -15,8 +15,8 @@ from types import ModuleType
 
 import pytest
 
-from ..._protocol.pickling import Parcel, Unsendable
-from ..._util.records import record
+from ..._protocol.pickling import PickledValues, Unsendable
+from ..._util.records import light_dataclass
 from ..._util.unpatched import os
 from .. import compat
 from ..common import IS_RANK_SESSION
@@ -65,7 +65,7 @@ _HOOKS_OF_TESTS = (
 _INVOCATION: pytest.StashKey[bytes] = pytest.StashKey()
 
 
-@record
+@light_dataclass
 class Invocation:
     args: tuple[str, ...]
     folder: Path
@@ -128,7 +128,7 @@ def _pack_plugin(plugin: object, item: pytest.Item) -> str | bytes | None:
         return None
     name = plugin.__name__ if isinstance(plugin, ModuleType | type) else type(plugin).__name__
     try:
-        return pickle.dumps(Parcel.pack({f"the plugin {name}": plugin}, "spawn"))
+        return pickle.dumps(PickledValues.pack({f"the plugin {name}": plugin}, "spawn"))
     except Unsendable as error:
         text = (
             f"{error.label}, which was given to pytest.main(), cannot be sent to ranks: {error.explanation}. "
@@ -170,7 +170,7 @@ def hooks_to_mute(config: pytest.Config) -> compat.Hooks:
     """Reporters act in the controller alone. The terminal stays loaded, since asserts need it."""
     hooks = [each for hook in _REPORTER_HOOKS for each in compat.hooks_of(config, hook=hook)]
     terminal = config.pluginmanager.get_plugin("terminalreporter")
-    for plugin in filter(None, (terminal, *controller_only.controllers_own(config))):
+    for plugin in filter(None, (terminal, *controller_only.plugins_to_mute(config))):
         hooks += compat.hooks_of(config, plugin)
     # The controller times the test. And faulthandler's timer, if a fork has copied it, hangs when reset.
     if timer := config.pluginmanager.get_plugin("faulthandler"):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
-from ..._util.records import record
+from ..._util.records import light_dataclass
 from .. import compat
 from ..parametrize import OWN_PARAMETERS
 from ..plain_data import is_plain
@@ -28,15 +28,15 @@ class Source(NamedTuple):
         return collection.collect(self.invocation, self.path)
 
 
-@record
-class Additions:
+@light_dataclass
+class ItemChanges:
     """What the controller has put on an item since its collection."""
 
     attributes: Mapping[str, object]  # by plugins, such as the number of a rerun
     marks: tuple[bytes, ...]  # by fixtures
 
     @classmethod
-    def of(cls, item: pytest.Function, added_marks: Iterable[pytest.Mark]) -> Additions:
+    def of(cls, item: pytest.Function, added_marks: Iterable[pytest.Mark]) -> ItemChanges:
         attributes = {
             name: x for name, x in vars(item).items() if name[0] != "_" and is_plain(x, builtin=True)
         }
@@ -49,8 +49,8 @@ class Additions:
             item.add_marker(getattr(pytest.mark, name).with_args(*args, **kwargs))
 
 
-@record
-class Address:
+@light_dataclass
+class ItemLocator:
     source: Source
     function: tuple[str, ...]  # with its classes
     name: str
@@ -60,7 +60,7 @@ class Address:
     plain: Mapping[str, bytes]  # the parameters that are plain data, pickled
 
     @classmethod
-    def of(cls, item: pytest.Function) -> Address:
+    def of(cls, item: pytest.Function) -> ItemLocator:
         params = item.callspec.params if hasattr(item, "callspec") else {}
         plain = {name: data for name, value in params.items() if (data := _pickled(value))}
         source = Source(pickled_invocation(item), str(item.path))

@@ -17,12 +17,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from ..._util.records import record
+from ..._util.records import light_dataclass
 from ..common import project_code
 from ..plain_data import is_plain
 
 
-@record
+@light_dataclass
 class WorkerInput:
     entries: dict[str, object]
     attributes: dict[str, object]  # the plain data that the controller's set-up has put on the config
@@ -40,7 +40,7 @@ class WorkerInput:
         vars(config).update({name: x for name, x in self.attributes.items() if name not in vars(config)})
 
 
-@record
+@light_dataclass
 class _SeenByTheProject:
     """An attribute of one config that exists only when the project's own code reads it."""
 

@@ -25,14 +25,14 @@ __tracebackhide__ = True
 
 Step = tuple[Literal["item", "attribute"], Any]  # and the key or the name
 
-_MOST_SHOWN = 3
+_MAX_SHOWN = 3
 _COMPARED_BY_PARTS = (list, tuple, deque, dict, OrderedDict, Counter, Mapping, SimpleNamespace)
 
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 80
 
 
-def tell_differences(values: Sequence[object]) -> str | None:
+def describe_differences(values: Sequence[object]) -> str | None:
     camps: list[list[int]] = []
     for rank, value in enumerate(values):
         if camp := next((camp for camp in camps if _difference(values[camp[0]], value) is None), None):
@@ -44,7 +44,7 @@ def tell_differences(values: Sequence[object]) -> str | None:
     most, *others = sorted(camps, key=len, reverse=True)
     odd = [rank for camp in others for rank in camp]
     lines = [f"{name_ranks(odd)} {'differ' if len(odd) > 1 else 'differs'} from {name_ranks(most)}"]
-    for camp in others[:_MOST_SHOWN]:
+    for camp in others[:_MAX_SHOWN]:
         lines.append(f"{name_ranks(camp)} against {name_ranks(most)}:")
         lines += [f"  {line}" for line in _explain(values[camp[0]], values[most[0]])]
     return "\n".join(lines)
@@ -56,7 +56,7 @@ def _explain(left: object, right: object) -> list[str]:
     path, own, other = difference
     where = f"value{path}: " if path else ""
     if _is_array(own) or _is_array(other):
-        return [where + _tell_of_arrays(own, other)]
+        return [where + _describe_arrays(own, other)]
     if _holds_arrays(own) or _holds_arrays(other):  # on which pytest's comparison would fail
         return [f"{where}{_outline(own)} != {_outline(other)}"]
     if not (_holds_arrays(left) or _holds_arrays(right)):
@@ -184,7 +184,7 @@ def _dense(array: Any) -> Any:
     return array.to_dense() if hasattr(array, "to_dense") else array
 
 
-def _tell_of_arrays(left: Any, right: Any) -> str:
+def _describe_arrays(left: Any, right: Any) -> str:
     if _kind(left) != _kind(right):
         return f"{_kind(left)} != {_kind(right)}"
     places = library_of(left).argwhere(_unequal(left, right))

@@ -47,7 +47,7 @@ def widen(end: FileIO) -> None:
             fcntl.fcntl(end, command, 1 << 20)
 
 
-class Wire:
+class DuplexPipe:
     """One end of a socket pair."""
 
     peer: int  # the pid at the other end, which Unix has no need to know
@@ -57,7 +57,7 @@ class Wire:
         self._socket.setblocking(True)  # whatever socket.setdefaulttimeout() says
 
     @classmethod
-    def pair(cls) -> tuple[Wire, Wire]:
+    def pair(cls) -> tuple[DuplexPipe, DuplexPipe]:
         ends = cls.__new__(cls), cls.__new__(cls)
         for end, sock in zip(ends, socket.socketpair(), strict=True):
             end._socket = sock

@@ -128,9 +128,9 @@ def await_exit(pid: int, seconds: float) -> None:
         poller.poll(math.ceil(1000 * (seconds if sentinel else min(seconds, TICK))))
 
 
-def parent_sentinel(pid: int, lifeline: int) -> int:
+def parent_sentinel(pid: int, parent_death_pipe: int) -> int:
     """For ``multiprocessing.parent_process``."""
-    return lifeline
+    return parent_death_pipe
 
 
 def resource_tracker(*, start: bool) -> int | None:
@@ -157,7 +157,7 @@ def die_of(number: int) -> None:
 
 
 @functools.cache
-def arms_lifelines() -> bool:
+def can_arm_parent_death_pipe() -> bool:
     """Return whether the kernel can kill a rank when its lifeline closes, and no sooner.
 
     Sandboxes differ. Some refuse to arm a pipe, and gVisor sends the signal as soon as the write end is
@@ -185,7 +185,7 @@ def arms_lifelines() -> bool:
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
 
-def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
+def arm_parent_death_pipe(pipe: Iterable[FileIO], pid: int) -> None:
     """Have the kernel kill the process group of ``pid`` when the controller lets go of the pipe.
 
     Unlike PR_SET_PDEATHSIG this follows the controller's process and not its thread, reaches
@@ -194,7 +194,7 @@ def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
     The kernel signals through the end that is still open. Once the rank has ended the controller holds
     the only copies, and they close in no fixed order, so both are armed.
     """
-    if arms_lifelines():
+    if can_arm_parent_death_pipe():
         for end in pipe:
             with contextlib.suppress(ProcessLookupError):
                 fcntl.fcntl(end, fcntl.F_SETOWN, -pid)
@@ -202,7 +202,7 @@ def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 
 
-def has_leftovers(pid: int) -> bool:
+def group_has_members(pid: int) -> bool:
     """Whether the process group of a rank that has been reaped still has members.
 
     A pid is not reused while a group bears it. So if a process has this pid again, the rank's group
@@ -213,7 +213,7 @@ def has_leftovers(pid: int) -> bool:
 
 def release_group(pid: int) -> bool:
     """Return whether what is left of a rank's process group needs a signal, for lack of an armed lifeline."""
-    return not arms_lifelines() and has_leftovers(pid)
+    return not can_arm_parent_death_pipe() and group_has_members(pid)
 
 
 def _has_process(target: int) -> bool:

@@ -33,7 +33,7 @@ RAISING = (signal.SIGINT, signal.SIGALRM, ALARM)  # pytest-timeout uses the seco
 UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 
 
-def request(pid: int, lifeline: FileIO, number: int) -> None:
+def request(pid: int, parent_death_pipe: FileIO, number: int) -> None:
     """Have a rank handle the signal."""
     send_signal(pid, number)
 

@@ -76,7 +76,7 @@ class Selector(selectors.BaseSelector):
         )
 
 
-class Wire:
+class DuplexPipe:
     """One end of a named pipe. The sender puts handles into the receiver, and tells it their values."""
 
     def __init__(self, fd: int, peer: int | None = None) -> None:
@@ -85,7 +85,7 @@ class Wire:
         self.peer = os.getppid() if peer is None else peer
 
     @classmethod
-    def pair(cls) -> tuple[Wire, Wire]:
+    def pair(cls) -> tuple[DuplexPipe, DuplexPipe]:
         name = rf"\\.\pipe\pytest-mpharness-{os.urandom(16).hex()}"
         mode = _winapi.PIPE_ACCESS_DUPLEX | _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE
         server = _descriptor(_winapi.CreateNamedPipe(name, mode, 0, 1, _ROOM, _ROOM, 0, _winapi.NULL))

@@ -153,7 +153,7 @@ def await_exit(pid: int, seconds: float) -> None:
     time.sleep(min(seconds, TICK))
 
 
-def parent_sentinel(pid: int, lifeline: int) -> int:
+def parent_sentinel(pid: int, parent_death_pipe: int) -> int:
     return _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, pid)
 
 
@@ -183,11 +183,11 @@ def die_of(number: int) -> None:
     os._exit(_SIGNALLED + number)
 
 
-def arms_lifelines() -> bool:
+def can_arm_parent_death_pipe() -> bool:
     return False
 
 
-def arm_lifeline(pipe: Iterable[FileIO], pid: int) -> None:
+def arm_parent_death_pipe(pipe: Iterable[FileIO], pid: int) -> None:
     """The job does that work."""
 
 
@@ -196,7 +196,7 @@ def group_of(pid: int) -> int:
     return next((rank for rank in list(_children) if pid in _members(rank)), pid)
 
 
-def has_leftovers(pid: int) -> bool:
+def group_has_members(pid: int) -> bool:
     return bool(_members(pid) - {pid})
 
 

@@ -7,9 +7,9 @@ from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING
 
 from ...._protocol.imports import Modules
-from ...._protocol.pickling import Parcel
-from ...._rank.connection import Link
-from ...._util.records import record
+from ...._protocol.pickling import PickledValues
+from ...._rank.connection import ControllerConnection
+from ...._util.records import light_dataclass
 from ...notes import Note
 from .slots import MISSING, OtherConftest, Route, Slot
 from .tripwires import TripLog, Tripwire
@@ -20,20 +20,20 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-@record
+@light_dataclass
 class PackedChange:
     serial: int
     route: Route
     fixture: str  # its description
     advice: str
     index: int | None = None  # of its value, among those that come with the fixtures' values
-    alone: Parcel | None = None  # the same value, in case that joint pickle cannot be loaded
+    alone: PickledValues | None = None  # the same value, in case that joint pickle cannot be loaded
     is_deletion: bool = False
     reason: str | None = None  # why there is no value, as the end of "The patch ..."
     switches: Sequence[Route] = ()  # flags that are on in the library that has made the patch
 
 
-@record
+@light_dataclass
 class PackedChanges:
     in_force: tuple[int, ...]  # the serial numbers of all, of which the rank may hold some already
     new: Sequence[PackedChange] = ()
@@ -41,7 +41,7 @@ class PackedChanges:
     inherited: Sequence[Change] = ()  # only for a fresh fork, whose job is not pickled
 
 
-@record
+@light_dataclass
 class _Write:
     slot: Slot
     original: object
@@ -51,8 +51,8 @@ class _Write:
 class AppliedChanges:
     """The controller's changes that are in force in this rank. They last from one test to the next."""
 
-    def __init__(self, link: Link, trips: TripLog) -> None:
-        self._link = link
+    def __init__(self, connection: ControllerConnection, trips: TripLog) -> None:
+        self._connection = connection
         self._trips = trips
         self._writes: dict[int, list[_Write]] = {}  # by the serial number of their change
         self._load_errors: dict[int, str] = {}
@@ -119,7 +119,7 @@ class AppliedChanges:
             return None
         except Exception as error:
             text = f"{change.fixture} has changed {change.route}, which a rank cannot find: {error!r}."
-            self._link.send(Note(f"{text}\n{change.advice}"))
+            self._connection.send(Note(f"{text}\n{change.advice}"))
             return None
 
     def _value(self, change: PackedChange, slot: Slot, values: Mapping[int, object]) -> object:

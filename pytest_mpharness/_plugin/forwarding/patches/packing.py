@@ -15,9 +15,9 @@ from typing import Any
 import pytest
 
 from ...._protocol.imports import Modules
-from ...._protocol.pickling import Parcel, Unsendable
+from ...._protocol.pickling import PickledValues, Unsendable
 from ... import compat
-from ...fixture_placement import Placement
+from ...fixture_placement import FixturePlan
 from ...stored_attributes import stored_attributes
 from . import applying, findings
 from .applying import PackedChange, PackedChanges
@@ -32,11 +32,11 @@ _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__module_
 class ChangePacker:
     """Packs the changes that are in force at one moment, for the ranks of one test."""
 
-    def __init__(self, placement: Placement, start_method: str) -> None:
-        self._placement = placement
+    def __init__(self, plan: FixturePlan, start_method: str) -> None:
+        self._plan = plan
         self._start_method = start_method
-        self._recorder = placement.item.config.stash[RECORDER]
-        self._changes = self._recorder.changes_for(placement)
+        self._recorder = plan.item.config.stash[RECORDER]
+        self._changes = self._recorder.changes_for(plan)
         self._routes: dict[Change, Route] = {}
         self._in_patches: dict[int, object] = {}  # the functions and cells that patches hold
         self._is_probing = False
@@ -61,7 +61,7 @@ class ChangePacker:
             if route := self._recorder.route_to(change):
                 self._routes[change] = route
             elif change.serial not in held:
-                findings.note_unreachable(self._placement, change)
+                findings.note_unreachable(self._plan, change)
         due: list[Change] = []
         for change in self._routes:
             if change.serial in unloadable:
@@ -77,8 +77,8 @@ class ChangePacker:
 
     def _pack(self, change: Change) -> PackedChange:
         definition, route = change.fixture.definition, self._routes[change]
-        fixture = self._placement.describe_definition(definition)
-        advice = f"{self._placement.advice(definition, 'per_rank')}, so that each rank makes its own patch."
+        fixture = self._plan.describe_definition(definition)
+        advice = f"{self._plan.advice(definition, 'per_rank')}, so that each rank makes its own patch."
         if change.value is MISSING:
             return PackedChange(change.serial, route, fixture, advice, is_deletion=True)
         alone = self._probe(change)
@@ -89,14 +89,14 @@ class ChangePacker:
         switches = [switch for library in change.libraries for switch in _switches_of(library)]
         return PackedChange(change.serial, route, fixture, advice, reason=reason, switches=switches)
 
-    def _probe(self, change: Change) -> Parcel | None:
+    def _probe(self, change: Change) -> PickledValues | None:
         """Return the change's value in a parcel of its own, or None if it cannot be pickled."""
         if change.pickling_error is not None:
             return None
         self._is_probing = True
         try:
-            conftests = compat.conftests(self._placement.item)
-            return Parcel.pack({"the patch": change.value}, "spawn", conftests, self.reduce)
+            conftests = compat.conftests(self._plan.item)
+            return PickledValues.pack({"the patch": change.value}, "spawn", conftests, self.reduce)
         except Unsendable as error:
             change.pickling_error = error.explanation
             return None
@@ -137,7 +137,7 @@ class ChangePacker:
     def _module_of(self, function: FunctionType) -> ModuleType | None:
         """Return the module whose globals the function uses, if a rank can import that."""
         name = function.__globals__.get("__name__", "__main__")
-        candidates = (sys.modules.get(name), *compat.conftests(self._placement.item))
+        candidates = (sys.modules.get(name), *compat.conftests(self._plan.item))
         found = (x for x in candidates if x is not None and vars(x) is function.__globals__)
         return None if name == "__main__" else next(found, None)
 

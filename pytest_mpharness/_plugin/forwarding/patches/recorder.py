@@ -22,7 +22,7 @@ from ...._rank.saved_state import current_directory
 from ...._system import environment, resource_limits
 from ...._util.code_origins import is_standard
 from ...common import RANK, project_code
-from ...fixture_placement import Placement, is_on_either_side
+from ...fixture_placement import FixturePlan, runs_where_needed
 from ...plain_data import is_plain
 from .interception import Interceptor
 from .slots import MISSING, Route, Slot, find_route
@@ -97,7 +97,7 @@ class Recorder:
     def has_changes(self) -> bool:
         return bool(self._changes)
 
-    def changes_for(self, placement: Placement) -> list[Change]:
+    def changes_for(self, plan: FixturePlan) -> list[Change]:
         """Return the changes that a test's ranks get, oldest first, including any that were never undone."""
         if self._interceptor.error is not None:
             raise self._interceptor.error
@@ -105,9 +105,7 @@ class Recorder:
             if change.fixture.is_active:
                 self._update_value(change)
         self._changes = [x for x in self._changes if x.fixture.is_active or x.slot.holds(x.value)]
-        return [
-            x for x in self._changes if x.is_in_force() and placement.carries_effects_of(x.fixture.definition)
-        ]
+        return [x for x in self._changes if x.is_in_force() and plan.carries_effects_of(x.fixture.definition)]
 
     def route_to(self, change: Change) -> Route | None:
         """Return the route to the change's slot, or None if no module holds the patched object."""
@@ -140,7 +138,7 @@ class Recorder:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        if fixturedef.scope == "function" or RANK in self._config.stash or is_on_either_side(fixturedef):
+        if fixturedef.scope == "function" or RANK in self._config.stash or runs_where_needed(fixturedef):
             return (yield)
         run = FixtureRun(fixturedef)
         request.addfinalizer(functools.partial(setattr, run, "is_active", False))

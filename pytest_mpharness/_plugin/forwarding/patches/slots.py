@@ -10,17 +10,17 @@ from typing import Any, NamedTuple
 from ...._protocol import pickling
 from ...._util import unpatched
 from ...._util.code_origins import ProjectCode
-from ...._util.records import record
+from ...._util.records import light_dataclass
 from ...plain_data import is_plain
 from ...stored_attributes import stored_attributes
 
 MISSING: Any = object()  # the value of a slot that has none
 
 _SEARCH_DEPTH = 4
-_MOST_SEARCHED = 200_000
+_MAX_SEARCHED = 200_000
 
 
-@record
+@light_dataclass
 class Slot:
     """An attribute or an item of an object."""
 
@@ -69,7 +69,7 @@ class Step(NamedTuple):
         return f"[{self.key!r}]" if self.is_item else f".{self.key}"
 
 
-@record
+@light_dataclass
 class Route:
     """The way from a module to an object. It pickles, and means the same in every process."""
 
@@ -138,7 +138,7 @@ def _next_level(level: list[tuple[Route, object]], seen: set[int]) -> list[tuple
     for route, holder in level:
         for step, part in _parts(holder):
             is_leaf = type(part) in (str, bytes, int, float, bool, FunctionType, type(None))
-            if not is_leaf and id(part) not in seen and len(seen) < _MOST_SEARCHED:
+            if not is_leaf and id(part) not in seen and len(seen) < _MAX_SEARCHED:
                 seen.add(id(part))
                 found.append((route.then(*step), part))
     return found

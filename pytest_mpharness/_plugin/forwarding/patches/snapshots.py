@@ -14,7 +14,7 @@ from ...stored_attributes import stored_attributes
 from .slots import MISSING, Slot
 
 _DEEPEST = 4
-_MOST_ENTRIES = 20_000  # of all containers together, which bounds the time that a snapshot takes
+_MAX_ENTRIES = 20_000  # of all containers together, which bounds the time that a snapshot takes
 
 
 class Assignment(NamedTuple):
@@ -38,7 +38,7 @@ class Snapshot:
         self._project = project
         self._globals: dict[int, tuple[ModuleType, dict[str, object], bool]] = {}
         self._contents: dict[int, tuple[Slot, object, dict[object, object]]] = {}
-        self._room = _MOST_ENTRIES
+        self._room = _MAX_ENTRIES
         self.add(modules)
 
     def add(self, modules: Iterable[Any]) -> None:

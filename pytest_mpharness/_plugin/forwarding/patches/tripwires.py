@@ -13,11 +13,11 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from .... import _system as system
-from ...._rank.connection import Link
+from ...._rank.connection import ControllerConnection
 from ...._util.code_origins import ProjectCode, is_standard
-from ...._util.records import record
+from ...._util.records import light_dataclass
 from ...._util.unpatched import os
-from ...common import Refused
+from ...common import InvalidTest
 from .slots import MISSING
 
 __tracebackhide__ = True
@@ -41,13 +41,13 @@ _FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "_finalize", "w
 _DESCRIPTIONS = {"__name__", "__qualname__", "__code__", "__defaults__", "__kwdefaults__", "__annotations__"}
 
 
-class PatchNotSent(Refused):
+class PatchNotSent(InvalidTest):
     """What a tripwire raises. No ``except Exception`` takes it."""
 
     __module__ = "builtins"  # for a short name in reports
 
 
-@record
+@light_dataclass
 class Tripped:
     """A rank tells the controller that a tripwire has gone off."""
 
@@ -57,9 +57,9 @@ class Tripped:
 class TripLog:
     """Tells the controller when a rank, or a child that it has forked, uses a tripwire."""
 
-    def __init__(self, link: Link, project: ProjectCode) -> None:
+    def __init__(self, connection: ControllerConnection, project: ProjectCode) -> None:
         self.project = project
-        self._link = link
+        self._connection = connection
         self._pid = system.getpid()
         self._reported: set[str] = set()
         self._from_children: tuple[int, int] | None = None  # a file that children write to
@@ -75,7 +75,7 @@ class TripLog:
         if message not in self._reported:
             self._reported.add(message)
             if system.getpid() == self._pid:
-                self._link.send(Tripped(message))
+                self._connection.send(Tripped(message))
             elif self._from_children is not None:
                 os.write(self._from_children[1], message.encode(errors="replace") + b"\0")
 
