@@ -83,8 +83,8 @@ class Host:
         """A launched function has had an exception in a thread, or else an unraisable one."""
         self.warn(message)
 
-    def group_finished(self, group: object) -> None:
-        """All ranks of this ``ProcessGroup`` have ended."""
+    def group_finished(self, group: Any) -> None:
+        """Called once for a ``Group``, when all of its ranks have ended."""
 
     def leave(self) -> None:
         """In a forked rank that only runs a function: undo what would swallow its output."""
@@ -93,3 +93,13 @@ class Host:
 _logged_notes: set[str] = set()
 current = Host()
 rewriter: Rewriter | None = None  # a rank takes over its controller's
+
+
+def set_host(host: Host) -> None:
+    global current
+    current = host
+
+
+def set_rewriter(new: Rewriter | None) -> None:
+    global rewriter
+    rewriter = new

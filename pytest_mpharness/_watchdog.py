@@ -32,7 +32,8 @@ _POLL_INTERVAL = 0.25  # for the overseer, and for a suspension
 def main() -> None:
     controller, overseer, alarm, limit, *span = map(int, sys.argv[4:])
     system.signalling.set_controller(controller)
-    process_tags.limit, own_tags = limit or None, range(*span)
+    process_tags.use_limit(limit or None)
+    own_tags = range(*span)
     # What ends the controller's job, session or service must leave this process to clean up.
     signal.pthread_sigmask(signal.SIG_BLOCK, (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM))
     os.setsid()

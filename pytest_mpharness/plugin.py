@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from . import hookspecs
-from ._model import defaults
+from ._model.option_table import DEFAULTS, KEYWORDS
 from ._plugin import flags, notes, pytest_version
 from ._plugin.common import DURATIONS, RANK, reject
 from ._plugin.controller import lifecycle
@@ -22,9 +22,9 @@ __tracebackhide__ = True
 
 _MARKER_HELP = (
     "mp(nprocs=2, start_method=None, driver=None, **options): run the test's body in every rank or, "
-    "if it takes mp_context, set the defaults of its launches. The other options are timeout, "
-    "grace_period, stop_signal, kill_after, expect, leaks, env, cwd, parallel_start, preload, "
-    "retries, log_dir, cpus, torchrun_env, reuse, and the lists of fixture names shared and per_rank."
+    "if it takes mp_context, set the defaults of its launches. The other options are "
+    + ", ".join(name for name in KEYWORDS if name not in ("nprocs", "start_method"))
+    + ", reuse, and the lists of fixture names shared and per_rank."
 )
 
 
@@ -52,12 +52,10 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 def pytest_report_header(config: pytest.Config) -> str:
-    methods: Sequence[str] = [defaults.START_METHOD]
-    nprocs: int = defaults.NPROCS
-    timeout: float | None = defaults.TIMEOUT
     settings = _explicit_settings(config)
-    if settings is not None:
-        methods, nprocs, timeout = settings.methods, settings.defaults.nprocs, settings.defaults.timeout
+    methods = (DEFAULTS.start_method,) if settings is None else settings.methods
+    defaults = DEFAULTS if settings is None else settings.defaults
+    nprocs, timeout = defaults.nprocs, defaults.timeout
     limit = "none" if timeout is None else f"{timeout:g}s"
     return f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
 

@@ -17,8 +17,10 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
+from .._controller.stopping import StopRoutine
 from .._model.options import PACKAGE_DEFAULTS
 from .._system.ports import Ports
+from .._util.callbacks import noop
 from .launcher import Launcher
 from .multiprocessing_cleanup import track_pool, track_queue, tracked_process_class
 from .process_group import ProcessGroup
@@ -58,7 +60,8 @@ class Context(BaseContext):
     @functools.cached_property
     def Process(self) -> type[BaseProcess]:
         launcher = self._launcher
-        return tracked_process_class(self._name, lambda: launcher.here().scope, launcher.defaults.kill_after)
+        routine = StopRoutine(launcher.defaults.stop_signal, launcher.defaults.kill_after)
+        return tracked_process_class(self._name, lambda: launcher.here().scope, routine)
 
     def Pool(self, *args: Any, **kwargs: Any) -> Pool:
         pool = super().Pool(*args, **kwargs)
@@ -209,6 +212,6 @@ def compare_start_times(
         return launcher.start(fn, args, None, options, join=True).start_seconds
 
     # The first launch starts the template, and neither side should pay for that.
-    launcher.start(int, (), None, {"nprocs": 1, "preload": False, "expect": None}, join=True)
+    launcher.start(noop, (), None, {"nprocs": 1, "preload": False, "expect": None}, join=True)
     serial, parallel = zip(*((measure(False), measure(True)) for _ in range(repeats)), strict=True)
     return StartTimes(statistics.median(serial), statistics.median(parallel))

@@ -18,6 +18,7 @@ from .._model.options import PACKAGE_DEFAULTS, check_option
 from .._protocol.imports import Modules
 from .._protocol.pickling import PickledValues, Unsendable
 from .._rank.executor_worker import Pickler, serve
+from .._util.callbacks import noop
 from .._util.unpatched import os
 from .executor_dispatcher import Dispatcher, Submission
 from .launcher import Launcher, check_target, reject_retries
@@ -66,7 +67,7 @@ class Executor(concurrent.futures.Executor):
             size = check_option("nprocs", max_workers, f"Executor: max_workers={max_workers!r}")
             options = replace(options, nprocs=size)
         job_timeout = check_option("timeout", job_timeout, f"Executor: job_timeout={job_timeout!r}")
-        check_target(int if initializer is None else initializer, initargs, "Executor")
+        check_target(noop if initializer is None else initializer, initargs, "Executor")
         if not all(callable(getattr(pickler, name, None)) for name in ("dumps", "loads")):
             raise TypeError(f"Executor: pickler={pickler!r}: give an object that has dumps and loads.")
 
@@ -75,12 +76,10 @@ class Executor(concurrent.futures.Executor):
         self._pid = system.getpid()
         job_spec = launcher.job_spec(serve, (self._pickler, initializer, *initargs), {}, options)
         loads = pickle.loads if self._pickler is None else pickler.loads
-        self._dispatcher = Dispatcher(job_spec, options, launcher.live_output, loads, job_timeout)
+        self._dispatcher = Dispatcher(job_spec, options, launcher.live_output, scope, loads, job_timeout)
         self._group = self._dispatcher.group
         atexit.register(self.shutdown)
-        launcher.hand_over(self._group)
         if scope is not None:
-            scope.groups.append(self._group)
             scope.cleanups.append(self.shutdown)
 
     def submit(
@@ -117,16 +116,12 @@ class Executor(concurrent.futures.Executor):
         finally:
             atexit.unregister(self.shutdown)
             self._group.close()
-        error = self._group.unobserved_error()
-        self._group.report_findings(may_raise=error is None)
-        if error:
-            raise error
+        self._group.raise_unobserved_error()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Ctrl-C and the test's timeout do not wait for jobs."""
         if kind is not None and not issubclass(kind, Exception):
-            self._group.close("cancel")
-            self._group.observed = True
+            self._group.cancel()
         self.shutdown()
 
     def _pack(

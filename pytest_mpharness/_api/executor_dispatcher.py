@@ -16,11 +16,15 @@ from io import FileIO
 from typing import Any
 
 from .. import _system as system
-from .._controller.launching import JobSpec, Launch, RankSpec
+from .._controller.cleanup_scope import CleanupScope
+from .._controller.groups import Group
+from .._controller.launching import LaunchPlan, launch
 from .._controller.output import LiveOutput
 from .._controller.pauses import Pauses
 from .._controller.rank_environment import RankEnvironment
 from .._controller.rank_handle import RankHandle
+from .._controller.rank_starter import JobSpec, RankSpec, RankStarter
+from .._controller.supervisor import Supervisor
 from .._model.errors import ProcessException, ProcessRaisedException
 from .._model.failure_summary import Details, FailureSummary
 from .._model.options import Options
@@ -60,11 +64,17 @@ class _Worker:
 
 
 class Dispatcher:
+    # These are set as the launch begins.
+    group: Group
+    _starter: RankStarter
+    _supervisor: Supervisor
+
     def __init__(
         self,
         job_spec: JobSpec,
         options: Options,
         live_output: LiveOutput,
+        scope: CleanupScope | None,
         loads: Callable[[bytes], Any],
         job_timeout: float | None,
     ) -> None:
@@ -85,17 +95,25 @@ class Dispatcher:
         self._job_spec = replace(job_spec, listeners=listeners, has_world=False)
         self._rank_env = RankEnvironment.at_launch(options, job_spec.import_environ)
         rank_specs = [RankSpec(Rule(), cpus) for cpus in affinity.assign_cpus(options.cpus, options.nprocs)]
-        self._launch = Launch(replace(options, timeout=None), rank_specs, live_output)
-        self.group = self._launch.group
-        self.group.is_reported_elsewhere = self._is_reported_elsewhere
-        self._supervisor = self.group.supervisor
         self._late: set[RankHandle] = set()
         self.thread = threading.Thread(target=self._run, name="mpharness-executor", daemon=True)
-        with self._launch.under_way():
+
+        def start(starter: RankStarter) -> None:
+            self._starter = starter
+            self.group = starter.group
+            self._supervisor = starter.group.supervisor
             for spec in rank_specs:
                 self._start_worker(spec)
             self.thread.start()
-        self.group.launching = True  # for as long as it may start another worker
+
+        plan = LaunchPlan(rank_specs, start, can_grow=True)
+        launch(
+            plan,
+            replace(options, timeout=None),
+            live_output,
+            scope,
+            is_reported_elsewhere=self._is_reported_elsewhere,
+        )
 
     def add(self, job: Submission) -> None:
         self._queue.append(job)
@@ -120,7 +138,7 @@ class Dispatcher:
             self.group.close("cancel")
         finally:
             self._break("its workers were stopped, as they are at the end of a test", None)
-            self.group.launching = False
+            self.group.end_launch()
 
     def _has_news(self) -> bool:
         can_move = self._idle and (
@@ -207,7 +225,7 @@ class Dispatcher:
         self._supervisor.reply(worker.rank, worker.request, None)
 
     def _start_worker(self, spec: RankSpec) -> None:
-        self._launch.start(self._job_spec, self._rank_env, 1)
+        self._starter.start(self._job_spec, self._rank_env, 1)
         rank = self.group.ranks[-1]
         self._workers[rank] = _Worker(rank, spec, system.now() + (self._timeout or math.inf))
 
@@ -227,7 +245,7 @@ class Dispatcher:
         private_fds.close(worker.task_counter)
         del self._workers[rank]
         if not is_over and not (self.is_shut_down and not self._queue):
-            self._launch.add_rank_spec(worker.spec)
+            self._starter.add_rank_spec(worker.spec)
             self._start_worker(worker.spec)
 
     def _explain(self, worker: _Worker) -> BaseException:

@@ -14,11 +14,11 @@ from typing import Any, TypeVar
 
 from .. import _host as host
 from .._controller import cleanup_scope, timers
-from .._controller.groups import Group
-from .._controller.launching import JobSpec, launch
+from .._controller.launching import launch, same_job_for_all
 from .._controller.leading_imports import leading_imports
 from .._controller.output import LiveOutput
 from .._controller.preloading import Preload, Step
+from .._controller.rank_starter import JobSpec
 from .._model.errors import CannotPickle, ProcessTimeoutException
 from .._model.options import Options
 from .._model.verdicts import Rule
@@ -28,7 +28,7 @@ from .._rank.function_job import FunctionJob
 from .._util.code_origins import project_at
 from .._util.records import light_dataclass
 from .._util.text import first_line
-from .process_group import ProcessGroup
+from .process_group import ProcessGroup, process_group_of
 
 __tracebackhide__ = True
 
@@ -52,7 +52,7 @@ class Launcher:
 
     @property
     def scope(self) -> cleanup_scope.CleanupScope | None:
-        return self.own_scope or (cleanup_scope.stack[-1] if cleanup_scope.stack else None)
+        return self.own_scope or cleanup_scope.innermost()
 
     def start(
         self,
@@ -78,30 +78,20 @@ class Launcher:
             reject_retries(given, f"{_SOURCE}(join=False)")
         return retried(options.retries if join else 0, lambda: self._attempt(job_spec, options, rules, join))
 
-    def hand_over(self, group: Group) -> ProcessGroup:
-        handle = ProcessGroup(group)
-        group.when_finished = lambda: host.current.group_finished(handle)
-        return handle
-
     def _attempt(
         self, job_spec: JobSpec, options: Options, rules: Sequence[Rule], join: bool
     ) -> ProcessGroup:
         scope = self.scope
-        group = launch(job_spec, options, rules, self.live_output)
+        group = launch(same_job_for_all(job_spec, options, rules), options, self.live_output, scope)
         try:
-            if scope is not None:
-                scope.groups.append(group)
-            handle = self.hand_over(group)
+            handle = process_group_of(group)
             if not join:
-                if not group.supervisor.all_ended():
-                    timers.watch(group.supervisor)
                 return handle
             handle.join()
         except BaseException:
             is_left_to_the_scope = scope is not None and not options.retries and group.supervisor.all_ended()
             if not is_left_to_the_scope:
-                group.observed = True
-                group.close("cancel")
+                group.cancel()
                 group.report_findings(may_raise=False)
             raise
         if scope is None:

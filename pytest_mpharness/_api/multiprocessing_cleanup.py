@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import multiprocessing
-import signal
 import weakref
 from collections.abc import Callable
+from io import FileIO
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
@@ -15,10 +15,12 @@ from .. import _host as host
 from .. import _system as system
 from .._controller import interrupts, watchdog
 from .._controller.cleanup_scope import CleanupScope
+from .._controller.stopping import StopRoutine
+from .._controller.supervisor import Supervisor
 from .._controller.timers import TimeLimit, TimeLimitExceeded
 from .._protocol.preparations import Preparations
 from .._system import process_tags
-from .._system.signal_names import SIGKILL
+from .._system.children import Lost
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -26,7 +28,7 @@ if TYPE_CHECKING:
 
 
 def tracked_process_class(
-    start_method: str, find_scope: Callable[[], CleanupScope | None], kill_after: float
+    start_method: str, find_scope: Callable[[], CleanupScope | None], routine: StopRoutine
 ) -> type[BaseProcess]:
     stock: Any = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
     scope_tags: dict[CleanupScope, int] = {}
@@ -39,7 +41,7 @@ def tracked_process_class(
                 return
             if scope not in scope_tags:
                 tag = scope_tags[scope] = watchdog.current.new_tag()
-                scope.cleanups.insert(0, lambda: _end(scope.processes, tag, kill_after))
+                scope.cleanups.insert(0, lambda: _end(scope.processes, tag, routine))
             # The child marks itself before it can have children, and the parent before it can die.
             tag = scope_tags[scope]
             self._mp_tag = _TagWhenUnpickled(tag)
@@ -111,7 +113,7 @@ def track_pool(scope: CleanupScope, pool: Pool, kill_after: float) -> None:
     def terminate() -> None:
         # It waits for good on a worker that ignores SIGTERM, or that has died with a queue's lock.
         with contextlib.suppress(TimeLimitExceeded), interrupts.force_kill_on_ctrl_c():
-            TimeLimit(0.1 if interrupts.force_kill else max(kill_after, 1)).run(pool.terminate)
+            TimeLimit(0.1 if interrupts.must_force_kill() else max(kill_after, 1)).run(pool.terminate)
 
     scope.cleanups.append(terminate)
 
@@ -145,28 +147,47 @@ class _TagWhenUnpickled:
         return process_tags.tag_self, (self._tag,)
 
 
-def _end(processes: list[BaseProcess], tag: int, kill_after: float) -> None:
-    """A process that the user has closed raises ValueError."""
-    deadline = system.now() + (0 if interrupts.force_kill else kill_after)
+class _AdoptedProcess:
+    """Gives a process of ``multiprocessing`` the interface that the supervisor needs."""
+
+    sentinel: FileIO | None = None
+
+    def __init__(self, process: BaseProcess) -> None:
+        assert process.pid is not None
+        self.pid = process.pid
+        self._process = process
+
+    def poll(self) -> int | None:
+        code = self._process.exitcode
+        if code is None and not system.processes.exists(self.pid):
+            raise Lost("other code took its exit status")
+        return code
+
+    def wake_reaper(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+
+def _end(processes: list[BaseProcess], tag: int, routine: StopRoutine) -> None:
+    """Stop the processes as ranks are stopped, and then kill their descendants."""
+    supervisor = Supervisor(routine)
     try:
-        with interrupts.force_kill_on_ctrl_c():
-            for process in processes:
-                _signal_if_running(process, signal.SIGTERM)
-            for process in processes:
-                with contextlib.suppress(ValueError):
-                    process.join(max(0, deadline - system.now()))
-    finally:
         for process in processes:
-            _signal_if_running(process, SIGKILL)
-            with contextlib.suppress(ValueError):
-                process.join()
+            with contextlib.suppress(ValueError):  # the user has closed it
+                if process.pid is not None and process.exitcode is None:
+                    supervisor.adopt(_AdoptedProcess(process))
+        if supervisor.ranks and not interrupts.must_force_kill():
+            with interrupts.force_kill_on_ctrl_c():
+                supervisor.stop(supervisor.ranks, "cancel")
+                supervisor.run_until(supervisor.all_ended)
+    finally:
+        supervisor.close()
         if process_tags.in_use({tag}):
             from .._system import process_tree
 
             process_tree.kill_tagged({tag})
-
-
-def _signal_if_running(process: BaseProcess, number: int) -> None:
-    with contextlib.suppress(ValueError, ProcessLookupError):
-        if process.pid is not None and process.exitcode is None:
-            system.signalling.send_signal(process.pid, number)
+        for process in processes:
+            with contextlib.suppress(ValueError):
+                process.join()

@@ -135,11 +135,12 @@ class ProcessGroup(_Output):
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         """Stop what still runs, and raise a failure that the block did not see."""
-        self._group.close("close" if kind is None else "cancel")
-        error = self._group.unobserved_error() if kind is None else None
-        self._group.report_findings(may_raise=kind is None and error is None)
-        if error:
-            raise error
+        if kind is None:
+            self._group.close()
+            self._group.raise_unobserved_error()
+        else:
+            self._group.close("cancel")
+            self._group.report_findings(may_raise=False)
 
     @property
     def id(self) -> str:
@@ -202,8 +203,7 @@ class ProcessGroup(_Output):
 
     def cancel(self) -> None:
         """Stop what still runs, and close the group."""
-        self._group.observed = True
-        self._group.close("cancel")
+        self._group.cancel()
         self._group.report_findings()
 
     def assert_no_orphans(self, within: float = 5) -> None:
@@ -216,6 +216,14 @@ class ProcessGroup(_Output):
         settled = self._group.run_to_end(_until(timeout), grace_period)
         self._group.observed |= settled
         return settled
+
+
+def process_group_of(group: Group) -> ProcessGroup:
+    """Return the group's one ``ProcessGroup``, so that hooks get the same object as the test."""
+    if group.public_handle is None:
+        group.public_handle = ProcessGroup(group)
+    handle: ProcessGroup = group.public_handle
+    return handle
 
 
 def _until(timeout: float | None) -> float:

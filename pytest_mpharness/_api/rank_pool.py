@@ -17,9 +17,10 @@ from .._controller.persistent_ranks import PersistentRanks
 from .._model.errors import ProcessException
 from .._model.options import PACKAGE_DEFAULTS, Options
 from .._model.verdicts import Rule
-from .._rank import connection
-from .._util.callbacks import call_with_or_without
+from .._rank.connection import rank_connection
+from .._util.callbacks import call_with_or_without, noop
 from .launcher import Launcher, check_target, retried
+from .process_group import process_group_of
 
 __tracebackhide__ = True
 
@@ -42,8 +43,9 @@ class RankPool:
         self._is_closed = False
         self._start()
         atexit.register(self.close)
-        if cleanup_scope.stack:
-            cleanup_scope.stack[-1].cleanups.append(self.close)
+        scope = cleanup_scope.innermost()
+        if scope is not None:
+            scope.cleanups.append(self.close)
 
     def __repr__(self) -> str:
         return f"<RankPool of {self._options.nprocs} {self._options.start_method} ranks>"
@@ -90,13 +92,12 @@ class RankPool:
         self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options, rules: list[Rule]
     ) -> list[Any]:
         group = self._launch(fn, args, kwargs, options, rules, is_persistent=True)
-        handle = Launcher(options).hand_over(group)
+        handle = process_group_of(group)
         try:
             handle.join()
             group.close()
         except BaseException:
-            group.observed = True
-            group.close("cancel")
+            group.cancel()
             group.report_findings(may_raise=False)
             self._shut_down(may_raise=False)
             raise
@@ -107,15 +108,12 @@ class RankPool:
         try:
             if self._ranks.has_idle_ranks():
                 options = self._ranks.shutdown_options(self._options)
-                group = self._launch(abs, (), {}, options, [Rule()] * options.nprocs, is_persistent=False)
+                group = self._launch(noop, (), {}, options, [Rule()] * options.nprocs, is_persistent=False)
                 try:
                     group.run_to_end(grace_period=options.kill_after)
                 finally:
                     group.close("cancel")
-                error = group.unobserved_error()
-                group.report_findings(may_raise=may_raise and error is None)
-                if error and may_raise:
-                    raise error
+                group.raise_unobserved_error(may_raise=may_raise)
         finally:
             self._ranks.kill_idle_ranks()
 
@@ -131,14 +129,14 @@ class RankPool:
         # Ranks that exist inherit nothing more.
         method = "spawn" if self._ranks.has_idle_ranks() else options.start_method
         job_spec = Launcher(options).job_spec(fn, args, kwargs, replace(options, start_method=method))
-        group = self._ranks.launch(job_spec, options, rules, "plain", is_persistent=is_persistent)
-        if cleanup_scope.stack:  # so that the test's timeout shows its stacks
-            cleanup_scope.stack[-1].groups.append(group)
-        return group
+        scope = cleanup_scope.innermost()
+        # The last job only lets the ranks exit, and so is of no interest to hooks.
+        return self._ranks.launch(
+            job_spec, options, rules, "plain", scope, is_persistent=is_persistent, announces_end=is_persistent
+        )
 
 
 def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:
-    assert connection.current is not None
     if initializer is not None:
-        with connection.current.saved_state.keeping():
+        with rank_connection().saved_state.keeping():
             call_with_or_without(initializer, rank)

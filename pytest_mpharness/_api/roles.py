@@ -14,13 +14,13 @@ from typing import Any, NoReturn
 
 from .. import _host as host
 from .. import _system as system
-from .._controller import timers
 from .._controller.commands import Command
 from .._controller.groups import Group
-from .._controller.launching import Launch, RankSpec
+from .._controller.launching import LaunchPlan, launch
 from .._controller.output import Search
 from .._controller.rank_environment import RankEnvironment
 from .._controller.rank_handle import RankHandle
+from .._controller.rank_starter import RankSpec, RankStarter
 from .._controller.timers import TimeLimit, TimeLimitExceeded
 from .._model.errors import ProcessStartException, ProcessTimeoutException
 from .._model.expectations import Expectation, Raises, Regex
@@ -29,11 +29,11 @@ from .._model.verdicts import Rule, describe
 from .._system import affinity, environment
 from .._system.ports import Ports
 from .._util import unpatched
-from .._util.callbacks import call_with_or_without
+from .._util.callbacks import call_with_or_without, noop
 from .._util.text import name_with_role
 from .launcher import Launcher, check_target, reject_retries
 from .output_watcher import compile_pattern, last_lines, pauses
-from .process_group import ProcessGroup, RankProcess
+from .process_group import ProcessGroup, RankProcess, process_group_of
 
 __tracebackhide__ = True
 
@@ -65,7 +65,7 @@ class Role:
         if not isinstance(self.name, str) or not self.name:
             raise TypeError(f"Role({self.name!r}, ...): the first argument is the role's name, as text.")
         source = f"Role({self.name!r})"
-        check_target(self.target if callable(self.target) else int, self.args, source)
+        check_target(self.target if callable(self.target) else noop, self.args, source)
         object.__setattr__(self, "args", tuple(self.args))
         if not callable(self.target):
             _argv(self)
@@ -205,8 +205,8 @@ def launch_roles(launcher: Launcher, roles: Sequence[Role], given: Mapping[str, 
     options = group_options(roles, launcher.defaults, given, "launch")
     reject_retries(given, "launch")
     places = rank_specs(roles, options, "launch")
-    opening = Launch(options, places, launcher.live_output)
-    group, by_name = opening.group, {role.name: role for role in roles}
+    group_id = Group.new_id()
+    by_name = {role.name: role for role in roles}
 
     # Whatever can be refused is, before anything starts.
     job_specs = {
@@ -217,27 +217,25 @@ def launch_roles(launcher: Launcher, roles: Sequence[Role], given: Mapping[str, 
     resolved = []
     for rank, spec in enumerate(places):
         role = by_name[spec.role or ""]
-        argv, rank_env = resolve(role, spec.replica, rank, options, group.id, launcher.import_environ)
+        argv, rank_env = resolve(role, spec.replica, rank, options, group_id, launcher.import_environ)
         if not unpatched.os.path.isdir(rank_env.cwd):
             raise ValueError(f"Role({role.name!r}): cwd: there is no folder {rank_env.cwd}.")
         resolved.append((role, argv, rank_env))
 
-    with opening.under_way():
-        if scope is not None:
-            scope.groups.append(group)
+    def start(starter: RankStarter) -> None:
+        group = starter.group
         for spec, (role, argv, rank_env) in zip(places, resolved, strict=True):
             if argv is None:
-                is_in_time = opening.start(job_specs[role.name], rank_env, 1)
+                is_in_time = starter.start(job_specs[role.name], rank_env, 1)
             else:
-                is_in_time = opening.start_command(Command(tuple(argv), role.prelude), rank_env)
+                is_in_time = starter.start_command(Command(tuple(argv), role.prelude), rank_env)
             if not is_in_time:
                 _raise_failure(group)
             if spec.replica == role.nprocs - 1:
                 _await_readiness(group, role)
-        handle = launcher.hand_over(group)
-        if not group.supervisor.all_ended():
-            timers.watch(group.supervisor)
-    return handle
+
+    plan = LaunchPlan(places, start, runs_in_background=True)
+    return process_group_of(launch(plan, options, launcher.live_output, scope, group_id=group_id))
 
 
 def _await_readiness(group: Group, role: Role) -> None:
@@ -285,6 +283,7 @@ def _ask_in_time(group: Group, ask: Callable[[], object]) -> bool:
 
 
 def _raise_failure(group: Group) -> NoReturn:
+    group.skip_announcement()
     group.run_to_end()
     error = group.error()
     assert error is not None
@@ -297,8 +296,7 @@ def _raise_unready(group: Group, role: Role, ranks: Sequence[RankHandle]) -> NoR
     if any(each.record.role != role.name and each.record.kind != "timed_out" for each in earlier):
         _raise_failure(group)
     is_late = record.stop_reason == "timeout"
-    group.has_failed_to_start = True
-    group.close("cancel")
+    group.abort_launch(is_failure=True)
     name = name_with_role([record.rank], role.name)
     wanted = (
         "" if role.ready is None or callable(role.ready) else f" (no output matched {_text(role.ready)!r})"

@@ -50,8 +50,31 @@ class CleanupScope:
                 group.report_findings(may_raise=False)
 
 
-# The innermost comes last. The pytest side pushes and pops.
-stack: list[CleanupScope] = []
+_stack: list[CleanupScope] = []  # the innermost scope comes last
+
+
+def innermost() -> CleanupScope | None:
+    """Return the scope of the test or fixture that is running, or None outside pytest."""
+    return _stack[-1] if _stack else None
+
+
+def depth() -> int:
+    return len(_stack)
+
+
+def enter(scope: CleanupScope) -> None:
+    _stack.append(scope)
+
+
+def leave(scope: CleanupScope) -> None:
+    _stack.remove(scope)
+
+
+def close_down_to(remaining: int) -> None:
+    """Leave and close the inner scopes, until only ``remaining`` are open."""
+    while len(_stack) > remaining:
+        _stack.pop().close()
+
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=stack.clear)
+    os.register_at_fork(after_in_child=_stack.clear)

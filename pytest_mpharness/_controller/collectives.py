@@ -17,6 +17,7 @@ from .._model.verdicts import describe
 from .._protocol.messages import Call, CallRejected, Stage, WantPort
 from .._system import private_fds
 from .._system.ports import Ports
+from .._util.grouping import ranks_by_key
 from .._util.text import first_line, name_ranks
 from .rank_handle import RankHandle
 from .supervisor import Listener, Supervisor
@@ -184,7 +185,7 @@ def _has_skipped(rank: RankHandle) -> bool:
 def _peer_lost(call: Call, gone: list[RankHandle]) -> PeerLost:
     # Those that have only followed would bury the cause.
     causes = [r for r in gone if not (r.record.error and r.record.error.is_a(PeerLost))] or gone
-    endings = _fold((rank, _ending(rank)) for rank in causes)
+    endings = _name_ranks_by_text((rank, _ending(rank)) for rank in causes)
     error = PeerLost(f"{call.text} cannot complete: {'; '.join(f'{who} {how}' for how, who in endings)}")
     error.ranks = [rank.record.rank for rank in causes]
     return error
@@ -206,15 +207,14 @@ def _mismatch(calls: dict[RankHandle, Call], size: int) -> CollectiveError:
 
     ordered = sorted(calls, key=lambda rank: rank.record.rank)
     lines = [
-        f"  {who}: {what}" for what, who in _fold((rank, describe_call(calls[rank])) for rank in ordered)
+        f"  {who}: {what}"
+        for what, who in _name_ranks_by_text((rank, describe_call(calls[rank])) for rank in ordered)
     ]
     if absent := set(range(size)) - {rank.record.rank for rank in calls}:
         lines.append(f"  {name_ranks(absent)}: not there yet")
     return CollectiveError("\n".join(["the ranks are in different collectives", *lines]))
 
 
-def _fold(texts: Iterable[tuple[RankHandle, str]]) -> list[tuple[str, str]]:
-    alike: dict[str, list[int]] = {}
-    for rank, text in texts:
-        alike.setdefault(text, []).append(rank.record.rank)
-    return [(text, name_ranks(ranks)) for text, ranks in alike.items()]
+def _name_ranks_by_text(texts: Iterable[tuple[RankHandle, str]]) -> list[tuple[str, str]]:
+    ranks_by_text = ranks_by_key((rank.record.rank, text) for rank, text in texts)
+    return [(text, name_ranks(ranks)) for text, ranks in ranks_by_text.items()]

@@ -7,7 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from typing import Literal, TypeVar
+from typing import Any, Literal, TypeVar
 
 from .. import _host as host
 from .. import _system as system
@@ -17,7 +17,9 @@ from .._model.failure_summary import FailureSummary, describe_leaks
 from .._model.options import Options
 from .._model.outcomes import RankRecord, StopReason
 from .._model.verdicts import Failure, Rule, judge
+from .._protocol.messages import Unhandled
 from .._system.signal_names import signal_name
+from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
 from . import interrupts, leaks, output
@@ -40,31 +42,52 @@ _MIN_SERVER_RUN_TIME = 0.25  # a server that fails on its first line must not be
 
 
 class Group:
-    def __init__(self, options: Options, rules: Sequence[Rule], live_output: LiveOutput) -> None:
-        self.id = self.new_id()
+    def __init__(
+        self,
+        options: Options,
+        rules: Sequence[Rule],
+        live_output: LiveOutput,
+        *,
+        group_id: str | None,
+        idle: dict[int, RankHandle] | None,
+        logs_stops: bool,
+        announces_end: bool,
+        is_reported_elsewhere: Callable[[RankHandle], bool] | None,
+    ) -> None:
+        """Create a group that has no ranks yet. Only ``launch`` calls this.
+
+        Args:
+            group_id: The result of ``new_id``, if the caller has needed it before the launch.
+            idle: Persistent ranks that wait for a job. The group takes them from here, and puts them back.
+            logs_stops: Whether to log each rank that is stopped because a peer has failed.
+            announces_end: Whether to call the hook ``pytest_mp_group_finished`` when all ranks have ended.
+            is_reported_elsewhere: Returns true for a rank whose failure must not fail the group.
+        """
+        self.id = group_id or self.new_id()
         self.options = options
         self.launched_at = system.now()
         self.timeout = options.timeout
-        self.launching = True
+        self.is_reused = bool(idle)  # its ranks have run an earlier job
+        self.launching = True  # more ranks may be started
         self.observed = False  # the user has learnt how it ended, or has cancelled it
-        self.logs_stops = True
-        self.is_reused = False  # its ranks have had an earlier turn
-        self.has_failed_to_start = False
         self.is_ending = False  # it has begun to close, or to time out as a whole
-        self.is_reported_elsewhere: Callable[[RankHandle], bool] = lambda rank: (
-            False
-        )  # its failure is not the group's
+        self.public_handle: Any = None  # its ProcessGroup, which `process_group_of` creates on first use
         self.log_directory: LogDirectory | None = None
-        self.keeps_alive: dict[int, object] = {}  # what ranks may still need, such as their locks
-        self.when_closed: list[Callable[[], object]] = []
-        self.when_finished: Callable[[], object] | None = None  # called once, when all ranks have ended
-        deadline = self.launched_at + (options.timeout or math.inf)
+        if options.log_dir is not None:
+            self.log_directory = LogDirectory(options.log_dir, self.id, host.current.test_id())
+        routine = StopRoutine(options.stop_signal, options.kill_after)
         self.supervisor = Supervisor(
-            StopRoutine(options.stop_signal, options.kill_after), deadline, live_output
+            routine, self.launched_at + (options.timeout or math.inf), live_output, idle
         )
         self.ranks = self.supervisor.ranks
-        self._rules = rules
+        self._rules = list(rules)
+        self._logs_stops = logs_stops
+        self._must_announce_end = announces_end
+        self._is_reported_elsewhere = is_reported_elsewhere
         self._verdicts: dict[RankHandle, Failure | None] = {}
+        self._kept_alive: dict[int, object] = {}
+        self._when_closed: list[Callable[[], object]] = []
+        self._has_failed_to_start = False
         self._has_reported_leaks = False
 
     @staticmethod
@@ -75,6 +98,34 @@ class Group:
     def records(self) -> list[RankRecord]:
         return [rank.record for rank in self.ranks]
 
+    def add_rule(self, rule: Rule) -> None:
+        """Add the rule for one more rank."""
+        self._rules.append(rule)
+
+    def keep_alive(self, value: object) -> None:
+        """Keep a reference to the value until all ranks have ended. A lock that is collected is gone for them too."""
+        self._kept_alive[id(value)] = value
+
+    def call_when_closed(self, callback: Callable[[], object]) -> None:
+        self._when_closed.append(callback)
+
+    def end_launch(self) -> None:
+        """Record that no more ranks will be started."""
+        self.launching = False
+
+    def skip_announcement(self) -> None:
+        """Do not call the hook for this group, whose launch is about to raise."""
+        self._must_announce_end = False
+
+    def abort_launch(self, *, is_failure: bool) -> None:
+        """Close a group whose launch has raised. That exception is all that the user needs to hear of it."""
+        self._has_failed_to_start = is_failure
+        self.skip_announcement()
+        try:
+            self.cancel()
+        finally:
+            self.launching = False
+
     def messages(self, kind: type[T]) -> dict[int, list[T]]:
         """By rank: those that no listener has taken."""
         return {rank.record.rank: [x for x in rank.messages if isinstance(x, kind)] for rank in self.ranks}
@@ -84,7 +135,7 @@ class Group:
         if not self.supervisor.all_ended():
             return "running"
         has_leaked = self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)
-        if self.has_failed_to_start or has_leaked or self.failures():
+        if self._has_failed_to_start or has_leaked or self.failures():
             return "failed"
         return "cancelled" if self._cut_short() else "succeeded"
 
@@ -128,7 +179,7 @@ class Group:
         """Stop what still runs, and kill what the ranks have left."""
         self.is_ending = True
         try:
-            if interrupts.force_kill:
+            if interrupts.must_force_kill():
                 return
             with interrupts.force_kill_on_ctrl_c():
                 if reason == "close":
@@ -139,14 +190,19 @@ class Group:
         finally:
             self.kill_and_release()
 
+    def cancel(self) -> None:
+        """Close the group, and do not report later that it has failed."""
+        self.observed = True
+        self.close("cancel")
+
     def kill_and_release(self) -> None:
         """It kills at once whatever still runs, as after a second Ctrl-C."""
         try:
             self.supervisor.close()
             self._write_log()
         finally:
-            while self.when_closed:
-                self.when_closed.pop()()
+            while self._when_closed:
+                self._when_closed.pop()()
 
     def time_out(self, timeout: float) -> None:
         """A limit other than its own has passed. Begin to stop it, stacks first."""
@@ -171,12 +227,13 @@ class Group:
             self._report_unhandled(may_raise)
 
     def _report_unhandled(self, may_raise: bool) -> None:
-        alike: dict[tuple[str, bool], set[int]] = {}
+        sent: list[tuple[int, Unhandled]] = []
         for rank in self.ranks:
             while rank.unhandled:
-                sent = rank.unhandled.pop(0)
-                alike.setdefault((sent.text, sent.in_thread), set()).add(rank.record.rank)
-        for (text, in_thread), ranks in alike.items():
+                sent.append((rank.record.rank, rank.unhandled.pop(0)))
+        for (text, in_thread), ranks in ranks_by_key(
+            (rank, (x.text, x.in_thread)) for rank, x in sent
+        ).items():
             with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
                 host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=in_thread)
 
@@ -223,6 +280,13 @@ class Group:
         self.observed = True
         return self.error()
 
+    def raise_unobserved_error(self, *, may_raise: bool = True) -> None:
+        """Report the findings of a closed group, and raise its failure if the user has not seen that."""
+        error = self.unobserved_error()
+        self.report_findings(may_raise=may_raise and error is None)
+        if error is not None and may_raise:
+            raise error
+
     def log_unobserved_error(self) -> None:
         if error := self.unobserved_error():
             logger.warning("A group that was never joined has failed: %s", error)
@@ -242,7 +306,7 @@ class Group:
         def stop_and_see() -> bool:
             due = [r for r in self.ranks if r.running and not r.record.stop_reason and not spare(r)]
             for rank in due:
-                if reason == "failure" and self.logs_stops and rank.record.result is None:
+                if reason == "failure" and self._logs_stops and rank.record.result is None:
                     name = signal_name(self.options.stop_signal)
                     logger.warning("Terminating process %d via signal %s", rank.record.pid, name)
             if due:
@@ -250,12 +314,12 @@ class Group:
             return self.supervisor.all_ended()
 
         self.supervisor.run_until(stop_and_see)
-        self.keeps_alive.clear()
+        self._kept_alive.clear()
         self._write_log()
-        finished, self.when_finished = self.when_finished, None
-        if finished is not None:
+        if self._must_announce_end:
+            self._must_announce_end = False
             observed = self.observed
-            finished()
+            host.current.group_finished(self)
             self.observed = observed  # a plugin that looks at a failure has not dealt with it
 
     def _write_log(self) -> None:
@@ -269,7 +333,7 @@ class Group:
     def _verdict(self, rank: RankHandle) -> Failure | None:
         if rank in self._verdicts:
             return self._verdicts[rank]
-        if self.is_reported_elsewhere(rank):
+        if self._is_reported_elsewhere is not None and self._is_reported_elsewhere(rank):
             return None
         ended = not rank.running
         stderr_holds = functools.partial(output.holds, rank.stderr)

@@ -22,7 +22,18 @@ _handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
 _pending: dict[int, float] = {}
 
 # Ctrl-C has cut a stop short. Until the next launch, whatever is closed is killed at once.
-force_kill = False
+_force_kill = False
+
+
+def must_force_kill() -> bool:
+    """Return whether Ctrl-C has interrupted a stop. Whatever is closed must then be killed at once."""
+    return _force_kill
+
+
+def reset_force_kill() -> None:
+    """Give the next stop its full time again. Each launch calls this."""
+    global _force_kill
+    _force_kill = False
 
 
 @contextlib.contextmanager
@@ -49,11 +60,11 @@ def held() -> Iterator[None]:
 @contextlib.contextmanager
 def force_kill_on_ctrl_c() -> Iterator[None]:
     """Around a stop."""
-    global force_kill
+    global _force_kill
     try:
         yield
     except KeyboardInterrupt:
-        force_kill = True
+        _force_kill = True
         raise
 
 

@@ -1,344 +1,128 @@
-"""Starts the ranks of a group: by any start method, as commands, or in ranks that rest."""
+"""The one function through which every group of ranks is launched.
+
+``start_processes``, roles, ``Executor``, ``RankPool`` and rank tests differ in how they start their ranks, which a
+``LaunchPlan`` describes. ``launch`` does what they all need: it creates the group, connects it to the collectives
+and the debugger, and registers it for clean-up before the first process exists.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
-import contextlib
-import errno
-import itertools
-import pickle
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import field
-from functools import cached_property, partial
+from collections.abc import Callable, Sequence
 
 from .. import _host as host
-from .. import _system as system
-from .._model.errors import ProcessException, ProcessStartException
+from .._model.errors import ProcessException
 from .._model.options import AVAILABLE_START_METHODS, Options
 from .._model.verdicts import Rule
-from .._protocol.coverage import CoverageData, CoverageMerger, current_merger
-from .._protocol.messages import StartJob
-from .._protocol.pickling import PickledValues
-from .._rank.connection import Job
-from .._rank.main import run_forked
-from .._system import affinity, children, ide_debugger
+from .._system import affinity
 from .._system.ports import Ports
 from .._util.records import light_dataclass
-from .._util.text import name_with_role
-from . import commands, forkserver, interrupts, open_groups, preloading, watchdog
+from . import interrupts, open_groups, timers, watchdog
+from .cleanup_scope import CleanupScope
 from .collectives import CollectiveCoordinator
 from .groups import Group
-from .log_dir import LogDirectory
 from .output import LiveOutput
 from .rank_environment import RankEnvironment
 from .rank_handle import RankHandle
-from .supervisor import Listener
+from .rank_starter import JobSpec, RankSpec, RankStarter
 from .terminal import TerminalBroker
 
 __tracebackhide__ = True
 
-_BATCH = 4  # ranks that are forked in one go. Each holds twice its descriptors meanwhile
-
-_ADVICE: dict[int | None, str] = {
-    errno.EMFILE: ". A rank takes seven descriptors: raise `ulimit -n`, or launch fewer ranks",
-    errno.EAGAIN: ". Raise `ulimit -u`, or launch fewer ranks",
-    errno.ENOMEM: ". Free some memory, or launch fewer ranks",
-    **dict.fromkeys(
-        (errno.ENOSPC, errno.EDQUOT), ". A rank's output goes to the temporary folder: free it, or set TMPDIR"
-    ),
-}
-
-_launches = itertools.count()
-
 
 @light_dataclass
-class JobSpec:
-    """What ranks run."""
+class LaunchPlan:
+    """The ranks of a group, and the function that starts them."""
 
-    job: Job
-    pickled: PickledValues  # the values inside the job
-    preload: preloading.Preload | None = None
-    warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
-    listeners: Mapping[type, Listener] = field(default_factory=dict)
-    coverage_merger: CoverageMerger | None = field(default_factory=current_merger)
-    import_environ: Mapping[str, str] | None = None  # see Surroundings
-    runs_in_background: bool = False  # the controller may do other things while the ranks run
-    daemon: bool = False
-    is_persistent: bool = False  # it is a crew's turn, and not the last
-    has_world: bool = True
-
-    @cached_property
-    def pickled_job(self) -> bytes:
-        return pickle.dumps(self.job, pickle.HIGHEST_PROTOCOL)
+    rank_specs: Sequence[RankSpec]
+    start: Callable[[RankStarter], object]
+    runs_in_background: bool = False  # the caller may do other things while the ranks run
+    can_grow: bool = False  # the caller may start more ranks later, until it calls `Group.end_launch`
 
 
-@light_dataclass
-class RankSpec:
-    """What is settled about a rank before it starts."""
+def same_job_for_all(job_spec: JobSpec, options: Options, rules: Sequence[Rule]) -> LaunchPlan:
+    """Return the plan for ranks that all run one job. Raises ValueError for a wrong ``cwd`` or ``cpus``."""
+    rank_env = RankEnvironment.at_launch(options, job_spec.import_environ)
+    cpus_by_rank = affinity.assign_cpus(options.cpus, options.nprocs)
+    rank_specs = [RankSpec(rule, cpus) for rule, cpus in zip(rules, cpus_by_rank, strict=True)]
 
-    rule: Rule
-    cpus: frozenset[int] | None = None
-    role: str | None = None
-    replica: int = 0
-    is_command: bool = False
+    def start(starter: RankStarter) -> None:
+        if starter.group.is_reused:
+            starter.resume(job_spec, rank_env)
+        else:
+            starter.start(job_spec, rank_env, options.nprocs)
+
+    return LaunchPlan(rank_specs, start, job_spec.runs_in_background)
 
 
 def launch(
-    job_spec: JobSpec,
+    plan: LaunchPlan,
     options: Options,
-    rules: Sequence[Rule],
     live_output: LiveOutput,
+    scope: CleanupScope | None,
+    *,
+    group_id: str | None = None,
     idle: dict[int, RankHandle] | None = None,
     ports: Ports | None = None,
+    logs_stops: bool = True,
+    announces_end: bool = True,
+    is_reported_elsewhere: Callable[[RankHandle], bool] | None = None,
 ) -> Group:
-    """Returns once every rank has a process. Under a parallel start their targets may still be loading.
+    """Start a group, and return it once every rank has a process. The ranks may still be loading.
 
-    ``idle`` and ``ports`` are a crew's.
+    ``scope`` closes the group at the end of its test or fixture. With None, the caller must close it.
+    Persistent ranks pass their own ``idle`` and ``ports``, which outlast the group. The other keyword arguments
+    are those of ``Group``.
+
+    If this raises, the ranks that it has started are gone.
     """
-    rank_env = RankEnvironment.at_launch(options, job_spec.import_environ)
-    rank_specs = [
-        RankSpec(*pair)
-        for pair in zip(rules, affinity.assign_cpus(options.cpus, options.nprocs), strict=True)
-    ]
-    opening = Launch(options, rank_specs, live_output, ports)
-    if idle is not None:
-        opening.group.supervisor.idle = idle
-    with opening.under_way():
-        if idle:
-            opening.resume(job_spec, rank_env)
-        else:
-            opening.start(job_spec, rank_env, options.nprocs)
-    return opening.group
+    if options.start_method not in AVAILABLE_START_METHODS:
+        raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
+    is_parallel = options.starts_in_parallel()
+    if live_output == "plain" and host.current.captures_output():
+        live_output = "cut"
+    group = Group(
+        options,
+        [spec.rule for spec in plan.rank_specs],
+        live_output,
+        group_id=group_id,
+        idle=idle,
+        logs_stops=logs_stops,
+        announces_end=announces_end,
+        is_reported_elsewhere=is_reported_elsewhere,
+    )
+    if ports is None:
+        ports = Ports()
+        group.call_when_closed(ports.release)
+    _connect_services(group, plan.rank_specs, ports)
+    starter = RankStarter(group, plan.rank_specs, ports, is_parallel=is_parallel)
+
+    interrupts.reset_force_kill()
+    try:
+        with starter.explaining_os_errors():
+            watchdog.current.start()
+        open_groups.add(group)
+        if scope is not None:
+            scope.groups.append(group)
+        plan.start(starter)
+        if plan.runs_in_background and not group.supervisor.all_ended():
+            timers.watch(group.supervisor)  # nobody may be waiting on the group when its timeout passes
+        if not plan.can_grow:
+            group.end_launch()
+    except BaseException as error:
+        group.abort_launch(is_failure=isinstance(error, Exception))
+        if isinstance(error, ProcessException) and not error.outcomes:
+            error.outcomes = [record.outcome() for record in group.records]
+        raise
+    return group
 
 
-class Launch:
-    """A group in the making. Its ranks start in the order of their seats."""
-
-    def __init__(
-        self,
-        options: Options,
-        rank_specs: Sequence[RankSpec],
-        live_output: LiveOutput,
-        ports: Ports | None = None,
-    ) -> None:
-        if options.start_method not in AVAILABLE_START_METHODS:
-            raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
-        self._is_parallel = options.starts_in_parallel()
-        self._rank_specs = list(rank_specs)
-        self._launch_number = next(
-            _launches
-        )  # so that two launches of one rank each differ in their hash seed
-        self._rules = [spec.rule for spec in rank_specs]
-        live_output = "cut" if live_output == "plain" and host.current.captures_output() else live_output
-        group = self.group = Group(options, self._rules, live_output)
-        self._ports = ports or Ports()
-        supervisor = self._supervisor = group.supervisor
-        coordinator = CollectiveCoordinator(
-            supervisor,
-            options.nprocs,
-            self._ports,
-            [i for i, spec in enumerate(rank_specs) if spec.is_command],
-        )
-        supervisor.listeners |= {
-            **TerminalBroker(supervisor, open_groups.pausing_timeouts).listeners,
-            **coordinator.listeners,
-        }
-        supervisor.before_waiting = coordinator.fail_stuck_calls
-        group.when_closed += [coordinator.close] if ports else [coordinator.close, self._ports.release]
-
-    @contextlib.contextmanager
-    def under_way(self) -> Iterator[None]:
-        """If the block raises, the ranks that it has started are gone."""
-        group = self.group
-        interrupts.force_kill = False
-        if group.options.log_dir is not None:
-            group.log_directory = LogDirectory(group.options.log_dir, group.id, host.current.test_id())
-        try:
-            with self._explaining():
-                watchdog.current.start()
-            open_groups.add(group)
-            yield
-        except BaseException as error:
-            group.observed, group.has_failed_to_start = True, isinstance(error, Exception)
-            group.close("cancel")
-            if isinstance(error, ProcessException) and not error.outcomes:
-                error.outcomes = [record.outcome() for record in group.records]
-            raise
-        finally:
-            group.launching = False
-
-    def add_rank_spec(self, spec: RankSpec) -> None:
-        self._rank_specs.append(spec)
-        self._rules.append(spec.rule)
-
-    def master_port(self) -> int | None:
-        with self._explaining():
-            return self._ports.master() if self.group.options.torchrun_env else None
-
-    def start(self, job_spec: JobSpec, rank_env: RankEnvironment, count: int) -> bool:
-        """The next ``count`` ranks. False if the timeout has passed, and all others are on record as late."""
-        method, end = self.group.options.start_method, len(self.group.ranks) + count
-        if method == "forkserver" and ide_debugger.is_attached():
-            method = "spawn"  # a template cannot have the debugger's threads, and the verdict is the same
-        size = _BATCH if self._is_parallel and method != "spawn" else 1
-        self._take_on(job_spec)
-        try:
-            with self._explaining(), contextlib.ExitStack() as stack:
-                fork_server = self._fork_server(job_spec, rank_env, stack) if method == "forkserver" else None
-                for first in range(end - count, end, size):
-                    if not self._wait_to_start_next():
-                        return False
-                    self._start_batch(range(first, min(first + size, end)), job_spec, rank_env, fork_server)
-        except forkserver.ForkServerTimeout as timeout:
-            self._time_out_the_rest(timeout.stacks)
-            return False
-        if system.pipes.MAY_LOSE_SOCKETS and job_spec.pickled.fds:
-            # The caller may close its copies next. One of ours would keep a peer from seeing the rank's end.
-            self._supervisor.run_until(self.group.all_loaded)
-        return True
-
-    def _start_batch(
-        self,
-        indices: range,
-        job_spec: JobSpec,
-        rank_env: RankEnvironment,
-        fork_server: forkserver.ForkServer | None,
-    ) -> None:
-        owns = {index: self._own(index, rank_env) for index in indices}
-        start_messages = [
-            self._start_message(index, job_spec, own, is_new=True) for index, own in owns.items()
-        ]
-        starter: children.Starter
-        if fork_server is not None:
-            starter = partial(
-                fork_server.fork,
-                first_process=self._launch_number + indices.start,
-                deadline=self._supervisor.deadline,
-            )
-        elif self.group.options.start_method == "fork":
-            starter = partial(map, partial(children.fork, main=partial(run_forked, job=job_spec.job)))
-        else:
-            [own] = owns.values()
-            starter = partial(map, partial(children.spawn, environ=own.environ, cwd=own.cwd))
-        try:
-            tags = [own.tag for own in owns.values()]
-            self._supervisor.start(starter, tags, partial(self._apply_spec, logs=not job_spec.is_persistent))
-        finally:  # those that have started can be stopped only once they listen
-            for rank, start_message in zip(self.group.ranks[indices.start :], start_messages, strict=False):
-                rank.send(*start_message)
-
-    def start_command(self, command: commands.Command, rank_env: RankEnvironment) -> bool:
-        """As ``start``, for the next rank."""
-        with self._explaining():
-            if not self._wait_to_start_next():
-                return False
-            own = self._own(index := len(self.group.ranks), rank_env)
-            files = commands.Files(f"{self.group.id}-{index}")
-            self.group.when_closed.append(files.remove)
-
-            def prepare(rank: RankHandle) -> None:
-                self._apply_spec(rank)
-                rank.when_ended = files.read
-                if command.prelude is None:
-                    rank.record.enter("body", system.now())
-
-            starter = partial(commands.start, command, own, files.variables, self._rank_specs[index].cpus)
-            self._supervisor.start(partial(map, starter), [own.tag], prepare)
-        return True
-
-    def resume(self, job_spec: JobSpec, rank_env: RankEnvironment) -> None:
-        supervisor = self._supervisor
-        self._take_on(job_spec)
-        self.group.is_reused = True
-        for index in range(len(self._rank_specs)):
-            if idle := supervisor.idle.get(index):
-                with self._explaining():
-                    start_message = self._start_message(
-                        index, job_spec, self._own(index, rank_env, idle.tag), is_new=False
-                    )
-                    supervisor.resume(index).send(*start_message)
-            else:  # it has ended in an earlier turn, which has told of that
-                supervisor.add_unstarted().record.record_stop("cancel", system.now())
-
-    def _take_on(self, job_spec: JobSpec) -> None:
-        self.group.keeps_alive[id(job_spec)] = job_spec
-        if coverage_merger := job_spec.coverage_merger:
-            self._supervisor.listeners[CoverageData] = lambda rank, coverage_data: coverage_merger.add(
-                coverage_data
-            )
-        self._supervisor.listeners.update(job_spec.listeners)
-
-    def _fork_server(
-        self, job_spec: JobSpec, rank_env: RankEnvironment, stack: contextlib.ExitStack
-    ) -> forkserver.ForkServer:
-        # A template is not measured, and under `env` its imports may take branches of their own.
-        preloads = self.group.options.preload and not (job_spec.coverage_merger and rank_env.env_option)
-        warm = [*job_spec.warm, "coverage"] if job_spec.coverage_merger else job_spec.warm
-        preload = job_spec.preload if preloads else None
-        own = rank_env.rank_variables(0, self.group.options.nprocs, self.master_port())
-        supervisor = self._supervisor
-        timeout = supervisor.deadline - system.now()
-        fork_server = preloading.acquire(rank_env, own, preload, warm, timeout, stack)
-        # That may have taken several imports where a spawned rank does one, so each had the whole timeout.
-        supervisor.set_deadline(system.now() + timeout)
-        return fork_server
-
-    def _wait_to_start_next(self) -> bool:
-        if not self._is_parallel:
-            self._supervisor.run_until(self.group.all_loaded)
-        if not self._supervisor.is_past_deadline(system.now()):
-            return True
-        self._time_out_the_rest()
-        return False
-
-    def _own(self, index: int, rank_env: RankEnvironment, tag: int = 0) -> RankEnvironment:
-        own = rank_env.for_rank(index, self.group.options.nprocs, self.master_port())
-        return own.tagged(tag)
-
-    def _start_message(
-        self, index: int, job_spec: JobSpec, own: RankEnvironment, *, is_new: bool
-    ) -> tuple[StartJob, list[int]]:
-        options = self.group.options
-        return own.start_message(
-            f"Rank-{index}",
-            None if options.start_method == "fork" and is_new else job_spec.pickled_job,
-            job_spec.pickled.fds,
-            rank=index,
-            size=options.nprocs if job_spec.has_world else 0,
-            options=options,
-            cpus=self._rank_specs[index].cpus,
-            daemon=job_spec.daemon,
-            coverage=job_spec.coverage_merger.config if job_spec.coverage_merger else None,
-            is_persistent=job_spec.is_persistent,
-            is_new=is_new,
-            may_wake_controller=job_spec.runs_in_background,
-        )
-
-    def _apply_spec(self, rank: RankHandle, *, logs: bool = True) -> None:
-        """A lasting rank's files outlive the group, so the logbook copies its part at the end."""
-        record, spec = rank.record, self._rank_specs[rank.record.rank]
-        record.role, record.replica, record.is_command = spec.role, spec.replica, spec.is_command
-        if logs and self.group.log_directory is not None:
-            rank.stdout.path, rank.stderr.path = self.group.log_directory.create_rank_folder(record)
-
-    def _time_out_the_rest(self, stacks: str = "") -> None:
-        while len(self.group.ranks) < len(self._rank_specs):
-            self._apply_spec(self._supervisor.add_unstarted(), logs=False)
-        for record in self.group.records:
-            if record.pid is None:
-                record.record_stop("timeout", system.now())
-                record.stacks = stacks
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except ProcessException:
-            raise
-        except OSError as error:
-            started = sum(rank.record.pid is not None for rank in self.group.ranks)
-            index = min(started, len(self._rank_specs) - 1)
-            name = name_with_role([index], self._rank_specs[index].role)
-            for record in self.group.records[started:]:
-                record.fault = str(error)
-            message = f"{name}: could not start: {error}{_ADVICE.get(error.errno, '')}"
-            raise ProcessStartException(message, index, None) from None
+def _connect_services(group: Group, rank_specs: Sequence[RankSpec], ports: Ports) -> None:
+    """Let the group's ranks use collectives and borrow the terminal."""
+    supervisor = group.supervisor
+    commands = [rank for rank, spec in enumerate(rank_specs) if spec.is_command]
+    coordinator = CollectiveCoordinator(supervisor, group.options.nprocs, ports, commands)
+    group.call_when_closed(coordinator.close)
+    supervisor.add_listeners(coordinator.listeners, before_waiting=coordinator.fail_stuck_calls)
+    supervisor.add_listeners(TerminalBroker(supervisor, open_groups.pausing_timeouts).listeners)

@@ -12,10 +12,12 @@ from .._model.options import Options
 from .._model.verdicts import Rule
 from .._system.ports import Ports
 from .._system.signal_names import SIGKILL
+from .cleanup_scope import CleanupScope
 from .groups import Group
-from .launching import JobSpec, launch
+from .launching import launch, same_job_for_all
 from .output import LiveOutput
 from .rank_handle import RankHandle
+from .rank_starter import JobSpec
 from .stopping import STACK_TIMEOUT, StopRoutine
 from .supervisor import Supervisor
 
@@ -53,19 +55,27 @@ class PersistentRanks:
         options: Options,
         rules: Sequence[Rule],
         live_output: LiveOutput,
+        scope: CleanupScope | None,
         *,
         is_persistent: bool,
+        logs_stops: bool = True,
+        announces_end: bool = True,
     ) -> Group:
-        """In the ranks that rest or, if none does, in fresh ones. Unless it ``is_persistent``, they then exit."""
+        """Run a job in the idle ranks, or in new ones if none is idle.
+
+        The ranks exit after the job unless ``is_persistent`` is true. The other arguments are those of ``launch``.
+        """
         self._latest = None
         self._ports.release(keep=_KEPT_PORTS)
         self._latest = launch(
-            replace(job_spec, is_persistent=is_persistent),
+            same_job_for_all(replace(job_spec, is_persistent=is_persistent), options, rules),
             options,
-            rules,
             live_output,
-            self._idle,
-            self._ports,
+            scope,
+            idle=self._idle,
+            ports=self._ports,
+            logs_stops=logs_stops,
+            announces_end=announces_end,
         )
         return self._latest
 
@@ -87,8 +97,7 @@ class PersistentRanks:
 
     def kill_idle_ranks(self) -> None:
         """Kill those that still rest."""
-        supervisor = Supervisor(StopRoutine(SIGKILL, 0))
-        supervisor.idle = self._idle
+        supervisor = Supervisor(StopRoutine(SIGKILL, 0), idle=self._idle)
         try:
             for index in list(self._idle):
                 supervisor.resume(index)

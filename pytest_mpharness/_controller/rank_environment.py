@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .. import _system as system
+from .._model.option_table import DEFAULTS
 from .._model.options import Options
 from .._protocol.coverage import CoverageConfig
 from .._protocol.messages import StartJob
@@ -115,7 +116,7 @@ class RankEnvironment:
             argv=list(sys.argv),
             authkey=bytes(controller.authkey),
             daemon=daemon,
-            stop_signal=int((options or Options).stop_signal),
+            stop_signal=int((options or DEFAULTS).stop_signal),
             parent=(controller.name, system.getpid()),
             controller_listens=timers.listen() and may_wake_controller and system.HAS_SIGNALS,
             # A template must have no thread when it forks. It ends with its channel.
@@ -124,7 +125,7 @@ class RankEnvironment:
             job=job,
             with_tracker=tracker is not None,
             coverage=coverage,
-            torch_backend=(options or Options).torch_backend,
+            torch_backend=(options or DEFAULTS).torch_backend,
             is_persistent=is_persistent,
         )
         return message, [*fds] if tracker is None else [*fds, tracker]

@@ -28,6 +28,7 @@ from .._protocol.stacks import format_stacks
 from .._system import private_fds
 from .._system.children import ChildFiles, Process
 from .._system.signal_names import SIGKILL
+from .._util.callbacks import noop
 from .._util.unpatched import os
 from .output import LiveOutput, Stream
 
@@ -45,7 +46,7 @@ class RankHandle:
         self.was_signalled = False  # by the user
         self.is_job_done = False
         self.is_finalizing = False
-        self.when_ended: Callable[[RankRecord], object] = id
+        self.when_ended: Callable[[RankRecord], object] = noop
         self.process: Process | None = None
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf
@@ -96,6 +97,13 @@ class RankHandle:
         if self.record.is_command:  # which does not talk
             private_fds.close(self.channel)
             self.channel = None
+
+    def adopt(self, process: Process) -> None:
+        """Take a process that other code has started. Like a command, it has no channel."""
+        self.process = process
+        self.record.pid = process.pid
+        self.record.is_command = True
+        self.record.ended_at = None
 
     def abandon(self) -> None:
         private_fds.close(*self._theirs)

@@ -17,7 +17,8 @@ from .. import _system as system
 from .._model.outcomes import StopReason
 from .._protocol.messages import Request
 from .._system import private_fds
-from .._system.children import ChildFiles, Lost, Starter
+from .._system.children import ChildFiles, Lost, Process, Starter
+from .._util.callbacks import noop
 from .._util.unpatched import selectors
 from . import interrupts, leaks, timers
 from .output import LiveOutput
@@ -36,14 +37,18 @@ Listener = Callable[[RankHandle, Any], None]
 
 class Supervisor:
     def __init__(
-        self, routine: StopRoutine, deadline: float = math.inf, live_output: LiveOutput = "off"
+        self,
+        routine: StopRoutine,
+        deadline: float = math.inf,
+        live_output: LiveOutput = "off",
+        idle: dict[int, RankHandle] | None = None,
     ) -> None:
         self.ranks: list[RankHandle] = []
         self.deadline = deadline
         self._pauses = Pauses()
-        self.listeners: dict[type, Listener] = {}  # by the type of the note
-        self.before_waiting: Callable[[], float] = lambda: math.inf  # gives the latest end of that wait
-        self.idle: dict[int, RankHandle] = {}  # where lasting ranks go at the end of their turn
+        self._listeners: dict[type, Listener] = {}  # by the type of the note
+        self._before_waiting: Callable[[], float] = lambda: math.inf  # gives the latest end of that wait
+        self.idle = {} if idle is None else idle  # where lasting ranks go at the end of their turn
         self._inbox: deque[tuple[RankHandle, object]] = deque()
         self._routine = routine
         self._live_output = live_output
@@ -57,8 +62,20 @@ class Supervisor:
         self._wake_read: Any = None
         self._wake_write: Any = None
 
+    def add_listeners(
+        self, listeners: Mapping[type, Listener], before_waiting: Callable[[], float] | None = None
+    ) -> None:
+        """Give messages of these types to these functions.
+
+        ``before_waiting`` is called each time the supervisor is about to block, and returns the latest time at
+        which to call it again. A supervisor has at most one such function.
+        """
+        self._listeners.update(listeners)
+        if before_waiting is not None:
+            self._before_waiting = before_waiting
+
     def start(
-        self, starter: Starter, tags: Sequence[int], prepare: Callable[[RankHandle], object] = id
+        self, starter: Starter, tags: Sequence[int], prepare: Callable[[RankHandle], object] = noop
     ) -> None:
         """Add a rank for each mark. If this raises, the last ones are on record as never created.
 
@@ -101,6 +118,14 @@ class Supervisor:
             self._watch(rank)
         return rank
 
+    def adopt(self, process: Process) -> None:
+        """Add a process that other code has started, so that the stop routine can end it."""
+        with interrupts.held(), self._condition:
+            self._open()
+            rank = self.add_unstarted()
+            rank.adopt(process)
+            self._watch(rank)
+
     def add_unstarted(self) -> RankHandle:
         rank = RankHandle(len(self.ranks), self._live_output)
         rank.record.ended_at = system.now()
@@ -131,12 +156,12 @@ class Supervisor:
                             self._step()
                     while self._inbox:
                         rank, message = self._inbox.popleft()
-                        self.listeners[type(message)](rank, message)
+                        self._listeners[type(message)](rank, message)
                     if done():
                         return True
                     if system.now() >= until or not self._running:
                         return False
-                    self._wait(min(until, self.before_waiting()))
+                    self._wait(min(until, self._before_waiting()))
         finally:
             self._waiters.pop()
 
@@ -145,7 +170,7 @@ class Supervisor:
 
     def service(self) -> None:
         if not self.has_waiters():
-            self.run_until(lambda: self.before_waiting() > 0)
+            self.run_until(lambda: self._before_waiting() > 0)
 
     def poll(self) -> None:
         """Catch up, and wait a moment for the exit codes of ranks that are seen to be dying."""
@@ -244,7 +269,7 @@ class Supervisor:
             self._routine.stacks_arrived(rank)
 
     def _take_message(self, rank: RankHandle, message: object) -> None:
-        if type(message) in self.listeners:
+        if type(message) in self._listeners:
             self._inbox.append((rank, message))
         else:
             rank.messages.append(message)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from .._util.grouping import group_by
 from .._util.records import light_dataclass
 from .._util.text import encodable, first_line, name_ranks, name_with_role
 from .errors import (
@@ -58,12 +59,10 @@ class FailureSummary:
         """``failures`` come in order of time. With none, it has only ``similar_failures``."""
         self._records = records
         self._timeout = timeout
-        similar_failures: dict[Hashable, SimilarFailures] = {}
-        for failure in failures:
-            similar_failures.setdefault(_likeness(failure), SimilarFailures([], failure)).ranks.append(
-                failure.record.rank
-            )
-        self.similar_failures = list(similar_failures.values())
+        self.similar_failures = [
+            SimilarFailures([failure.record.rank for failure in group], group[0])
+            for group in group_by(failures, _likeness).values()
+        ]
 
     def headline(self) -> str:
         """``rank 1 of 3 failed first; ranks 0, 2 were stopped``."""

@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
-import signal
+import re
 import sys
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._system import affinity
 from .._system.signal_names import parse_signal
-from .._util.text import suggest
-from . import defaults
+from .._util.records import light_dataclass
+from .._util.text import nearest, suggest
 from .expectations import Expectation
+from .option_table import KEYWORDS, OPTIONS, OptionValues
+
+if TYPE_CHECKING:
+    from .option_table import ParserName
 
 __tracebackhide__ = True
 
@@ -26,6 +31,11 @@ ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
 _LEAK_POLICIES = ("warn", "fail", "ignore")
 _spell_name: Callable[[str], str] = str.upper if sys.platform == "win32" else str  # as os.environ does
+_TORCH_BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
+_BOOLEANS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 _HINTS = {
     "reuse": "It is for the marker of a rank test. For functions, use RankPool.",
     "world_size": "Did you mean 'nprocs'?",
@@ -33,25 +43,8 @@ _HINTS = {
 _AGES = 1e12  # seconds: as good as any more, and safe to add to a clock
 
 
-@dataclass(frozen=True)
-class Options:
-    nprocs: int = defaults.NPROCS
-    start_method: str = defaults.START_METHOD
-    timeout: float | None = defaults.TIMEOUT
-    grace_period: float = 0
-    stop_signal: int = int(signal.SIGTERM)
-    kill_after: float = 2
-    expect: Expectation | Mapping[int, Expectation] | None = None
-    leaks: str = "warn"
-    env: Mapping[str, str | None] = field(default_factory=dict)
-    cwd: str | None = None
-    parallel_start: bool | None = None  # None: the environment decides at the launch
-    preload: bool = True
-    retries: int = 0
-    log_dir: str | None = None
-    cpus: affinity.Cpus = None
-    torchrun_env: bool = False
-    torch_backend: str = "gloo"  # the ini file alone sets it
+class Options(OptionValues):
+    """The options of one launch. ``option_table`` lists them."""
 
     def overridden(self, given: Mapping[str, object], source: str) -> Options:
         """These options under a closer layer, which is checked. ``source`` names it in errors."""
@@ -59,7 +52,14 @@ class Options:
 
     def nested(self) -> Options:
         """The defaults of launches inside a rank, where env, cwd and cpus are in force already."""
-        return replace(self, expect=None, env={}, cwd=None, cpus=None, retries=0)
+        defaults: dict[str, Any] = {
+            name: row.default for name, row in OPTIONS.items() if not row.is_inherited
+        }
+        return replace(self, **defaults)
+
+    def reuse_key(self) -> dict[str, object]:
+        """Return the values on which tests must agree to share ranks."""
+        return {name: getattr(self, name) for name, row in OPTIONS.items() if row.must_match_for_reuse}
 
     def expectations(self, source: str) -> list[Expectation | None]:
         """By rank. None means that the rank must succeed."""
@@ -93,8 +93,8 @@ def check_options(given: Mapping[str, object], source: str, also: Collection[str
     """Checked values by name. ``also`` lists the caller's own keywords, for the spelling hint."""
     checked = {}
     for name, value in given.items():
-        if name not in _CHECKS:
-            hint = _HINTS.get(name) or suggest(name, [*_CHECKS, *also])
+        if name not in KEYWORDS:
+            hint = _HINTS.get(name) or suggest(name, [*KEYWORDS, *also])
             raise TypeError(f"{source}: unknown option {name}={value!r}. {hint}")
         if value is not None or name not in ("nprocs", "start_method"):
             checked[name] = check_option(name, value, f"{source}: {name}={value!r}")
@@ -103,7 +103,19 @@ def check_options(given: Mapping[str, object], source: str, also: Collection[str
 
 def check_option(name: str, value: object, origin: str) -> Any:
     """One checked value. ``origin`` shows the value as the user wrote it, and where."""
-    return _checked(_CHECKS[name], value, origin)
+    return _checked(PARSERS[OPTIONS[name].parser].check, value, origin)
+
+
+def parse_setting(name: str, raw: object, origin: str) -> Any:
+    """Return the checked value of a flag or an ini key. ``raw`` is text, or a typed value from a TOML file."""
+    parser = PARSERS[OPTIONS[name].parser]
+    value = raw
+    if isinstance(raw, str):
+        with contextlib.suppress(KeyError, ValueError):  # the check says what is wrong with the text
+            value = parser.from_text(raw.strip().strip("\"'"))
+    if parser.zero_means_none and value == 0 and value is not False:
+        return None
+    return _checked(parser.check, value, origin)
 
 
 def check_seconds(value: object, origin: str) -> float:
@@ -117,7 +129,7 @@ def _checked(check: Callable[[object], T], value: object, origin: str) -> T:
         raise type(error)(f"{origin}: {error}") from None
 
 
-def _nprocs(value: object) -> int:
+def _rank_count(value: object) -> int:
     rule = f"the number of ranks is a whole number from 1 to {MAX_RANKS}."
     if isinstance(value, bool) or not isinstance(value, int):
         raise TypeError(rule)
@@ -151,7 +163,7 @@ def _timeout(value: object) -> float | None:
     return seconds
 
 
-def _flag(value: object) -> bool:
+def _boolean(value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError("give true or false.")
     return value
@@ -167,7 +179,7 @@ def _expect(value: object) -> object:
     raise TypeError("give Exits(...), Killed(...), Raises(...) or Stopped(), or a dict of them by rank.")
 
 
-def _leaks(value: object) -> str:
+def _leak_policy(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"give one of {', '.join(_LEAK_POLICIES)}.")
     if (policy := value.strip().lower()) not in _LEAK_POLICIES:
@@ -193,7 +205,7 @@ def _env(value: object) -> dict[str, str | None]:
     return env
 
 
-def _retries(value: object) -> int:
+def _count(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 0:
         raise (ValueError if type(value) is int else TypeError)("give a whole number from 0 up.")
     return value
@@ -205,21 +217,37 @@ def _folder(value: object) -> str | None:
     return None if value is None else os.fsdecode(value)
 
 
-_CHECKS: dict[str, Callable[[object], object]] = {
-    "nprocs": _nprocs,
-    "start_method": _start_method,
-    "timeout": _timeout,
-    "grace_period": _seconds,
-    "stop_signal": parse_signal,
-    "kill_after": _seconds,
-    "expect": _expect,
-    "leaks": _leaks,
-    "env": _env,
-    "cwd": _folder,
-    "retries": _retries,
-    "log_dir": _folder,
-    "cpus": affinity.parse,
-    "parallel_start": _flag,
-    "preload": _flag,
-    "torchrun_env": _flag,
+def _torch_backend(value: object) -> str:
+    """Other packages may register backends of their own, so this rejects only a near miss of a common one."""
+    backend = value.lower() if isinstance(value, str) else ""
+    common = _TORCH_BACKENDS[:2]
+    is_near_miss = backend not in _TORCH_BACKENDS and nearest(backend, common) is not None
+    if is_near_miss or not re.fullmatch(r"[\w:,]+", backend):
+        raise ValueError(f"there is no such backend. {suggest(backend, common)}")
+    return backend
+
+
+@light_dataclass
+class Parser:
+    """How the values of one kind of option are read."""
+
+    check: Callable[[object], object]  # returns the value to use, or raises TypeError or ValueError
+    from_text: Callable[[str], object]  # converts the text of a flag or an ini key, for `check`
+    zero_means_none: bool = False  # in a flag or an ini key, which cannot say None
+
+
+PARSERS: dict[ParserName, Parser] = {
+    "boolean": Parser(_boolean, lambda text: _BOOLEANS[text.lower()]),
+    "count": Parser(_count, int),
+    "cpus": Parser(affinity.parse, str),
+    "env": Parser(_env, str),
+    "expect": Parser(_expect, str),
+    "folder": Parser(_folder, lambda text: text or None),
+    "leak_policy": Parser(_leak_policy, str),
+    "rank_count": Parser(_rank_count, int),
+    "seconds": Parser(_seconds, float),
+    "signal": Parser(parse_signal, str),
+    "start_method": Parser(_start_method, str),
+    "timeout": Parser(_timeout, float, zero_means_none=True),
+    "torch_backend": Parser(_torch_backend, str),
 }

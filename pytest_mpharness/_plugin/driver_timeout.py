@@ -78,8 +78,7 @@ class BodyLimit(TimeLimit):
         assert self.interruption is not None
         outcomes, who = [], None
         for number, group in enumerate(self._groups, 1):
-            group.observed = True
-            group.close("cancel")
+            group.cancel()
             self._note_failures(
                 group, group.failures(), f" of launch {number}" if len(self._groups) > 1 else ""
             )

@@ -4,26 +4,24 @@ from __future__ import annotations
 
 import pytest
 
-from .._model import defaults
+from .._model.option_table import DEFAULTS, OPTIONS, Option
 from . import pytest_version
 
-# option: (its value's name on the command line, if that has it too; help)
-DECLARED = {
+
+def _help(option: Option) -> str:
+    default = str(option.default)
+    if option.default is None or isinstance(option.default, bool):
+        default = default.lower()
+    return f"{option.ini_help} (default: {default})"
+
+
+# By the name that follows "mp_": what --help calls the value of the flag, or None without a flag, and the help text.
+DECLARED: dict[str, tuple[str | None, str]] = {
     "start_methods": (
         "LIST",
-        f"start methods for tests: fork, spawn, forkserver or all (default: {defaults.START_METHOD})",
+        f"start methods for tests: fork, spawn, forkserver or all (default: {DEFAULTS.start_method})",
     ),
-    "nprocs": ("N", f"ranks in a group (default: {defaults.NPROCS})"),
-    "timeout": (
-        "SECONDS",
-        f"seconds from a launch to its last exit, or 0 for no limit (default: {defaults.TIMEOUT})",
-    ),
-    "grace_period": ("SECONDS", "seconds that peers may go on after a failure (default: 0)"),
-    "kill_after": (None, "seconds from the soft stop to SIGKILL (default: 2)"),
-    "leaks": ("POLICY", "for a process that outlives its rank: warn, fail or ignore (default: warn)"),
-    "log_dir": ("DIR", "a folder in which to keep each group's output and manifest (default: none)"),
-    "preload": (None, "whether the forkserver template imports test modules (default: true)"),
-    "torch_backend": (None, "the backend of mp_torch and torch_process_group (default: gloo)"),
+    **{name: (option.flag_value, _help(option)) for name, option in OPTIONS.items() if option.ini_help},
     "shared_fixtures": (None, "fixtures that run once, in the controller, for all ranks of a rank test"),
     "per_rank_fixtures": (None, "fixtures that run in each rank of a rank test, whatever their scope"),
 }

@@ -17,6 +17,8 @@ from .common import DURATIONS, RANK
 if TYPE_CHECKING:
     from pdb import Pdb
 
+    from .._controller.groups import Group
+
 __tracebackhide__ = True
 
 
@@ -99,12 +101,14 @@ class PytestHost(Host):
         else:
             self.item.warn(category(encodable(message)))
 
-    def group_finished(self, group: object) -> None:
+    def group_finished(self, group: Group) -> None:
         if self.item is not None and RANK not in self._config.stash:
+            from .._api.process_group import process_group_of
+
             if durations := self._config.pluginmanager.get_plugin(DURATIONS):
-                durations.add(vars(group)["_group"])
+                durations.add(group)
             try:
-                self.item.ihook.pytest_mp_group_finished(item=self.item, group=group)
+                self.item.ihook.pytest_mp_group_finished(item=self.item, group=process_group_of(group))
             except (Exception, pytest.fail.Exception) as error:
                 self._hook_errors.append(error)  # a group may finish where nothing can fail, as in a report
 

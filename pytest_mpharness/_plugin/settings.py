@@ -2,26 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import re
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import pytest
 
-from .._model.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option
+from .._model.option_table import DEFAULTS, OPTIONS
+from .._model.options import AVAILABLE_START_METHODS, START_METHODS, Options, check_option, parse_setting
 from .._util.records import light_dataclass
-from .._util.text import nearest, suggest
 from . import pytest_version
 from .fixture_options import PLACEMENTS, FixtureLists, check_lists, parse_names, split_words
 from .flags import DECLARED, flag
-
-_BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True}
-_TRUTH |= {"false": False, "no": False, "off": False, "0": False}
-_READERS: dict[str, Callable[[str], object]] = {"nprocs": int, "leaks": str, "preload": _TRUTH.__getitem__}
 
 
 @light_dataclass
@@ -52,18 +45,15 @@ def _read_settings(config: pytest.Config) -> Settings:
                 values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
             if (raw := config.getoption(f"mp_{name}", None)) is not None:
                 values[name] = _parse(name, raw, f"{flag(name)}={raw}")
-        if "log_dir" in values:  # tests change the working directory
-            is_flag = config.getoption("mp_log_dir") is not None
-            if not is_flag:
-                _reject_a_comment(values["log_dir"] or "", ini_name)
-            base = config.inipath.parent if config.inipath and not is_flag else config.invocation_params.dir
-            values["log_dir"] = values["log_dir"] and str(base / os.path.expanduser(values["log_dir"]))
+        for name, option in OPTIONS.items():
+            if option.parser == "folder" and values.get(name):
+                values[name] = _absolute_folder(config, name, values[name], ini_name)
         fixtures = {placement: values.pop(f"{placement}_fixtures", ()) for placement in PLACEMENTS}
         check_lists(fixtures, ini_name)
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
-    methods = values.pop("start_methods", (Options.start_method,))
-    usable = next((method for method in methods if method in AVAILABLE_START_METHODS), Options.start_method)
+    methods = values.pop("start_methods", (DEFAULTS.start_method,))
+    usable = next((method for method in methods if method in AVAILABLE_START_METHODS), DEFAULTS.start_method)
     defaults = replace(Options(), start_method=usable, **values)
     return Settings(defaults, methods, config.getoption("mp_start_methods") is not None, fixtures)
 
@@ -86,31 +76,16 @@ def _parse(name: str, raw: object, origin: str) -> object:
         return parse_methods(raw, origin)
     if name.endswith("_fixtures"):
         return parse_names(raw, origin)
-    if name == "torch_backend":
-        return _parse_backend(raw, origin)
-    if name == "log_dir":
-        return check_option(name, raw.strip().strip("\"'") or None if isinstance(raw, str) else raw, origin)
-    value = raw
-    if isinstance(raw, str):
-        text = raw.strip().strip("\"'").lower()
-        with contextlib.suppress(KeyError, ValueError):
-            value = _READERS.get(name, float)(text)
-    if name == "timeout" and value == 0 and value is not False:
-        return None
-    return check_option(name, value, origin)
+    return parse_setting(name, raw, origin)
 
 
-def _reject_a_comment(log_dir: str, ini_name: str) -> None:
-    """pytest leaves it in the value. Other keys fail to parse then, but any text is a path."""
-    if not ini_name.endswith(".toml") and re.search(r"\s[#;]", log_dir):
-        raise ValueError(f"{ini_name}: mp_log_dir = {log_dir!r}: put the comment on a line of its own.")
-
-
-def _parse_backend(raw: object, origin: str) -> str:
-    """Other packages may register their own, so only a near miss is refused."""
-    backend = raw.strip().strip("\"'").lower() if isinstance(raw, str) else ""
-    if not re.fullmatch(r"[\w:,]+", backend) or (
-        backend not in _BACKENDS and nearest(backend, _BACKENDS[:2])
-    ):
-        raise ValueError(f"{origin}: there is no such backend. {suggest(backend, _BACKENDS[:2])}")
-    return backend
+def _absolute_folder(config: pytest.Config, name: str, path: str, ini_name: str) -> str:
+    """Resolve the path of a flag or an ini key now, because tests change the working directory."""
+    base = config.invocation_params.dir
+    if config.getoption(f"mp_{name}", None) is None:
+        # pytest leaves a trailing comment in the value. Other keys then fail to parse, but any text is a path.
+        if not ini_name.endswith(".toml") and re.search(r"\s[#;]", path):
+            raise ValueError(f"{ini_name}: mp_{name} = {path!r}: put the comment on a line of its own.")
+        if config.inipath is not None:
+            base = config.inipath.parent
+    return str(base / os.path.expanduser(path))

@@ -52,7 +52,7 @@ class Modules:
     def install(self) -> None:
         sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Modules))]
         if self.rewriter is not None:
-            host.rewriter = self.rewriter
+            host.set_rewriter(self.rewriter)
             self.rewriter.arrive(self.needed)
 
     def import_these(self, names: Iterable[str]) -> None:

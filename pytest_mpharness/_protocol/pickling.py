@@ -16,7 +16,7 @@ import pickle
 import sys
 import weakref
 from collections import ChainMap
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from io import BytesIO, FileIO  # before any test can mock them
 from itertools import islice
 from multiprocessing import connection, context, reduction
@@ -39,13 +39,27 @@ _ATOMS = (type(None), bool, int, float, str)
 _WINDOWS_PIPE = getattr(connection, "PipeConnection", None)
 
 # In a rank: the descriptors that came with its job.
-received_fds: list[int] = []
+_received_fds: list[int] = []
 
 # In a rank: its own copies of the modules that a parcel names by path.
-modules_by_path: dict[str, ModuleType] = {}
+_modules_by_path: dict[str, ModuleType] = {}
 
 # In a rank: for each class that came by value, the id of the controller's original.
 _originals: dict[type, int] = {}
+
+
+def set_received_fds(fds: Sequence[int]) -> None:
+    """Record the descriptors that came with a message. Call this in a rank before unpickling its values."""
+    _received_fds[:] = fds
+
+
+def register_modules(modules: Iterable[ModuleType]) -> None:
+    """Record a rank's own copies of the modules that pickles refer to by path, which are conftests."""
+    _modules_by_path.update({str(module.__file__): module for module in modules})
+
+
+def module_at(path: str | None) -> ModuleType | None:
+    return _modules_by_path.get(path or "")
 
 
 class Unsendable(Exception):
@@ -167,7 +181,7 @@ class _SentFd:
 
 
 def _received_fd(index: int) -> int:
-    return received_fds[index]
+    return _received_fds[index]
 
 
 @light_dataclass
@@ -274,7 +288,7 @@ def _home_among(modules: Sequence[ModuleType], obj: Any) -> str | None:
 
 
 def _from_module_at(path: str, qualname: str) -> object:
-    return operator.attrgetter(qualname)(modules_by_path[path])
+    return operator.attrgetter(qualname)(_modules_by_path[path])
 
 
 class _ResultPickler(_Pickler):

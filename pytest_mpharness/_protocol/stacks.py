@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable
 
 from .._util.code_origins import PACKAGE_FOLDER, is_internal_file
+from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
 
@@ -25,9 +26,7 @@ def format_stacks(dump: str) -> str:
         return stacks[0]
     # faulthandler lists the newest hundred threads, the newest first.
     is_cut = dump.rstrip().endswith("\n...")
-    alike: dict[str, list[int]] = {}
-    for number, stack in enumerate(reversed(stacks), is_cut):
-        alike.setdefault(stack, []).append(number)
+    alike = ranks_by_key(enumerate(reversed(stacks), 1 if is_cut else 0))
     texts = [f"{_name_threads(numbers)}:\n{stack}" for stack, numbers in alike.items() if stack]
     return "\n".join(["(the main thread is not among the newest hundred, which follow)"] * is_cut + texts)
 

@@ -54,7 +54,7 @@ def serve(
         if task is None:
             return
         os.lseek(task_counter, 1, os.SEEK_CUR)
-        pickling.received_fds[:] = fds
+        pickling.set_received_fds(fds)
         done = _run(task, pickler, own_connection)
 
 

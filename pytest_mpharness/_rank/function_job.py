@@ -38,10 +38,10 @@ class FunctionJob:
 
     def run(self, connection: ControllerConnection) -> None:
         host.current.leave()
-        host.current = host.Host()
+        host.set_host(host.Host())
         unhandled_exceptions.report_to_controller(connection)
         with connection.interruptible():
-            host.current = host.Host(self.preparations.run())
+            host.set_host(host.Host(self.preparations.run()))
             fn, *values = self.pickled.unpack().values()
         positional = len(values) - len(self.keywords)
         args, kwargs = values[:positional], dict(zip(self.keywords, values[positional:], strict=True))

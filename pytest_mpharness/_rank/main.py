@@ -19,6 +19,7 @@ from .._protocol.messages import Finalizing, JobResult, StartJob
 from .._system import affinity, children, private_fds, process_tags
 from .._system.children import ChildFiles
 from .._system.signal_names import SIGKILL
+from .._util.callbacks import noop
 from .._util.unpatched import _thread, os
 from . import debugger, interpreter
 from .connection import ControllerConnection, Job
@@ -81,7 +82,7 @@ def _live(
             start_message, parent_death_pipe, fds.pop() if start_message.with_tracker else None
         )
 
-    _run_job(connection, job, fds, move_in, int if is_forked else interpreter.start_collecting)
+    _run_job(connection, job, fds, move_in, noop if is_forked else interpreter.start_collecting)
     while connection.start_message.is_persistent:
         _run_job(connection, None, connection.wait_for_next_job(), partial(_move_back_in, connection))
     connection.leave()
@@ -107,7 +108,7 @@ def _run_job(
     job: Job | None,
     fds: list[int],
     prepare: Callable[[], object],
-    when_read: Callable[[], object] = int,
+    when_read: Callable[[], object] = noop,
 ) -> None:
     start_message, recorder = connection.start_message, None
     try:
@@ -116,7 +117,7 @@ def _run_job(
         if job is None:
             assert start_message.job is not None
             interpreter.forget_cached_environment()
-            pickling.received_fds[:] = fds
+            pickling.set_received_fds(fds)
             with connection.interruptible():
                 job = pickle.loads(start_message.job)
         when_read()

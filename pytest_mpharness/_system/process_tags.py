@@ -58,6 +58,12 @@ def _choose_limit() -> int | None:
 limit = _choose_limit()  # the resource whose soft limit holds marks, or None if the variable does
 
 
+def use_limit(number: int | None) -> None:
+    """Read tags from this resource limit. The watchdog calls this with its controller's choice."""
+    global limit
+    limit = number
+
+
 def weakness() -> str | None:
     """Return a note for the user if marks are easier to lose than they usually are on this system."""
     if sys.platform != "linux" or (limit is not None and _has_room(limit)):

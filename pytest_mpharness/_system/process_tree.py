@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection, Container, Mapping
 from typing import NamedTuple
 
 from .. import _system as system
+from .._util.callbacks import noop
 from .._util.text import first_line
 from .._util.unpatched import psutil
 from . import process_tags
@@ -112,7 +113,7 @@ def describe(process: psutil.Process) -> str:
 
 
 def wait(
-    processes: Collection[psutil.Process], until: float, meanwhile: Callable[[], object] = int
+    processes: Collection[psutil.Process], until: float, meanwhile: Callable[[], object] = noop
 ) -> list[psutil.Process]:
     """Those that still live at the time ``until``."""
     alive = list(processes)

@@ -17,3 +17,7 @@ def call_with_or_without(function: Callable[..., object], argument: object) -> o
     except ValueError:  # a built-in with no signature
         pass
     return function()
+
+
+def noop(*args: object) -> None:
+    """Do nothing."""

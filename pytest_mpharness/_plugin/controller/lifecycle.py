@@ -40,10 +40,12 @@ _OPEN_GROUPS = "pytest_mpharness._controller.open_groups"  # loaded by the first
 class Lifecycle:
     def __init__(self, config: pytest.Config) -> None:
         # pytester runs sessions inside sessions, so each puts back what it found.
-        self._outer_scopes = len(cleanup_scope.stack)
-        self._outer_host = host.current, host.rewriter
-        host.rewriter = AssertRewriter(pytest_version.rewritten_modules(config))
-        host.current = self._host = PytestHost(config, _prepare_launch, registry.command_variables)
+        self._outer_scopes = cleanup_scope.depth()
+        self._outer_host = host.current
+        self._outer_rewriter = host.rewriter
+        host.set_rewriter(AssertRewriter(pytest_version.rewritten_modules(config)))
+        self._host = PytestHost(config, _prepare_launch, registry.command_variables)
+        host.set_host(self._host)
         self._reuse_manager: ReuseManager | None = None  # from the first test that reuses ranks
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._has_parametrized = False
@@ -89,7 +91,7 @@ class Lifecycle:
     def pytest_runtest_setup(self, item: pytest.Item) -> Generator[None]:
         self._host.item = item
         scope = item.stash[TEST_SCOPE] = cleanup_scope.CleanupScope()
-        cleanup_scope.stack.append(scope)
+        cleanup_scope.enter(scope)
         if RANK in item.config.stash or not (
             isinstance(item, pytest.Function) and _uses_us(item, item.fixturenames)
         ):
@@ -140,7 +142,7 @@ class Lifecycle:
             try:
                 if scope := item.stash.get(TEST_SCOPE, None):
                     del item.stash[TEST_SCOPE]
-                    cleanup_scope.stack.remove(scope)
+                    cleanup_scope.leave(scope)
                     _close(scope)
             finally:
                 self._host.end_test()
@@ -173,17 +175,17 @@ class Lifecycle:
             return (yield)
         scope = cleanup_scope.CleanupScope()
         request.addfinalizer(functools.partial(_close, scope))
-        cleanup_scope.stack.append(scope)
+        cleanup_scope.enter(scope)
         try:
             return (yield)
         finally:
-            cleanup_scope.stack.remove(scope)
+            cleanup_scope.leave(scope)
 
     def pytest_unconfigure(self) -> None:
-        host.current, host.rewriter = self._outer_host
+        host.set_host(self._outer_host)
+        host.set_rewriter(self._outer_rewriter)
         with self._interruption:
-            while len(cleanup_scope.stack) > self._outer_scopes:  # left by Ctrl-C
-                cleanup_scope.stack.pop().close()
+            cleanup_scope.close_down_to(self._outer_scopes)  # Ctrl-C leaves scopes open
         if open_groups := sys.modules.get(_OPEN_GROUPS):
             open_groups.stop_helpers()
 

@@ -10,11 +10,10 @@ from dataclasses import replace
 
 import pytest
 
-from ... import _host as host
 from ..._api.launcher import Attempts
-from ..._api.process_group import ProcessGroup
 from ..._controller.groups import SKIP_GRACE_PERIOD, Group
-from ..._controller.launching import JobSpec, launch
+from ..._controller.launching import launch, same_job_for_all
+from ..._controller.rank_starter import JobSpec
 from ..._model.errors import ProcessException, ProcessStartException
 from ..._model.expectations import Exits, Raises
 from ..._model.options import Options
@@ -91,26 +90,26 @@ class RankRun(DriverRun):
             job, job.payload.pickled, preload, _warm(item), listeners, collector.coverage_merger, environ
         )
         try:
-            if self._reuse_manager is None:
-                group = launch(job_spec, self.options, rules, self.live_output)
-            else:
-                group = self._reuse_manager.ranks.launch(
-                    job_spec,
-                    self.options,
-                    rules,
-                    self.live_output,
-                    is_persistent=bool(job.runner_config.keep),
-                )
+            group = self._launch_group(job_spec, rules, is_persistent=job.runner_config.keep is not None)
         except ProcessStartException as error:
             self._verdict = MergedResult("call", "failed", f"{type(error).__name__}: {error}", error=error)
             return None
         except ValueError as error:
             reject(str(error))
-        group.logs_stops = False  # the report's first line says it
-        group.when_finished = lambda: host.current.group_finished(ProcessGroup(group))
         collector.group, self._collector = group, collector
         self._groups.append(group)
         return collector
+
+    def _launch_group(self, job_spec: JobSpec, rules: Sequence[Rule], *, is_persistent: bool) -> Group:
+        # There is no scope, because `_tear_down` closes the group. The report's first line says who was stopped.
+        options, live_output = self.options, self.live_output
+        if self._reuse_manager is None:
+            return launch(
+                same_job_for_all(job_spec, options, rules), options, live_output, None, logs_stops=False
+            )
+        return self._reuse_manager.ranks.launch(
+            job_spec, options, rules, live_output, None, is_persistent=is_persistent, logs_stops=False
+        )
 
     def run_case(self) -> None:
         if self._collector is not None:

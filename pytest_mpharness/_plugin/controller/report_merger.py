@@ -12,7 +12,7 @@ from ..._model.failure_summary import FailureSummary, SimilarFailures
 from ..._model.outcomes import RankRecord
 from ..._model.verdicts import Failure
 from ..._protocol.remote_errors import RemoteError
-from ..._util.grouping import group_across_ranks
+from ..._util.grouping import group_across_ranks, group_by
 from ..._util.records import light_dataclass
 from ..._util.text import first_line, name_ranks
 from .. import compat
@@ -166,18 +166,17 @@ class ReportMerger:
 
     def merge_failed_phases(self, failed: Mapping[int, Sequence[PhaseReport]]) -> MergedResult | None:
         """The failed phases that the supervisor knows nothing of."""
-        alike: dict[str, tuple[PhaseReport, set[int]]] = {}
-        for rank, phases in failed.items():
-            for phase in phases:
-                message = compat.failure_message(phase.longrepr) or first_line(str(phase.longrepr))
-                alike.setdefault(message, (phase, set()))[1].add(rank)
-        if not alike:
+        pairs = [(rank, phase) for rank, phases in failed.items() for phase in phases]
+        if not pairs:
             return None
-        (text, (lead, ranks)), *others = alike.items()
+        (text, lead, ranks), *others = [
+            (message, group[0][1], {rank for rank, _ in group})
+            for message, group in group_by(pairs, key=lambda pair: _message_of(pair[1])).items()
+        ]
         where = " in teardown" if lead.when == "teardown" else ""
         preface = f"{name_ranks(ranks)} of {len(self.records)} failed{where}"
         message = f"{name_ranks(ranks)}: {text}"
-        sections = [(f"{name_ranks(who)} also failed", str(other.longrepr)) for _, (other, who) in others]
+        sections = [(f"{name_ranks(who)} also failed", str(other.longrepr)) for _, other, who in others]
         composed = compat.compose_failure(preface, lead.longrepr, message, self.location, sections)
         return MergedResult(lead.when, "failed", composed)
 
@@ -196,6 +195,10 @@ def _chosen(
     phases: Mapping[int, Sequence[PhaseReport]], wanted: Callable[[PhaseReport], bool]
 ) -> dict[int, list[PhaseReport]]:
     return {rank: found for rank, own in phases.items() if (found := list(filter(wanted, own)))}
+
+
+def _message_of(phase: PhaseReport) -> str:
+    return compat.failure_message(phase.longrepr) or first_line(str(phase.longrepr))
 
 
 def _verb(similar: SimilarFailures) -> str:

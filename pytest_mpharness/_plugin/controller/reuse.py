@@ -10,9 +10,9 @@ import pytest
 
 from ..._controller import interrupts
 from ..._controller.groups import Group
-from ..._controller.launching import JobSpec
 from ..._controller.output import LiveOutput
 from ..._controller.persistent_ranks import PersistentRanks
+from ..._controller.rank_starter import JobSpec
 from ..._model.errors import ProcessException
 from ..._model.options import Options
 from ..._model.verdicts import Rule
@@ -38,7 +38,7 @@ class _ReuseKey(NamedTuple):
     """What tests must agree on to share ranks."""
 
     module: pytest.Module
-    options: Options
+    options: dict[str, object]
     fixtures: FixtureLists
 
 
@@ -119,7 +119,7 @@ class ReuseManager:
     def shut_down(self, item: pytest.Item | None = None) -> None:
         try:
             self.ranks.cancel_running_job()
-            if self.ranks.has_idle_ranks() and not interrupts.force_kill:
+            if self.ranks.has_idle_ranks() and not interrupts.must_force_kill():
                 self._tear_down(None, item)
         finally:
             self._held.clear()
@@ -142,9 +142,15 @@ class ReuseManager:
         options, signalled = self.ranks.shutdown_options(self._options), self.ranks.signalled()
         job_spec = JobSpec(TearDownJob(keep), PickledValues({}))
         group = self.ranks.launch(
-            job_spec, options, [Rule()] * options.nprocs, self._live_output, is_persistent=keep is not None
+            job_spec,
+            options,
+            [Rule()] * options.nprocs,
+            self._live_output,
+            None,
+            is_persistent=keep is not None,
+            logs_stops=False,
+            announces_end=False,
         )
-        group.logs_stops = False
         try:
             with interrupts.force_kill_on_ctrl_c():
                 group.run_to_end(grace_period=options.kill_after)
@@ -183,7 +189,5 @@ def _read_key(item: pytest.Item) -> _ReuseKey | None:
         markers = read_markers(item)
         if markers.reuse and is_rank_test(item, markers):
             [case] = cases_of(item, markers, settings_of(item.config))
-            # These are the controller's business, and each test's own.
-            own = replace(case, timeout=None, grace_period=0, kill_after=0, expect=None, retries=0)
-            return _ReuseKey(module, own, markers.fixtures)
+            return _ReuseKey(module, case.reuse_key(), markers.fixtures)
     return None

@@ -350,7 +350,7 @@ class FixtureProxies:
         if isinstance(reply, RemoteError):
             cause = Details(f"{self.plan.describe(fixture)} failed in the controller\n{reply.traceback}")
             raise reply.rebuild() or RuntimeError(reply.summary) from cause
-        pickling.received_fds[:] = fds
+        pickling.set_received_fds(fds)
         environment.change({name: x for name, x in reply.environ.items() if (name, x) not in self._environ})
         self._environ = set(reply.environ.items())
         resource_limits.apply(reply.changed_limits)

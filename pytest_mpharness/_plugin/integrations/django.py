@@ -272,9 +272,7 @@ def _rejections(item: pytest.Item) -> dict[str, str]:
 
     real_names = item.config.stash.get(_REAL_NAMES, {})
     # What a fixture of wider scope launches serves many tests, whatever the first of them may do.
-    outlasts_the_test = bool(cleanup_scope.stack) and cleanup_scope.stack[-1] is not item.stash.get(
-        TEST_SCOPE, None
-    )
+    outlasts_the_test = cleanup_scope.innermost() not in (None, item.stash.get(TEST_SCOPE, None))
     rejections = {}
     for alias in connections:
         connection = connections[alias]

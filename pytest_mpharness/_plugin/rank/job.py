@@ -34,9 +34,7 @@ class TestJob:
             item = self._load(connection)
             if self.item_changes is not None:
                 self.item_changes.put_on(item)
-            pickling.modules_by_path.update(
-                {str(module.__file__): module for module in compat.conftests(item)}
-            )
+            pickling.register_modules(compat.conftests(item))
         if connection not in _runners:
             _runners[connection] = _RankHooks.of(item.config).activate(self.runner_config, item, connection)
         with connection.interruptible():

@@ -208,7 +208,7 @@ def group_has_members(pid: int) -> bool:
     A pid is not reused while a group bears it. So if a process has this pid again, the rank's group
     has ended, and whatever bears the number now is a stranger's.
     """
-    return not _has_process(pid) and _has_process(-pid)
+    return not exists(pid) and exists(-pid)
 
 
 def release_group(pid: int) -> bool:
@@ -216,7 +216,7 @@ def release_group(pid: int) -> bool:
     return not can_arm_parent_death_pipe() and group_has_members(pid)
 
 
-def _has_process(target: int) -> bool:
+def exists(target: int) -> bool:
     try:
         os.kill(target, 0)  # which sends nothing
     except ProcessLookupError:

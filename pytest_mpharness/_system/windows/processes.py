@@ -196,6 +196,11 @@ def group_of(pid: int) -> int:
     return next((rank for rank in list(_children) if pid in _members(rank)), pid)
 
 
+def exists(pid: int) -> bool:
+    """Return True, since no other code can take the exit code of a process on Windows."""
+    return True
+
+
 def group_has_members(pid: int) -> bool:
     return bool(_members(pid) - {pid})
 

@@ -89,7 +89,7 @@ class Route:
 
     def follow(self) -> Any:
         """Return the object in this process. Raises whatever the import of its module or a step raises."""
-        found: Any = pickling.modules_by_path.get(self.file or "")
+        found: Any = pickling.module_at(self.file)
         if found is None and self.module == "conftest":
             raise OtherConftest
         if found is None:
