@@ -21,7 +21,7 @@ import pytest_mpharness as mph
 mph.get_context().assert_dead([])
 
 pytest_plugins = ["postgresql_server", "thinning"]
-# test_without_posix.py runs the first folder. The second has tox environments of its own.
+# guarantees/test_without_posix.py runs the first folder. The second has tox environments of its own.
 collect_ignore = ["portable", "third_party"]
 
 HEADER = """\

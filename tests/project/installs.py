@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 
 
 def run(*command, **options):
@@ -39,7 +39,7 @@ def run_examples(python, folder, *args):
 def test_the_wheel_and_its_types(tmp_path):
     python = install(build("wheel", tmp_path), tmp_path)
     run_examples(python, tmp_path, "--mp-start-methods=all")
-    usage = shutil.copy(CHECKOUT / "tests" / "typed_usage.py", tmp_path)
+    usage = shutil.copy(CHECKOUT / "tests" / "project" / "typed_usage.py", tmp_path)
     run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, usage, cwd=tmp_path)
 
 

@@ -1,6 +1,6 @@
 """Random faults at random moments. Each round checks its verdict, and that nothing is left.
 
-    python tests/chaos.py [--rounds N] [--seed N] [--first N] [--hog]
+    PYTHONPATH=tests python tests/chaos/chaos.py [--rounds N] [--seed N] [--first N] [--hog]
 
 A round's plan follows from the seed and its number, so `--first 17 --rounds 1` plays that one again.
 """

@@ -9,7 +9,7 @@ import re
 import shlex
 from pathlib import Path
 
-CHECKOUT = Path(__file__).parents[1]
+CHECKOUT = Path(__file__).parents[2]
 SETTINGS = {"ini": "pytest.ini", "toml": "pyproject.toml"}
 EXTRAS = {"torch": "import torch\n", "django": "from django"}  # and the text that shows a page needs it
 VARYING = {

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-PORTABLE = Path(__file__).with_name("portable")
+PORTABLE = Path(__file__).parents[1] / "portable"
 
 
 @pytest.fixture(autouse=True)

@@ -121,6 +121,6 @@ def test_the_remembered_environment_follows_every_change(monkeypatch):
 
 @pytest.mark.thorough
 def test_a_benchmark_runs():
-    script = Path(__file__).parents[1] / "benchmarks" / "run.py"
+    script = Path(__file__).parents[2] / "benchmarks" / "run.py"
     output = subprocess.check_output([sys.executable, script, "reuse", "--repeats=1"], text=True)
     assert output.splitlines()[-1].startswith("| reuse | ")

@@ -98,7 +98,7 @@ def test_a_child_of_the_rank_cannot_report_for_it(mp_context):
 def test_rank_tests(project, method):
     result = project.run(
         """
-        from test_endings import ENDINGS, end
+        from guarantees.test_exit_kinds import ENDINGS, end
 
         @pytest.mark.mp
         @pytest.mark.parametrize("name", ENDINGS)

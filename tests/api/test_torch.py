@@ -4,8 +4,8 @@ import os
 import socket
 
 import generated_modules
-import manual
 import pytest
+from project import manual
 from support import kinds
 
 import pytest_mpharness as mph
