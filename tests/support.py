@@ -6,9 +6,11 @@ import signal
 import subprocess
 import threading
 from multiprocessing.connection import wait
+from pathlib import Path
 
 import psutil
 
+import pytest_mpharness
 from pytest_mpharness import _system as system
 
 METHODS = ["fork", "spawn", "forkserver"]
@@ -110,3 +112,13 @@ def tagged_processes(tag):
         except psutil.Error:
             continue
     return found
+
+
+def harness_module(name):
+    """Return the full name of one of the harness's modules or packages, without importing it.
+
+    Use this in a check that a module is not loaded. Such a check would pass for any name that is out of date.
+    """
+    path = Path(pytest_mpharness.__file__).parent.joinpath(*name.split("."))
+    assert path.with_suffix(".py").is_file() or (path / "__init__.py").is_file(), f"there is no module {name}"
+    return f"pytest_mpharness.{name}"

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import leave_daemon, lives
+from support import harness_module, leave_daemon, lives
 
 from pytest_mpharness import _system as system
 from pytest_mpharness._system import environment, process_tags
@@ -16,13 +16,14 @@ from pytest_mpharness._system import environment, process_tags
 def test_a_session_of_plain_tests_loads_little_and_rewrites_none_of_it(project, monkeypatch):
     monkeypatch.delenv("PYTEST_PLUGINS")
     monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
-    project.pytester.makepyfile("""
+    heavy = harness_module("_api"), harness_module("_model.options")
+    project.pytester.makepyfile(f"""
         import sys
 
         def test_plain(pytestconfig):
-            ours = {name: x for name, x in sys.modules.items() if name.startswith("pytest_mpharness.")}
+            ours = {{name: x for name, x in sys.modules.items() if name.startswith("pytest_mpharness.")}}
             assert "pytest_mpharness.plugin" in ours
-            assert not [name for name in ours if "_toolkit" in name or name.endswith(".options")]
+            assert not [name for name in ours if name.startswith({heavy!r})]
             assert not [name for name, module in ours.items() if "@pytest_ar" in vars(module)]
             assert not pytestconfig.pluginmanager.has_plugin("mpharness-reports")
     """)

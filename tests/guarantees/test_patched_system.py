@@ -1,6 +1,7 @@
 """The harness works while a test has mocked the calls that it needs."""
 
 import pytest
+from support import harness_module
 
 TARGETS = [
     "os._exit",
@@ -67,7 +68,7 @@ def test_the_harness_is_first_imported_under_a_mock(project, target, method):
             assert mph.start_processes(abs, nprocs=2, start_method={method!r}).results == [0, 1]
 
         def test_under_the_mock():
-            assert "pytest_mpharness._controller.supervisor" not in sys.modules
+            assert {harness_module("_controller.supervisor")!r} not in sys.modules
             with mock.patch({target!r}):
                 launch()
 

@@ -439,7 +439,7 @@ def test_a_session_without_our_tests_records_nothing(project):
 
         def test_a(wide):
             assert wide is pytest.MonkeyPatch.setattr
-            assert not [name for name in sys.modules if ".guards" in name]
+            assert harness_module("_plugin.forwarding.patches") not in sys.modules
     """
     project.run(source).assert_outcomes(passed=1)
 

@@ -1,60 +1,32 @@
-"""Imports run downwards only, and loading the plugin is cheap."""
+"""The public names, and what importing the package loads. `lint-imports` checks the directions of imports."""
 
 import ast
 import re
 import subprocess
 import sys
-from importlib.util import resolve_name
 from pathlib import Path
 
 import pytest
+from support import harness_module
 
 import pytest_mpharness as mph
 
 ROOT = Path(mph.__file__).parent
-LAYERS = ["_core", "_toolkit", "_pytest_side", "hookspecs", "plugin"]
 
 
-def imports(source, package):
-    for node in ast.walk(ast.parse(source)):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            base = resolve_name("." * node.level + (node.module or ""), package)
-            yield from (f"{base}.{alias.name}" for alias in node.names)
+def test_packages_import_nothing_by_themselves():
+    importing = [
+        file.parent.name
+        for file in ROOT.glob("*/**/__init__.py")
+        if len(ast.parse(file.read_text()).body) > 1
+    ]
+    assert importing == ["_system"]
 
 
-def violations(source, path):
-    layer = path.parts[0].removesuffix(".py")
-    for name in imports(source, ".".join(["pytest_mpharness", *path.parts[:-1]])):
-        top, second, *_ = [*name.split("."), ""]
-        if top == "pytest_mpharness" and second not in LAYERS[: LAYERS.index(layer) + 1]:
-            yield name
-        if top in ("pytest", "pluggy") and layer in ("_core", "_toolkit"):
-            yield name
-        if top == "_pytest" and path.name != "internals.py":
-            yield name
-
-
-def test_imports_run_downwards():
-    paths = [file.relative_to(ROOT) for file in ROOT.rglob("*.py") if file != ROOT / "__init__.py"]
-    assert {path.parts[0].removesuffix(".py") for path in paths} == set(LAYERS)
-    found = {str(path): list(violations((ROOT / path).read_text(), path)) for path in paths}
-    assert {path: names for path, names in found.items() if names} == {}
-
-
-@pytest.mark.parametrize(
-    ("path", "source"),
-    [
-        ("_core/x.py", "from .._toolkit import context"),
-        ("_core/x.py", "def f():\n    import pytest"),
-        ("_toolkit/x.py", "from .. import _pytest_side"),
-        ("_toolkit/x.py", "from pytest_mpharness import Exits"),
-        ("_pytest_side/x.py", "from _pytest.runner import CallInfo"),
-    ],
-)
-def test_the_guard_sees_an_import_that_runs_upwards(path, source):
-    assert list(violations(source, Path(path)))
+def test_a_check_that_a_module_is_not_loaded_needs_a_module_that_exists():
+    assert harness_module("_api") == "pytest_mpharness._api"
+    with pytest.raises(AssertionError, match="there is no module"):
+        harness_module("_controller.gone")
 
 
 def loaded_by(code):
@@ -65,7 +37,7 @@ def loaded_by(code):
 def test_loading_the_plugin_imports_nothing_heavy(tmp_path, monkeypatch):
     (tmp_path / "torch.py").touch()  # so that an import which may fail shows too
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    heavy = {"psutil", "cloudpickle", "torch", "multiprocessing", "pytest_mpharness._controller.supervisor"}
+    heavy = {"psutil", "cloudpickle", "torch", "multiprocessing", harness_module("_controller.supervisor")}
     assert loaded_by("import pytest_mpharness.plugin") & heavy == set()
 
 
