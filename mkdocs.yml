@@ -30,24 +30,25 @@ nav:
       - DeepSpeed's DistributedTest: moving/deepspeed.md
       - pytest-forked: moving/pytest-forked.md
   - Reference:
-      - All names: reference.md
-      - options.md
-      - writing-tests.md
-      - preloading.md
-      - fixtures.md
-      - pytest-in-ranks.md
-      - plugins.md
-      - launching.md
-      - verdicts.md
-      - collectives.md
-      - reuse.md
-      - roles.md
-      - The executor: executor.md
-      - logs.md
-  - Background:
-      - Guarantees: guarantees.md
-      - platforms.md
-      - limits.md
-      - speed.md
-      - architecture.md
+      - All names: reference/index.md
+      - reference/options.md
+      - reference/writing-tests.md
+      - reference/preloading.md
+      - reference/fixtures.md
+      - reference/pytest-in-ranks.md
+      - reference/plugins.md
+      - reference/launching.md
+      - reference/verdicts.md
+      - reference/collectives.md
+      - reference/reuse.md
+      - reference/roles.md
+      - The executor: reference/executor.md
+      - reference/logs.md
+  - Explanation:
+      - Guarantees: explanation/guarantees.md
+      - explanation/platforms.md
+      - explanation/limits.md
+      - explanation/speed.md
+  - Development:
+      - development/design-notes.md
   - changelog.md
