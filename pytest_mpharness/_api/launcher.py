@@ -139,9 +139,7 @@ def _import_step(modules: Modules, names: Sequence[str]) -> Step:
 
 def reject_retries(given: Mapping[str, object], source: str) -> None:
     if given.get("retries"):
-        raise ValueError(
-            f"{source}: retries={given['retries']!r}: only a launch that blocks can start afresh."
-        )
+        raise ValueError(f"{source}: retries={given['retries']!r}: only a launch that blocks can be retried.")
 
 
 def check_target(fn: object, args: object, source: str) -> None:

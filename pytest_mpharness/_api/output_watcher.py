@@ -112,8 +112,10 @@ def last_lines(ranks: Sequence[RankHandle], count: int) -> list[str]:
 
 def compile_pattern(regex: Regex, source: str) -> re.Pattern[str]:
     if not isinstance(getattr(regex, "pattern", regex), str):
-        raise TypeError(f"{source}: {regex!r} is no pattern for text. Give a str, or a compiled one.")
+        raise TypeError(f"{source}: {regex!r} is not a text pattern. Give a str, or a compiled one.")
     try:
         return re.compile(regex, re.MULTILINE) if isinstance(regex, str) else regex
     except re.error as error:
-        raise ValueError(f"{source}: {regex!r} is no regular expression: {error}. Use re.escape().") from None
+        raise ValueError(
+            f"{source}: {regex!r} is not a regular expression: {error}. Use re.escape()."
+        ) from None

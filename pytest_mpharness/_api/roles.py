@@ -167,7 +167,7 @@ def _argv(role: Role) -> list[str]:
     if not isinstance(target, list | tuple) or not target:
         example = target.split() if isinstance(target, str) and target else ["prog", "--flag"]
         raise TypeError(
-            f"{source}: the target {target!r} is no function, and no list of a program and its arguments. "
+            f"{source}: the target {target!r} is neither a function nor a list of a program and its arguments. "
             f"No shell reads it, so split it, as in {example}."
         )
     argv = []

@@ -37,7 +37,7 @@ exec "$@" 9>&-
 _HINTS = {
     errno.ENOENT: "there is no such program, or no interpreter for it",
     errno.EACCES: "it is not executable. Use chmod +x, or put its interpreter before it",
-    errno.ENOEXEC: "it is no program. Give it a #! line, or put its interpreter before it",
+    errno.ENOEXEC: "it is not a program. Give it a #! line, or put its interpreter before it",
 }
 
 

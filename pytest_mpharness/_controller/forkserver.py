@@ -75,7 +75,7 @@ class ForkServer:
         else:
             starter = partial(self.parent.fork, first_process=index, deadline=system.now())
         self._supervisor.start(starter, [own.tag])
-        self._ranks[index].send(*own.start_message("template", pickle.dumps(ForkServerJob())))
+        self._ranks[index].send(*own.start_message("fork server", pickle.dumps(ForkServerJob())))
 
     def is_alive(self) -> bool:
         self._supervisor.poll()
@@ -169,7 +169,7 @@ def _explain_end(rank: RankHandle) -> Exception:
     if record.kind == "timed_out":
         return ForkServerTimeout(record.stacks)
     stderr_tail = record.error.traceback if record.error else rank.stderr.tail()
-    error = ForkServerDied(f"its template ended with code {record.exit_code}\n{stderr_tail}".rstrip())
+    error = ForkServerDied(f"its fork server ended with code {record.exit_code}\n{stderr_tail}".rstrip())
     error.exit_code = record.exit_code
     return error
 
@@ -187,7 +187,7 @@ class _Grandchild:
         assert self.sentinel is not None
         code = self.sentinel.read(16)
         if code == b"":
-            raise children.Lost("the template that it was forked from has died")
+            raise children.Lost("the fork server that it was forked from has died")
         return None if code is None else int(code)
 
     def wake_reaper(self) -> None:

@@ -72,7 +72,7 @@ class LogDirectory:
             with contextlib.suppress(OSError):
                 os.unlink(draft)
             with contextlib.suppress(Warning):  # which must not hide how the group has ended
-                host.current.warn(f"the logs in {self.folder} are not whole: {error}")
+                host.current.warn(f"the logs in {self.folder} are incomplete: {error}")
 
     def _describe(self, record: RankRecord) -> dict[str, object]:
         outcome = record.outcome()

@@ -168,7 +168,7 @@ def describe_leaks(leaks: Mapping[int, Sequence[str]]) -> str:
     count = f"{len(lines)} processes" if len(lines) > 1 else "a process"
     if len(lines) > _MAX_LEAKS:
         lines[_MAX_LEAKS:] = [f"  and {len(lines) - _MAX_LEAKS} more"]
-    advice = 'End each and wait for it in its rank or, if that is as it should be, set leaks="ignore".'
+    advice = 'End each and wait for it in its rank or, if that is intended, set leaks="ignore".'
     return "\n".join([f"{name_ranks(leaks)} leaked {count}, which the harness has killed:", *lines, advice])
 
 

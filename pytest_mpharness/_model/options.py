@@ -159,7 +159,7 @@ def _timeout(value: object) -> float | None:
     if value is None or value == math.inf:
         return None
     if (seconds := _seconds(value)) == 0:
-        raise ValueError("no rank can end in no time. For no limit, use timeout=None.")
+        raise ValueError("a timeout must be longer than zero. For no limit, use timeout=None.")
     return seconds
 
 

@@ -26,7 +26,7 @@ _FDS_AT_ONCE = 200  # Linux takes 253 in one call
 
 
 class BrokenChannel(Exception):
-    """What arrived is no message."""
+    """What arrived is not a message."""
 
 
 class Frame(NamedTuple):
@@ -54,7 +54,7 @@ class Decoder:
             return None
         magic, in_file, fd_count, length = _HEADER.unpack_from(self._buffer)
         if magic != _MAGIC or length > INLINE_LIMIT:
-            raise BrokenChannel(f"{bytes(self._buffer[:40])!r} is no message")
+            raise BrokenChannel(f"{bytes(self._buffer[:40])!r} is not a message")
         end = _HEADER.size + length
         if len(self._buffer) < end:
             return None

@@ -155,7 +155,7 @@ def current_world() -> World:
     """The world of the rank that calls it: in a launched function, what ``mp_world`` is in a rank test."""
     if connection.current is None or not connection.current.start_message.size:
         raise RuntimeError(
-            "current_world() works only in a rank, and this process is none. "
+            "current_world() works only in a rank, and this process is not one. "
             "Call it in a launched function, or in a test marked with @pytest.mark.mp."
         )
     return _world_of(connection.current)

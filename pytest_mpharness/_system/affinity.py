@@ -32,7 +32,7 @@ def _parse_list(value: object) -> frozenset[int]:
     for part in text.split(","):
         span = re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", part)
         if not span or not int(span[1]) <= int(span[2] or span[1]) < _MAX_CPUS:
-            raise ValueError(f"{value!r} is no list of CPUs: {_FORM}")
+            raise ValueError(f"{value!r} is not a list of CPUs: {_FORM}")
         cpus.update(range(int(span[1]), int(span[2] or span[1]) + 1))
     return frozenset(cpus)
 

@@ -101,7 +101,7 @@ def a_dead_fork_server(plan, dice):
     with launch(plan._replace(fault=None, peers="block", method="forkserver")) as group:
         time.sleep(plan.delay)
         psutil.Process(group[0].pid).parent().kill()
-        assert "template" in str(expect_error(group))
+        assert "fork server" in str(expect_error(group))
 
 
 def an_interrupt(plan, dice):

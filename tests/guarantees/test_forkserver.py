@@ -336,7 +336,7 @@ def test_a_dead_fork_server_fails_its_test_and_is_replaced(project):
         def test_b(): pass
     """)
     result.assert_outcomes(failed=1, passed=1)
-    result.stdout.fnmatch_lines(["FAILED *test_a* - rank 0: lost: the template * has died"])
+    result.stdout.fnmatch_lines(["FAILED *test_a* - rank 0: lost: the fork server * has died"])
 
 
 def test_the_number_of_fork_servers_is_bounded(project):

@@ -102,7 +102,7 @@ def test_the_marker_outranks_a_decorator_and_that_the_ini_file(project, marker, 
 @pytest.mark.parametrize(
     ("marker", "message"),
     [
-        ("shared=['narow']", "*shared lists 'narow', which is no fixture. Did you mean 'narrow'?"),
+        ("shared=['narow']", "*shared lists 'narow', which is not a fixture. Did you mean 'narrow'?"),
         ("shared=[narrow]", "*shared=*: give a list of fixture names, as text."),
         ("shared=['wide'], per_rank=['wide']", "*fixture 'wide' is listed as shared and as per rank*"),
         ("perrank=['wide']", "*unknown option perrank=*Did you mean 'per_rank'?"),

@@ -187,7 +187,7 @@ def test_errors_at_retirement(project):
         [
             "*ERROR at teardown of test_plain_failure*",
             "rank 1: AssertionError: cannot close (in reused ranks, after their last test)",
-            "*Captured stdout rank 0 as it retired*",
+            "*Captured stdout rank 0 as it shut down*",
             "*ERROR at teardown of test_skipped*",
             "*killed by SIGABRT on its way out*",
             "*leaked 2 processes*",

@@ -17,7 +17,10 @@ def test_the_examples_of(page, project):
     ("page", "names"),
     [
         ("reference/options.md", [*MARKER_OPTIONS, *FLAGS, *INI_KEYS]),
-        ("reference/index.md", [*mph.__all__, *FIXTURES, *(x for x in vars(hookspecs) if x.startswith("pytest_"))]),
+        (
+            "reference/index.md",
+            [*mph.__all__, *FIXTURES, *(x for x in vars(hookspecs) if x.startswith("pytest_"))],
+        ),
         ("reference/launching.md", [name for name in dir(mph.ProcessGroup) if not name.startswith("_")]),
     ],
     ids=["options", "package", "group"],

@@ -162,7 +162,7 @@ class ReuseManager:
         setup_show.show_actions(item.config, group.messages(setup_show.FixtureAction), setup=False)
         for rank in group.ranks if self._live_output == "off" else ():
             for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
-                item.add_report_section(f"rank {rank.record.rank} as it retired", name, stream.excerpt())
+                item.add_report_section(f"rank {rank.record.rank} as it shut down", name, stream.excerpt())
         rank_warnings.replay(item, group.messages(rank_warnings.WarningSent))
         merger = ReportMerger(
             group.records, group.messages(PhaseReport), group.timeout, compat.location(self._item)

@@ -260,12 +260,14 @@ def _check_names(plan: FixturePlan) -> None:
     for placement, names in placement_options.marked.items():
         for name in _unknown(names, known):
             hint = suggest(name, [fixture.name for fixture in plan.used] or known)
-            reject(f"@pytest.mark.mp on {item.name}: {placement} lists {name!r}, which is no fixture. {hint}")
+            reject(
+                f"@pytest.mark.mp on {item.name}: {placement} lists {name!r}, which is not a fixture. {hint}"
+            )
     # The ini file may name fixtures of folders that this run has not collected.
     for placement, names in placement_options.configured.items():
         for name in _unknown(names, known):
             if meant := nearest(name, [fixture.name for fixture in plan.used]):
-                text = f"mp_{placement}_fixtures lists {name!r}, which is no fixture here. Did you mean {meant!r}?"
+                text = f"mp_{placement}_fixtures lists {name!r}, which is not a fixture here. Did you mean {meant!r}?"
                 item.warn(pytest.PytestWarning(text))
 
 
