@@ -42,6 +42,21 @@ def test_whatever_it_started_is_gone_after_the_test(project):
     """).assert_outcomes(passed=3)
 
 
+def test_a_process_that_outlives_the_test_gets_the_stop_signal(project):
+    project.run_all("""
+        def serve(ready):
+            signal.signal(signal.SIGUSR1, lambda *_: (note("SIGUSR1"), sys.exit()))
+            announce_and_block(0, ready)
+
+        @pytest.mark.mp(stop_signal="SIGUSR1", kill_after=PATIENCE)
+        def test_a(mp_context):
+            ready = mp_context.Semaphore(0)
+            mp_context.Process(target=serve, args=(ready,)).start()
+            await_ranks(ready)
+    """).assert_outcomes(passed=3)
+    assert project.read("notes").split() == ["SIGUSR1"] * 3
+
+
 def test_the_process_wide_start_method_is_left_alone(project, method):
     result = project.python(f"""
         import multiprocessing, multiprocessing.forkserver

@@ -299,9 +299,11 @@ def test_a_kernel_that_cannot_arm_a_lifeline(project, sandbox):
 
         fcntl.fcntl = fake
         work = lambda rank: [psutil.Process(pid).num_threads() for pid in (os.getpid(), os.getppid())]
-        print(system.processes.can_arm_parent_death_pipe(), mph.start_processes(work, start_method="forkserver").results)
+        group = mph.start_processes(work, start_method="forkserver")
+        print(system.processes.can_arm_parent_death_pipe(), group.results)
     """)
-    assert result.outlines == ["False [[2, 1]]"]  # the rank watches with a thread, and its template has none
+    # The rank watches the pipe with a second thread. Its fork server has only its main thread.
+    assert result.outlines == ["False [[2, 1]]"]
 
 
 def test_this_kernel_can_arm_parent_death_pipe():
