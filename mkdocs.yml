@@ -44,11 +44,15 @@ nav:
       - reference/roles.md
       - The executor: reference/executor.md
       - reference/logs.md
+      - reference/glossary.md
   - Explanation:
       - Guarantees: explanation/guarantees.md
       - explanation/platforms.md
       - explanation/limits.md
       - explanation/speed.md
   - Development:
+      - development/contributing.md
+      - development/architecture.md
       - development/design-notes.md
+      - development/process-state.md
   - changelog.md
