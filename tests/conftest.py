@@ -1,3 +1,10 @@
+"""Fixtures for the whole test suite.
+
+Most tests of the plugin use the ``project`` fixture. They write a small project of *inner* tests, run pytest
+on it in a subprocess, and check the output. Every process of that run inherits a unique value of the
+variable ``MPH_TEST_TAG``, which lets the fixture find any process that the run has left behind.
+"""
+
 import contextlib
 import os
 import shutil
@@ -17,13 +24,16 @@ from support import METHODS, PATIENCE, tagged_processes
 
 import pytest_mpharness as mph
 
-# Now, and not in a test: pytester takes what a test has imported out of sys.modules again.
+# Import the harness's lazily loaded modules before any test runs. After each test, pytester removes from
+# sys.modules every module that was first imported during that test.
 mph.get_context().assert_dead([])
 
 pytest_plugins = ["postgresql_server", "thinning"]
-# guarantees/test_without_posix.py runs the first folder. The second has tox environments of its own.
+# guarantees/test_without_posix.py runs the tests in portable/. Those in third_party/ need extra packages, and
+# have their own tox environments.
 collect_ignore = ["portable", "third_party"]
 
+# Project.write puts this at the top of every Python file. Some tests assert line numbers that include it.
 HEADER = """\
 import atexit, os, signal, subprocess, sys, threading, unittest
 import pytest
@@ -31,49 +41,64 @@ import pytest_mpharness as mph
 from support import *
 """
 
-# Takes away what only Linux has, in every process of the run.
+# The source of a sitecustomize module that removes Linux-only features from every process of a run.
 PORTABLE = """
 import signal
 from pytest_mpharness._util.unpatched import fcntl, os, resource
 for module, name in [(os, "memfd_create"), (fcntl, "F_SETSIG"), (signal, "SIGRTMIN"), (resource, "prlimit")]:
     vars(module).pop(name, None)
-os.pidfd_open = lambda pid, flags=0: os.close(-1)  # an OSError, as from an old kernel
+os.pidfd_open = lambda pid, flags=0: os.close(-1)  # This raises OSError, as an old kernel does.
 """
 
 
-def _heed_ctrl_c():
+def _reset_terminal_signals():
+    """Restore the default action of SIGINT and SIGHUP, which background jobs may ignore."""
     for number in (signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, signal.SIG_DFL)  # background jobs ignore them
+        signal.signal(number, signal.SIG_DFL)
 
 
 class Project:
-    """A user's project, run by a pytest of its own, which must leave no process behind."""
+    """A temporary user project, with methods that run pytest or Python on it in a subprocess."""
 
     def __init__(self, pytester, tag):
         self.pytester = pytester
         self.path = pytester.path
-        self.tag = tag
-        self._prefix = []
+        self.tag = tag  # This is the value of MPH_TEST_TAG in the project's processes.
+        self._namespace_command = []  # If it is not empty, run() starts pytest through this command.
 
     def use_own_pid_namespace(self, *, as_pid_1=False):
-        """For tests that mock a pid: a stray signal can then reach nothing else on the machine."""
+        """Make ``run`` start pytest in a new pid namespace, or skip the test if that is not possible.
+
+        Tests that mock a pid need this, so that a stray signal cannot reach other processes on the machine.
+        A shell is pid 1 of the namespace, unless ``as_pid_1`` gives that pid to pytest itself.
+        """
         as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
         prefix = ["unshare", *as_root, "--pid", "--fork", "--mount-proc", "--kill-child"]
         if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
             pytest.skip("no pid namespaces here")
-        self._prefix = prefix if as_pid_1 else [*prefix, "sh", "-c", '"$@"; exit $?', "sh"]
+        if as_pid_1:
+            self._namespace_command = prefix
+        else:
+            # The "exit" stops the shell from replacing itself with pytest.
+            self._namespace_command = [*prefix, "sh", "-c", '"$@"; exit $?', "sh"]
 
     def write(self, source, name="test_it.py"):
+        """Write the dedented source to a file of the project. A Python file starts with ``HEADER``."""
         file = self.path / name
         file.parent.mkdir(parents=True, exist_ok=True)
         header = HEADER if name.endswith(".py") else ""
         file.write_text(header + textwrap.dedent(source), encoding="utf-8")
 
     def run(self, source=None, *args):
+        """Run pytest with the arguments, assert that it leaves no process behind, and return its result.
+
+        If ``source`` is not None, it is first written to ``test_it.py``.
+        """
         if source is not None:
             self.write(source)
-        if self._prefix:
-            command = [*self._prefix, sys.executable, "-mpytest", f"--basetemp={self.path / 'temp'}"]
+        if self._namespace_command:
+            basetemp = f"--basetemp={self.path / 'temp'}"
+            command = [*self._namespace_command, sys.executable, "-mpytest", basetemp]
             result = self.pytester.run(*command, "-rA", *args, timeout=3 * PATIENCE)
         else:
             result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * PATIENCE)
@@ -82,9 +107,11 @@ class Project:
         return result
 
     def run_all(self, source, *args):
+        """Run pytest as ``run`` does, under all three start methods."""
         return self.run(source, "--mp-start-methods=all", *args)
 
     def python(self, source):
+        """Run the source as a script, assert that it leaves no process behind, and return its result."""
         self.write(source, "script.py")
         result = self.pytester.run(sys.executable, "script.py", timeout=PATIENCE)
         self.assert_nothing_is_left()
@@ -92,7 +119,11 @@ class Project:
 
     @contextlib.contextmanager
     def running(self, *args, announcements):
-        """Python with these arguments, once its ranks have called ``announce`` so often."""
+        """Start Python with the arguments, and yield its ``Popen`` object while it runs.
+
+        The block is entered once ``support.announce`` has been called ``announcements`` times. The output
+        goes to the project's file ``output``. The process is killed when the block ends.
+        """
         os.mkfifo(self.path / "announcements")
         fifo = os.open(self.path / "announcements", os.O_RDWR)
         with open(self.path / "output", "wb") as output:
@@ -101,7 +132,7 @@ class Project:
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                preexec_fn=_heed_ctrl_c,
+                preexec_fn=_reset_terminal_signals,
             )
         try:
             for _ in range(announcements):
@@ -115,7 +146,11 @@ class Project:
 
     @contextlib.contextmanager
     def on_a_terminal(self, *args, fifo=None, command=("-m", "pytest")):
-        """pytest on a pseudo-terminal of its own."""
+        """Run pytest on a new pseudo-terminal, and yield the pexpect object that controls it.
+
+        ``fifo`` names a FIFO to create in the project first. ``command`` replaces the arguments that make
+        Python run pytest. After the block, wait for it to exit, and assert that no process is left.
+        """
         if fifo:
             os.mkfifo(self.path / fifo)
         screen = pexpect.spawn(
@@ -124,7 +159,7 @@ class Project:
             env={**os.environ, "TERM": "dumb", "NO_COLOR": "1"},
             encoding="utf-8",
             timeout=PATIENCE,
-            preexec_fn=_heed_ctrl_c,
+            preexec_fn=_reset_terminal_signals,
         )
         try:
             yield screen
@@ -134,6 +169,7 @@ class Project:
         self.assert_nothing_is_left()
 
     def bytes_from(self, *command):
+        """Run a command, and return its standard output without decoding it."""
         result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3 * PATIENCE)
         return result.stdout
 
@@ -141,16 +177,18 @@ class Project:
         return (self.path / name).read_text()
 
     def assert_nothing_is_left(self):
+        """Assert that every process that carries the project's tag ends within 20 seconds."""
         mph.get_context().assert_dead([p.pid for p in tagged_processes(self.tag)], within=20)
 
 
 @pytest.fixture
 def project(pytester, monkeypatch):
+    """Yield an empty ``Project``. Afterwards, kill any process that it has left behind."""
     tag = uuid.uuid4().hex
     monkeypatch.setenv("MPH_TEST_TAG", tag)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
     monkeypatch.setenv("COLUMNS", "200")
-    # A test names the other plugins that it wants.
+    # Load only this plugin. A test that needs other plugins names them with -p.
     monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setenv("PYTEST_PLUGINS", "pytest_mpharness.plugin")
     for name in ("CI", "BUILD_NUMBER", "PYTEST_XDIST_WORKER"):
@@ -163,6 +201,7 @@ def project(pytester, monkeypatch):
 
 @pytest.fixture
 def portable(project, monkeypatch):
+    """Make the project's processes use the harness's fallbacks for systems other than Linux."""
     folder = project.path / "portable"
     folder.mkdir()
     (folder / "sitecustomize.py").write_text(PORTABLE)
@@ -171,7 +210,11 @@ def portable(project, monkeypatch):
 
 @pytest.fixture
 def short_tmpdir(monkeypatch):
-    """For the standard fork server, which leaves a folder when it is killed, and has a socket in it."""
+    """Point ``TMPDIR`` at a folder with a short path, and remove that folder afterwards.
+
+    The standard library's fork server needs this. It creates a Unix socket there, whose path must be short,
+    and it leaves a folder behind when it is killed.
+    """
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         monkeypatch.setenv("TMPDIR", folder)
         yield
@@ -179,4 +222,5 @@ def short_tmpdir(monkeypatch):
 
 @pytest.fixture(params=METHODS)
 def method(request):
+    """Run the test once for each start method."""
     return request.param

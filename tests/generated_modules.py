@@ -1,9 +1,17 @@
-"""Generates projects whose modules do things at import, and compares their verdicts across start methods."""
+"""Generate projects whose modules have side effects at import, and compare start methods on them.
+
+The fork server imports a module once for many ranks, whereas ``spawn`` imports it in each rank. A test must
+not be able to see the difference. To check that, ``generate`` spreads a list of import-time *behaviours* over
+test modules, helper modules, conftest files and libraries. Each generated test fails on purpose, with a
+message that describes the values that its ranks saw. ``compare`` asserts that these messages are the same
+under ``forkserver`` and under ``spawn``.
+"""
 
 import random
 import re
 
-# Each runs at import. It may put values in KEPT, or functions that return one when the test calls them.
+# Each behaviour is source code that runs at import. It may store values in the dict KEPT for the test to
+# observe. If it stores a function, the test calls it and observes the result.
 BEHAVIOURS = [
     "import random; random.seed(5)",
     "import random; random.seed(6); KEPT['drawn after a seed'] = random.random()",
@@ -27,7 +35,8 @@ BEHAVIOURS = [
     "thread.start(); KEPT['thread'] = thread.is_alive",
     "KEPT['list'] = lambda seen=[]: seen.append(0) or len(seen)",
 ]
-# What a library does for its own use is no concern of the project's.
+# These behaviours are placed only in the project's own code. When a library does such things, they are for
+# its internal use, and the two start methods need not agree.
 BEHAVIOURS_OF_THE_PROJECT = [
     "import random; KEPT['drawn'] = random.random()",
     "import numpy.random; KEPT['drawn by numpy'] = numpy.random.rand()",
@@ -56,6 +65,7 @@ BEHAVIOURS_WITH_TORCH = [
     "import torch; data = torch.ones(1000, 1000) * 2; KEPT['sum'] = lambda: (data + 1).sum().item()",
 ]
 
+# The source of the library "observing", which holds KEPT and reads the values in each rank.
 SUPPORT = """
 import decimal, fcntl, os, pathlib, random, sys
 KEPT = {}
@@ -75,12 +85,14 @@ def observe():
     return {name: repr(value) for name, value in values.items()}
 """
 
+# The source of the library "mode_reader", which some behaviours import.
 MODE_READER = """
 import os, random
 MODE = os.environ.get("LIBRARY_MODE")
 GENERATOR = random.Random()
 """
 
+# The top-level conftest changes files and variables between the two tests of each module.
 CONFTEST = """
 import os, pathlib, pytest, pytest_mpharness
 
@@ -95,7 +107,8 @@ def surroundings(request, monkeypatch):
     pathlib.Path("settings").write_text(str(request.node.callspec.params["number"]))
 """
 
-# The verdict is the failure's message, which says how the values differ between ranks and between tests.
+# This test always fails. Its message is the verdict that is compared. It shows each constant value, and for
+# any other value whether it is equal between the two ranks and between the two tests.
 TESTS = """
 import ast, pathlib, pytest, observing
 
@@ -118,10 +131,14 @@ PRELUDE = "from observing import KEPT, count_up\n"
 
 
 def generate(folder, seed, modules, *, with_torch=False):
-    """Write so many test modules, over which every behaviour is spread, and return their paths."""
-    dice = random.Random(seed)
+    """Write a project with ``modules`` test modules into the folder, and return their relative paths.
+
+    Each behaviour is used once. The seed decides which module gets it, and whether it is placed in the module
+    itself, in a helper module, behind a conftest or in a library.
+    """
+    rng = random.Random(seed)
     behaviours = BEHAVIOURS_WITH_TORCH if with_torch else BEHAVIOURS + BEHAVIOURS_OF_THE_PROJECT
-    behaviours = dice.sample(behaviours, len(behaviours))
+    behaviours = rng.sample(behaviours, len(behaviours))
     files = {
         "settings": "0",
         "folder/first": "",
@@ -134,9 +151,10 @@ def generate(folder, seed, modules, *, with_torch=False):
         imports, inline = [], []
         for index, behaviour in enumerate(behaviours[number::modules]):
             name = f"part_{number}_{index}"
-            place = dice.choice(["inline", "helper", "conftest", "library"])
+            place = rng.choice(["inline", "helper", "conftest", "library"])
             if place == "library" and ("KEPT" not in behaviour and "seed" not in behaviour):
-                place = "helper"  # what else a library changes as it loads is there for later modules too
+                # Any other change that a library makes at import also stays in effect for later modules.
+                place = "helper"
             if place == "library" and behaviour in BEHAVIOURS_OF_THE_PROJECT:
                 place = "helper"
             if place == "inline":
@@ -155,8 +173,10 @@ def generate(folder, seed, modules, *, with_torch=False):
                 imports.append(f"import {name}\n")
                 inline.append(f"KEPT.update({name}.KEPT)\n")
         paths.append(f"folder_{number}/test_{number}.py")
-        tests = TESTS.format(torchrun_env=dice.random() < 0.7)
-        files[paths[-1]] = "".join([*imports, "import torch\n" * with_torch, PRELUDE, *inline, tests])
+        tests = TESTS.format(torchrun_env=rng.random() < 0.7)
+        if with_torch:
+            imports.append("import torch\n")
+        files[paths[-1]] = "".join([*imports, PRELUDE, *inline, tests])
     for name, text in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(text)
@@ -164,7 +184,7 @@ def generate(folder, seed, modules, *, with_torch=False):
 
 
 def verdicts(project, method, *paths):
-    """Return the facts that each test has found, by its file and its number."""
+    """Run the modules under one start method, and return each test's message by its file and number."""
     result = project.run(None, f"--mp-start-methods={method}", "-vv", "--tb=no", *paths)
     found = re.findall(r"^FAILED (\S+)::test_it\[(\d)-\w+\] - (.*)$", result.stdout.str(), re.MULTILINE)
     assert len(found) == 2 * len(paths), result.stdout.str()
@@ -173,11 +193,17 @@ def verdicts(project, method, *paths):
 
 
 def compare(project, monkeypatch, seed, modules, alone, *, with_torch=False):
-    """Compare all modules after each other, and then so many of them ``alone``."""
+    """Generate a project, and assert that ``forkserver`` and ``spawn`` give the same verdicts on it.
+
+    All ``modules`` test modules first run in one session. The first ``alone`` of them then each run in a
+    session of their own.
+    """
     monkeypatch.setenv("PYTHONHASHSEED", "random")
     monkeypatch.setenv("PYTHONPATH", str(project.path / "site-packages"), prepend=":")
     paths = generate(project.path, seed, modules, with_torch=with_torch)
-    for chosen in (paths, *([path] for path in paths[:alone])):
-        found, expected = (verdicts(project, method, *chosen) for method in ("forkserver", "spawn"))
+    selections = [paths] + [[path] for path in paths[:alone]]
+    for chosen in selections:
+        found = verdicts(project, "forkserver", *chosen)
+        expected = verdicts(project, "spawn", *chosen)
         for test, verdict in expected.items():
             assert found[test] == verdict, f"{test} of {chosen}:\n{found[test]}\nand under spawn:\n{verdict}"

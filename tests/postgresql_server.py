@@ -1,4 +1,7 @@
-"""A PostgreSQL server on loopback, from the programs in the folder MPH_POSTGRESQL_BIN."""
+"""A fixture that runs a real PostgreSQL server on the loopback interface.
+
+The variable ``MPH_POSTGRESQL_BIN`` names the folder that holds the server's programs.
+"""
 
 import os
 import shutil
@@ -11,10 +14,13 @@ import pytest_mpharness as mph
 
 
 class Server:
+    """A running PostgreSQL server, as the fixture gives it to tests."""
+
     def __init__(self, port):
         self.port = port
 
     def connect(self, name):
+        """Return a new connection, in autocommit mode, to the database with this name."""
         import psycopg
 
         return psycopg.connect(
@@ -24,12 +30,13 @@ class Server:
 
 @pytest.fixture(scope="session")
 def postgresql_server():
+    """Create a database cluster in a temporary folder, and run a server on it for the whole session."""
     programs = os.environ["MPH_POSTGRESQL_BIN"]
     context = mph.get_context()
     port = context.free_port()
     with tempfile.TemporaryDirectory() as folder:
         as_user = []
-        if os.geteuid() == 0:  # PostgreSQL refuses to run as root
+        if os.geteuid() == 0:  # PostgreSQL does not run as root.
             shutil.chown(folder, "postgres")
             as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
         initdb = [*as_user, f"{programs}/initdb", "--no-sync", "-A", "trust", "-U", "postgres", folder]
@@ -37,14 +44,14 @@ def postgresql_server():
         command = [
             *as_user,
             f"{programs}/postgres",
-            "-F",
+            "-F",  # This turns fsync off.
             "-D",
             folder,
             "-h",
             "127.0.0.1",
             "-p",
             port,
-            "-k",
+            "-k",  # An empty value turns the Unix socket off.
             "",
         ]
         role = mph.Role("postgres", command, cwd=folder, ready="ready to accept", expect=mph.Stopped())

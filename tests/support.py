@@ -1,4 +1,7 @@
-"""What tests and their ranks share."""
+"""Helpers that the tests and their ranks share.
+
+Inner tests get every name in this module, including its imports, through ``from support import *``.
+"""
 
 import multiprocessing
 import os
@@ -14,7 +17,8 @@ import pytest_mpharness
 from pytest_mpharness import _system as system
 
 METHODS = ["fork", "spawn", "forkserver"]
-PATIENCE = 60  # seconds: only a failing test waits this long
+# The timeout, in seconds, for waits that should succeed. Only a failing test waits this long.
+PATIENCE = 60
 
 
 def in_controller():
@@ -22,22 +26,26 @@ def in_controller():
 
 
 def block(*_):
+    """Block forever. Any arguments are ignored, so this can be the target of a launch."""
     threading.Event().wait()
 
 
 def announce_and_block(rank, ready):
+    """Release the semaphore ``ready``, and then block forever."""
     ready.release()
     block()
 
 
 def await_ranks(ready, count=1):
+    """Wait until the semaphore ``ready`` has been released ``count`` times."""
     for _ in range(count):
         assert ready.acquire(timeout=PATIENCE)
 
 
 def await_death_unseen(pid):
-    """Wait without giving the supervisor a turn."""
-    if sentinel := system.processes.exit_sentinel(pid):
+    """Wait for a process to exit, without running the supervisor, which would notice the exit."""
+    sentinel = system.processes.exit_sentinel(pid)
+    if sentinel:
         with sentinel:
             assert wait([sentinel], PATIENCE)
     else:
@@ -45,40 +53,49 @@ def await_death_unseen(pid):
 
 
 def announce():
-    """Tell ``Project.running`` that this process has got here."""
+    """Notify ``Project.running`` that this process has reached this point."""
     with open("announcements", "wb", buffering=0) as fifo:
         fifo.write(b"!")
 
 
 def note(text):
+    """Append a line to the file ``notes`` in the working directory, for the outer test to read."""
     with open("notes", "a") as notes:
         notes.write(f"{text}\n")
 
 
 def die_of(number):
+    """Send a signal to this process, and block until it takes effect."""
     os.kill(os.getpid(), number)
     block()
 
 
 def hold_the_gil():
-    """Spins in C, where no Python signal handler runs."""
+    """Spin in C code that holds the GIL, so that no Python signal handler can run."""
     sum(range(10**15))
 
 
 def ignore_stops():
+    """Ignore SIGTERM, which is the default stop signal."""
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
 def leave_child(**options):
+    """Start a long-running child with the given ``Popen`` options, and return its pid."""
     child = subprocess.Popen(["sleep", "600"], **options)
-    child.returncode = 0  # left on purpose
+    child.returncode = 0  # The child is leaked on purpose, so Popen must not warn that it still runs.
     return child.pid
 
 
 def leave_daemon():
-    """The classic one: two forks, a session of its own, no descriptors, and no exec."""
+    """Start a classic Unix daemon, and return its pid.
+
+    The daemon is hard to trace to its creator. It is forked twice, is in a new session, closes its
+    descriptors, clears its environment, and never calls exec.
+    """
     read, write = os.pipe()
-    if (child := os.fork()) == 0:
+    child = os.fork()
+    if child == 0:
         os.setsid()
         if os.fork() == 0:
             os.write(write, b"%d" % os.getpid())
@@ -93,6 +110,7 @@ def leave_daemon():
 
 
 def lives(pid):
+    """Return whether the process exists and is not a zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
@@ -100,10 +118,12 @@ def lives(pid):
 
 
 def kinds(group):
+    """Return the kind of each rank's outcome."""
     return [outcome.kind for outcome in group.outcomes]
 
 
 def tagged_processes(tag):
+    """Return the processes in whose environment ``MPH_TEST_TAG`` has this value."""
     found = []
     for process in psutil.process_iter():
         try:
@@ -117,7 +137,8 @@ def tagged_processes(tag):
 def harness_module(name):
     """Return the full name of one of the harness's modules or packages, without importing it.
 
-    Use this in a check that a module is not loaded. Such a check would pass for any name that is out of date.
+    Use this in a check that a module is not loaded. Such a check would always pass if the module had been
+    renamed, so this function asserts that the module exists.
     """
     path = Path(pytest_mpharness.__file__).parent.joinpath(*name.split("."))
     assert path.with_suffix(".py").is_file() or (path / "__init__.py").is_file(), f"there is no module {name}"

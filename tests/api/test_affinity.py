@@ -1,4 +1,4 @@
-"""The option cpus."""
+"""Tests for the ``cpus`` option, which pins ranks to CPUs."""
 
 import os
 
@@ -22,7 +22,7 @@ def test_functions_and_commands_are_pinned_and_the_controller_is_not(mp_context)
 
 
 @pytest.mark.mp(cpus="auto", start_method="fork")
-def test_auto_on_the_marker(mp_world):
+def test_cpus_auto_on_the_marker_gives_ranks_separate_cpus(mp_world):
     first, second = mp_world.all_gather(os.sched_getaffinity(0))
     assert first.isdisjoint(second) or len(first | second) == 1
 
@@ -35,7 +35,7 @@ def test_auto_on_the_marker(mp_world):
         (["2-3, 8", 5, range(5, 7)], 3, [{2, 3, 8}, {5}, {5, 6}]),
     ],
 )
-def test_shares(monkeypatch, cpus, count, shares):
+def test_cpus_are_divided_among_ranks(monkeypatch, cpus, count, shares):
     monkeypatch.setattr(unpatched.os, "sched_getaffinity", lambda pid: {2, 3, 5, 6, 8})
     assert affinity.assign_cpus(affinity.parse(cpus), count) == shares
 
@@ -49,6 +49,6 @@ def test_shares(monkeypatch, cpus, count, shares):
         (["9999"], "no CPU 9999"),
     ],
 )
-def test_what_is_refused(cpus, text):
+def test_invalid_cpus_are_rejected(cpus, text):
     with pytest.raises(ValueError, match=text):
         mph.start_processes(abs, cpus=cpus)

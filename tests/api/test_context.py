@@ -1,4 +1,4 @@
-"""``mp_context``: the standard library's half, the ranks' surroundings, and how ranks start."""
+"""Tests for ``mp_context``: its multiprocessing API, the environment that ranks get, and how ranks start."""
 
 import multiprocessing
 import os
@@ -11,7 +11,7 @@ from support import block
 import pytest_mpharness as mph
 
 
-def test_it_is_a_real_context(mp_context, mp_start_method):
+def test_mp_context_is_a_multiprocessing_context(mp_context, mp_start_method):
     assert isinstance(mp_context, multiprocessing.context.BaseContext)
     assert mp_context.get_start_method() == mp_context.start_method == mp_start_method
     process = mp_context.Process(target=sys.exit, args=(3,))
@@ -23,7 +23,7 @@ def test_it_is_a_real_context(mp_context, mp_start_method):
         assert pool.map(abs, [-1, -2]) == list(executor.map(abs, [-1, -2])) == [1, 2]
 
 
-def test_whatever_it_started_is_gone_after_the_test(project):
+def test_processes_of_the_context_are_gone_after_the_test(project):
     project.run_all("""
         @pytest.fixture(autouse=True)
         def pids():
@@ -68,7 +68,7 @@ def test_the_process_wide_start_method_is_left_alone(project, method):
     assert result.outlines == ["[None] None", "None"]
 
 
-def test_ranks_start_from_the_surroundings_of_the_launch(mp_context, monkeypatch, tmp_path):
+def test_ranks_get_the_environment_and_cwd_at_launch_time(mp_context, monkeypatch, tmp_path):
     def look(rank):
         names = ("KEPT", "GONE", "ADDED", "MP_RANK", "MP_WORLD_SIZE")
         return *map(os.environ.get, names), os.getcwd()
@@ -90,7 +90,7 @@ def test_env_is_in_force_before_the_interpreter_starts(mp_context):
         assert group.results == [int(level)] * 2
 
 
-def test_a_pythonpath_in_env_counts(mp_context, tmp_path):
+def test_pythonpath_in_env_applies_to_ranks(mp_context, tmp_path):
     (tmp_path / "only_in_ranks.py").write_text("ANSWER = 42")
     group = mp_context.start_processes(
         lambda r: __import__("only_in_ranks").ANSWER, env={"PYTHONPATH": tmp_path}
@@ -114,7 +114,7 @@ def test_ranks_are_known_to_multiprocessing_and_may_have_children(mp_context):
     assert group.results == [(5, [(rank, 0), (rank, 1)], os.getpid()) for rank in (0, 1)]
 
 
-def test_daemon(mp_context):
+def test_daemon_option_makes_ranks_daemon_processes(mp_context):
     group = mp_context.start_processes(lambda rank: multiprocessing.current_process().daemon, daemon=True)
     assert group.results == [True, True]
 
@@ -129,7 +129,7 @@ def test_assert_dead(mp_context):
     assert group.join()
 
 
-def test_assert_dead_takes_a_zombie_for_dead():
+def test_assert_dead_treats_a_zombie_as_dead():
     pid = os.posix_spawn(sys.executable, [sys.executable, "-c", ""], os.environ)
     mph.get_context().assert_dead(pid, within=60)
     assert os.waitpid(pid, 0) == (pid, 0)
@@ -143,7 +143,7 @@ LOADING = """
 
     if "MP_RANK" in os.environ:
         note("begin")
-        if os.environ.get("MEET"):  # goes on only if the other rank loads at the same time
+        if os.environ.get("MEET"):  # The FIFO blocks unless both ranks load at the same time.
             open("meet", "w" if os.environ["MP_RANK"] == "0" else "r").close()
         time.sleep(0.2)
         note("end")
@@ -184,7 +184,7 @@ def test_compare_start_times(project):
     assert project.read("notes").count("begin") == 12
 
 
-def test_a_failure_that_nobody_joined_fails_the_test(project):
+def test_a_failure_in_an_unjoined_group_fails_the_test(project):
     result = project.run_all("""
         def start(mp_context):
             group = mp_context.start_processes(lambda rank: os.abort() if rank else block(), join=False)

@@ -1,4 +1,4 @@
-"""A crash fails one future, and no future is left pending."""
+"""Tests for ``Executor``. A crash must fail only one future, and no future may be left pending."""
 
 import asyncio
 import atexit
@@ -40,7 +40,7 @@ class Picky(Exception):
         self.code = code
 
 
-def test_jobs(mp_context):
+def test_jobs_deliver_their_results_and_exceptions(mp_context):
     offset = 10
     with mp_context.executor(2, keep_gate, [mp_context.Semaphore(1)]) as pool:
         assert isinstance(pool, cf.Executor)
@@ -86,12 +86,12 @@ def test_a_bad_job_fails_alone_and_its_worker_is_replaced(mp_context, job, error
 
 
 @forked
-def test_a_job_that_cannot_be_sent_and_a_worker_that_dies_idle(mp_context):
+def test_executor_survives_an_unpicklable_job_and_the_death_of_an_idle_worker(mp_context):
     with mp_context.executor(1, timeout=1, job_timeout=1) as pool:
         pid = pool.submit(os.getpid).result()
         with pytest.raises(pickle.PicklingError, match="the job cannot be sent"):
             pool.submit(print, threading.Lock()).result()
-        threading.Event().wait(1.1)  # no limit counts while it idles
+        threading.Event().wait(1.1)  # Neither timeout runs while the worker is idle.
         assert pool.submit(os.getpid).result() == pid
         os.kill(pid, signal.SIGSTOP)
         future = pool.submit(os.getpid)
@@ -142,7 +142,7 @@ def test_asyncio_and_a_callback_that_submits(mp_context):
 
 
 @forked
-def test_a_slow_callback_that_fails_costs_no_other_job(mp_context):
+def test_a_slow_failing_callback_does_not_affect_other_jobs(mp_context):
     gates = mp_context.Semaphore(0), mp_context.Semaphore(0)
 
     def dawdle(future):
@@ -183,7 +183,7 @@ def test_a_custom_pickler(pickler, result):
 @pytest.mark.parametrize(
     "initializer", [lambda: {}["salt"], lambda: os._exit(1), block], ids=["raise", "exit", "hang"]
 )
-def test_a_failing_initializer_breaks_it(mp_context, initializer):
+def test_a_failing_initializer_breaks_the_executor(mp_context, initializer):
     with mp_context.executor(2, initializer, timeout=0.5) as pool:
         with pytest.raises(cf.BrokenExecutor, match="initializer") as caught:
             pool.submit(abs, 1).result()
@@ -193,7 +193,7 @@ def test_a_failing_initializer_breaks_it(mp_context, initializer):
 
 
 @forked
-def test_shutdown_tells_of_a_crash_on_the_way_out_and_of_leaks(mp_context):
+def test_shutdown_reports_leaks_and_a_crash_at_exit(mp_context):
     pool = mp_context.executor(1)
     daemon = pool.submit(lambda: (atexit.register(os._exit, 7), leave_daemon())[1]).result()
     with pytest.warns(pytest.PytestWarning, match="leaked"), pytest.raises(mph.ProcessExitedException):
@@ -201,7 +201,7 @@ def test_shutdown_tells_of_a_crash_on_the_way_out_and_of_leaks(mp_context):
     await_death_unseen(daemon)
 
 
-def test_the_tests_end_and_its_timeout(project):
+def test_no_future_stays_pending_after_a_test_ends_or_times_out(project):
     result = project.run("""
         import concurrent.futures as cf
 
@@ -238,6 +238,6 @@ def test_a_program_waits_for_its_jobs_at_exit(project):
         ({"job_timeout": -1}, "job_timeout=-1"),
     ],
 )
-def test_what_is_refused(given, text):
+def test_invalid_arguments_are_rejected(given, text):
     with pytest.raises((TypeError, ValueError), match=text):
         mph.Executor(**given)

@@ -1,4 +1,4 @@
-"""log_dir: each rank's whole output, and the manifest."""
+"""Tests for the ``log_dir`` option, which saves each rank's complete output and a manifest."""
 
 import contextlib
 import json
@@ -56,7 +56,7 @@ def test_the_format(mp_context, tmp_path, request):
 @pytest.mark.parametrize(
     ("end", "state", "kind"), [("cancel", "cancelled", "stopped"), ("wait", "failed", "timed_out")]
 )
-def test_the_manifest_comes_last_and_the_output_is_whole(mp_context, tmp_path, end, state, kind):
+def test_the_manifest_is_written_last_and_the_output_is_complete(mp_context, tmp_path, end, state, kind):
     def work(rank):
         print("x" * 3 * 10**6)
         print("up")
@@ -73,7 +73,7 @@ def test_the_manifest_comes_last_and_the_output_is_whole(mp_context, tmp_path, e
     assert (group.log_dir / "rank-0/stdout.log").stat().st_size == 3 * 10**6 + 4
 
 
-def test_a_launch_that_fails_and_each_run_of_a_pool_have_theirs(tmp_path):
+def test_a_failed_launch_and_each_pool_run_get_their_own_folder(tmp_path):
     with contextlib.suppress(mph.ProcessStartException):
         mph.launch(mph.Role("a", ["true"], ready="never"), log_dir=tmp_path / "launch")
     [folder] = (tmp_path / "launch").iterdir()
@@ -89,13 +89,13 @@ def test_a_launch_that_fails_and_each_run_of_a_pool_have_theirs(tmp_path):
     ]
 
 
-def test_a_folder_that_cannot_be_made():
+def test_a_log_dir_that_cannot_be_created_fails_the_launch():
     with pytest.raises(mph.ProcessStartException, match=r"log_dir='/dev/null/x': .*Not a directory"):
         mph.start_processes(abs, log_dir="/dev/null/x")
     assert mph.start_processes(abs, start_method="fork").log_dir is None
 
 
-def test_the_flag_the_ini_key_xdist_and_a_second_run(project):
+def test_ini_key_and_flag_give_each_group_a_folder_across_runs(project):
     project.pytester.makeini("[pytest]\nmp_log_dir = logs\nmp_start_methods = fork")
     project.write("""
         @mph.shared

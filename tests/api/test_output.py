@@ -1,4 +1,4 @@
-"""wait_for_output and lines."""
+"""Tests for reading the output of ranks with ``wait_for_output`` and ``lines``."""
 
 import os
 import re
@@ -33,7 +33,7 @@ def test_a_prompt_with_no_newline_matches(mp_context):
     assert group.wait_for_output("> ")
 
 
-def test_it_fails_once_the_writers_have_ended(mp_context):
+def test_wait_for_output_fails_once_the_writers_have_ended(mp_context):
     group = mp_context.start_processes(lambda rank: block() if rank else print("bye"), nprocs=2, join=False)
     with pytest.raises(mph.ProcessException, match=r"(?s)matched 'ready': rank 0 returned.*bye"):
         group[0].wait_for_output("ready")
@@ -43,7 +43,7 @@ def test_it_fails_once_the_writers_have_ended(mp_context):
 @pytest.mark.parametrize(
     ("stream", "end"), [(subprocess.DEVNULL, int), (None, os.abort)], ids=["mute", "crash"]
 )
-def test_a_descendant_that_will_not_write_it_is_not_waited_for(mp_context, stream, end):
+def test_a_silenced_descendant_or_that_of_a_crashed_rank_is_not_waited_for(mp_context, stream, end):
     def work(rank):
         leave_child(stdout=stream, stderr=stream)
         end()
@@ -54,7 +54,7 @@ def test_a_descendant_that_will_not_write_it_is_not_waited_for(mp_context, strea
     group.cancel()
 
 
-def test_a_descendant_is_a_writer_until_the_groups_timeout(mp_context):
+def test_output_of_a_descendant_is_followed_until_the_group_times_out(mp_context):
     go = mp_context.Semaphore(0)
 
     def work(rank):
@@ -69,7 +69,7 @@ def test_a_descendant_is_a_writer_until_the_groups_timeout(mp_context):
     assert list(group.lines(follow=True)) == ["late"]
 
 
-def test_lines(mp_context):
+def test_lines_filters_and_follows_output(mp_context):
     go = mp_context.Semaphore(0)
 
     def work(rank):
@@ -86,7 +86,7 @@ def test_lines(mp_context):
 
 
 @pytest.mark.parametrize("offset", [-70_000, -65_540, -5, 0])
-def test_a_match_across_windows(mp_context, offset):
+def test_a_match_is_found_across_search_windows(mp_context, offset):
     def work(rank):
         os.write(2, "é".encode() * (((1 << 20) + offset) // 2) + b"port 12345\n" + bytes(1 << 20))
         os._exit(1)
@@ -97,7 +97,7 @@ def test_a_match_across_windows(mp_context, offset):
         group.wait_for_output(r"\d")
 
 
-def test_bad_patterns(mp_context):
+def test_invalid_patterns_are_rejected(mp_context):
     group = mp_context.start_processes(abs)
     with pytest.raises(TypeError, match="no pattern for text"):
         group.wait_for_output(b"ready")

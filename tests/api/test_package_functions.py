@@ -1,4 +1,4 @@
-"""The package's own functions, used as code written for torch.multiprocessing uses them."""
+"""Tests for the package-level functions, called as code written for ``torch.multiprocessing`` calls them."""
 
 import os
 import pickle
@@ -43,7 +43,7 @@ class Cases:
         with pytest.raises(mp.ProcessRaisedException, match=r"\nValueError: rank 1 refuses$"):
             mp.start_processes(refuse, args=(1,), nprocs=2, start_method=self.method)
 
-    def test_a_loop_on_join_and_the_root_logger(self):
+    def test_polling_join_raises_the_failure_and_logs_the_stop(self):
         group = mp.start_processes(leave_or_block, nprocs=2, join=False, start_method=self.method)
         with self.assertLogs(level="WARNING") as logs, pytest.raises(mp.ProcessExitedException) as caught:  # noqa: PT012
             while not group.join(timeout=0.01, grace_period=None):
@@ -52,7 +52,7 @@ class Cases:
         assert f"Terminating process {group.processes[1].pid} via signal" in logs.output[0]
         assert not any(process.is_alive() for process in group.processes)
 
-    def test_nested_groups_die_with_their_parent_which_nobody_joins(self):
+    def test_nested_groups_die_with_their_unjoined_parent(self):
         context = mp.get_context(self.method)
         queue = context.SimpleQueue()
         mp.start_processes(launch_and_vanish, (queue, self.method), join=False, start_method=self.method)
@@ -96,7 +96,7 @@ def test_exceptions_pickle(error):
     assert (copy.error_index, copy.pid, copy.error_pid) == (1, 2, 2)
 
 
-def test_a_real_exception_pickles_whatever_the_ranks_sent():
+def test_a_launch_exception_can_be_pickled_even_with_local_classes_and_results():
     class Local(Exception):
         pass
 

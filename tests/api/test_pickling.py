@@ -1,4 +1,4 @@
-"""What reaches ranks and what comes back, and the errors where something cannot."""
+"""Tests for sending values to ranks and back, and for the errors when a value cannot be sent."""
 
 import contextlib
 import dataclasses
@@ -49,7 +49,7 @@ def test_a_managers_proxy(mp_context):
         assert sorted(seen) == [0, 1]
 
 
-def test_a_local_class_comes_home_as_itself(mp_context):
+def test_a_local_class_keeps_its_identity_after_a_round_trip(mp_context):
     @dataclasses.dataclass
     class Point:
         x: int
@@ -104,7 +104,7 @@ def closure():
         ),
     ],
 )
-def test_what_cannot_travel_is_named_before_anything_starts(mp_context, call, says):
+def test_an_unpicklable_value_is_named_before_any_rank_starts(mp_context, call, says):
     before = psutil.Process().children()
     with pytest.raises(mph.ProcessStartException, match=says) as caught:
         mp_context.start_processes(**call)
@@ -133,13 +133,13 @@ def generator(rank):
         ({"fn": abs, "expect": {1: mph.Exits(1)}}, ValueError, "expect names rank 1"),
     ],
 )
-def test_a_wrong_call(call, error, says):
+def test_invalid_launch_arguments_are_rejected(call, error, says):
     with pytest.raises(error, match=says):
         mph.start_processes(**call)
 
 
 @pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
-def test_a_coroutine_that_nobody_awaits_is_no_pass(mp_context):
+def test_returning_an_unawaited_coroutine_fails_the_rank(mp_context):
     with pytest.raises(mph.ProcessRaisedException, match="result, a coroutine, cannot be sent"):
         mp_context.start_processes(lambda rank: coroutine(rank), nprocs=1)
 
@@ -174,7 +174,7 @@ class Unprintable(Exception):
         raise RuntimeError
 
 
-def test_an_exception_that_cannot_travel_still_tells_its_story(mp_context):
+def test_an_unpicklable_exception_keeps_its_text_and_meets_expectations(mp_context):
     def work(rank):
         raise KeyError(threading.Lock())
 
@@ -294,7 +294,8 @@ def test_an_interpreter_that_cannot_start(mp_context):
 
 
 def test_running_out_of_descriptors_half_way(mp_context):
-    mp_context.start_processes(block, nprocs=1, expect=mph.Stopped())  # a warm template
+    # This starts the fork server, if the start method needs one.
+    mp_context.start_processes(block, nprocs=1, expect=mph.Stopped())
     me = psutil.Process()
     before = me.num_fds(), set(me.children(recursive=True))
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -325,7 +326,7 @@ def test_a_fork_rank_shares_its_controllers_resource_tracker(project):
     assert (result.outlines, result.errlines) == (["True"], [])
 
 
-def test_a_fork_beside_a_thread_under_w_error(project):
+def test_forking_with_a_running_thread_passes_under_werror(project):
     source = """
         @pytest.mark.mp(start_method="fork")
         def test_a(): pass
@@ -336,7 +337,7 @@ def test_a_fork_beside_a_thread_under_w_error(project):
 
 
 @pytest.mark.mp(start_method="spawn", nprocs=1)
-def test_where_sockets_can_be_lost_on_their_way_a_launch_waits_for_them(mp_context, monkeypatch):
+def test_a_launch_waits_for_loading_where_sockets_in_transit_can_be_lost(mp_context, monkeypatch):
     monkeypatch.setattr(system.pipes, "MAY_LOSE_SOCKETS", True)
     ours, theirs = mp_context.Pipe()
     with ours, theirs:

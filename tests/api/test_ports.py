@@ -1,4 +1,4 @@
-"""Free ports, and torchrun's variables."""
+"""Tests for ``free_port`` and for the environment variables that ``torchrun_env`` sets."""
 
 import os
 import socket
@@ -12,7 +12,7 @@ from pytest_mpharness._system import ports
 
 
 @pytest.mark.mp(start_method="fork")
-def test_each_call_gives_all_ranks_another_port(mp_world):
+def test_each_free_port_call_gives_all_ranks_the_same_new_port(mp_world):
     own = [mp_world.free_port(), mp_world.free_port()]
     assert own[0] != own[1]
     mp_world.assert_same(own)
@@ -20,7 +20,7 @@ def test_each_call_gives_all_ranks_another_port(mp_world):
 
 
 @pytest.mark.parametrize("is_abstract", [True, False], ids=["linux", "portable"])
-def test_a_port_is_held_against_other_controllers_while_its_group_runs(monkeypatch, is_abstract):
+def test_a_port_is_reserved_against_other_controllers_while_its_group_runs(monkeypatch, is_abstract):
     def hold(rank):
         print(mph.current_world().free_port())
         block()
@@ -38,7 +38,7 @@ def test_a_port_is_held_against_other_controllers_while_its_group_runs(monkeypat
         assert ask_elsewhere() == [port]
 
 
-def test_torchruns_variables(mp_context):
+def test_torchrun_env_sets_the_torchrun_variables(mp_context):
     names = ["RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"]
 
     def launch(**options):

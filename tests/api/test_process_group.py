@@ -1,4 +1,4 @@
-"""ProcessGroup and its processes."""
+"""Tests for ``ProcessGroup`` and for the process objects that it holds."""
 
 import gc
 import os
@@ -49,7 +49,7 @@ def test_peers_are_stopped_only_inside_join(mp_context):
 
 @pytest.mark.parametrize("order", [("crash", "raise"), ("raise", "crash"), ("crash", "crash")])
 @pytest.mark.parametrize("first", [0, 1])
-def test_the_first_failure_leads_though_nobody_was_looking(mp_context, order, first):
+def test_the_earliest_failure_is_reported_even_if_both_precede_the_join(mp_context, order, first):
     turns = [mp_context.Semaphore(0) for _ in range(2)]
 
     def work(rank):
@@ -65,7 +65,7 @@ def test_the_first_failure_leads_though_nobody_was_looking(mp_context, order, fi
     assert caught.value.error_index == first
 
 
-def test_a_failure_leads_a_later_crash_though_its_rank_lingers(mp_context):
+def test_a_failure_is_reported_before_a_later_crash_even_if_its_rank_still_runs(mp_context):
     turn = mp_context.Semaphore(0)
 
     def work(rank):
@@ -115,7 +115,7 @@ def test_a_with_block_stops_what_still_runs(mp_context):
     assert not any(map(psutil.pid_exists, pids))
 
 
-def test_a_with_block_raises_a_failure_that_it_did_not_see(mp_context):
+def test_leaving_a_with_block_raises_an_unreported_failure(mp_context):
     group = mp_context.start_processes(lambda rank: 1 / 0, nprocs=1, join=False)
     with pytest.raises(mph.ProcessRaisedException), group:
         group[0].join()
@@ -134,7 +134,7 @@ def test_a_signal_reaches_one_process(mp_context):
     group[1].send_signal(signal.SIGUSR1)
     assert group.join()
     assert group.results == [signal.SIGUSR2, signal.SIGUSR1]
-    group[0].kill()  # ended, so nothing happens
+    group[0].kill()  # The rank has ended, so this does nothing.
 
 
 def test_output_is_kept_by_rank_and_after_a_crash(mp_context):
@@ -148,7 +148,7 @@ def test_output_is_kept_by_rank_and_after_a_crash(mp_context):
     assert "os.abort()" in group.outcomes[0].traceback
 
 
-def test_large_values_and_output_need_no_reader(mp_context):
+def test_large_results_and_output_do_not_block_a_rank(mp_context):
     def work(rank, blob):
         print(blob)
         return blob

@@ -1,4 +1,4 @@
-"""RankPool."""
+"""Tests for ``RankPool``, which runs several functions in the same ranks."""
 
 import atexit
 import os
@@ -27,7 +27,7 @@ def look(rank, word):
     return STATE["rank"], mph.current_world().all_reduce(rank)
 
 
-def test_ranks_stay_until_a_failure(method, capsys):
+def test_ranks_are_reused_until_a_failure(method, capsys):
     with mph.RankPool(2, remember, start_method=method) as pool:
         first = pool.run(pid)
         assert pool.run(look, word="once") == [(0, 1), (1, 1)]
@@ -51,7 +51,7 @@ def pool():
 @pytest.mark.parametrize(
     "fault", [os.abort, lambda: os._exit(0), lambda: exit(3)], ids=["crash", "_exit", "exit"]
 )
-def test_a_death_stops_the_peer_and_the_next_run_is_whole(pool, fault):
+def test_a_death_stops_the_peer_and_the_next_run_has_all_ranks(pool, fault):
     with pytest.raises(mph.ProcessExitedException, match="process 1 terminated"):
         pool.run(lambda rank: fault() if rank else block())
     assert pool.run(abs) == [0, 1]
@@ -67,7 +67,7 @@ def test_a_rank_that_dies_between_runs_is_reported_and_replaced(pool):
     assert pool.run(abs) == [0, 1]
 
 
-def test_the_timeout_counts_for_each_run():
+def test_the_timeout_applies_to_each_run_separately():
     with mph.RankPool(1, start_method="fork", timeout=1) as pool:
         threading.Event().wait(1)
         assert pool.run(abs) == [0]
@@ -76,7 +76,7 @@ def test_the_timeout_counts_for_each_run():
         assert pool.run(abs) == [0]
 
 
-def test_each_run_has_the_controllers_surroundings_and_the_initializers(pool, monkeypatch, tmp_path):
+def test_each_run_gets_the_controllers_environment_plus_the_initializers_changes(pool, monkeypatch, tmp_path):
     def look(rank):
         seen = [os.environ.get(name) for name in ("FROM_INITIALIZER", "FROM_TEST", "FROM_RUN")], os.getcwd()
         os.environ["FROM_RUN"] = "yes"
@@ -90,7 +90,7 @@ def test_each_run_has_the_controllers_surroundings_and_the_initializers(pool, mo
     assert pool.run(look)[0] == (["yes", None, None], os.getcwd())
 
 
-def test_bad_input_costs_no_ranks(pool):
+def test_bad_input_does_not_replace_the_ranks(pool):
     pids = pool.run(pid)
     with pytest.raises(mph.ProcessStartException, match=r"args\[0\] cannot be sent"):
         pool.run(print, threading.Lock())
@@ -108,7 +108,7 @@ def test_a_failing_initializer_raises_at_once():
     assert set(psutil.Process().children()) <= children
 
 
-def test_close_tells_of_a_crash_on_the_way_out_and_of_leaks(pool):
+def test_close_reports_leaks_and_a_crash_at_exit(pool):
     daemons = pool.run(lambda rank: (atexit.register(os.abort), leave_daemon())[1])
     pool.run(abs)
     assert all(map(lives, daemons))
@@ -117,7 +117,7 @@ def test_close_tells_of_a_crash_on_the_way_out_and_of_leaks(pool):
     assert not any(map(lives, daemons))
 
 
-def test_many_runs_leave_nothing(project):
+def test_many_runs_leak_no_descriptors(project):
     result = project.python("""
         import psutil
 
@@ -135,7 +135,7 @@ def test_many_runs_leave_nothing(project):
     assert project.read("notes") == "exited\n" * 2
 
 
-def test_runs_are_groups_of_their_test(project):
+def test_each_run_is_reported_as_a_group_of_its_test(project):
     project.write("def pytest_mp_group_finished(group): note(group.results)", "conftest.py")
     source = """
         def stuck_in_here(rank): block()

@@ -1,4 +1,4 @@
-"""Fresh ranks after a timeout, and after nothing else."""
+"""Tests for the ``retries`` option, which starts new ranks after a timeout and after no other failure."""
 
 import pytest
 from support import block
@@ -6,7 +6,7 @@ from support import block
 import pytest_mpharness as mph
 
 
-def test_rank_tests_and_drivers(project):
+def test_rank_tests_and_driver_tests_retry_only_timeouts(project):
     result = project.run("""
         pytestmark = pytest.mark.mp(start_method="fork", nprocs=1, timeout=1, retries=2, stop_signal="SIGINT")
 
@@ -65,7 +65,7 @@ def test_the_last_exception_shows_all_attempts():
         pool.run(block)
 
 
-def test_what_is_refused():
+def test_invalid_retries_are_rejected():
     with pytest.raises(ValueError, match="only a launch that blocks"):
         mph.start_processes(abs, join=False, retries=1)
     with pytest.raises(ValueError, match="retries=-1: give a whole number"):

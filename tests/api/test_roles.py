@@ -1,4 +1,4 @@
-"""Commands and functions in one group."""
+"""Tests for ``Role`` and ``launch``, which run commands and functions together in one group."""
 
 import os
 import signal
@@ -24,7 +24,7 @@ def server(**more):
     )
 
 
-def test_commands_and_functions(mp_context, tmp_path):
+def test_commands_and_functions_run_in_one_group(mp_context, tmp_path):
     def client(rank, word):
         return rank, word, os.environ["WHO"], (tmp_path / "up").exists()
 
@@ -50,7 +50,7 @@ def test_commands_and_functions(mp_context, tmp_path):
 
 @forked
 @pytest.mark.parametrize("prelude", [None, "source ./activate"])
-def test_fields_are_filled_in_and_no_shell_reads_the_rest(mp_context, tmp_path, prelude):
+def test_placeholders_are_filled_in_and_nothing_is_expanded_by_a_shell(mp_context, tmp_path, prelude):
     folder = tmp_path / "${rank} a;b"
     folder.mkdir()
     (folder / "activate").write_text("export FROM_PRELUDE=yes; set -- true")
@@ -79,7 +79,7 @@ def test_plan_starts_nothing(mp_context, tmp_path):
 
 
 @forked
-def test_a_ready_function_gets_each_process_if_it_wants_one(mp_context, tmp_path):
+def test_a_ready_function_is_given_each_process_if_it_takes_an_argument(mp_context, tmp_path):
     group = mp_context.launch(
         sh("a", "echo $MP_RANK; exec sleep 600", nprocs=2, ready=lambda process: process.stdout),
         sh("b", "touch done", cwd=tmp_path, ready=(tmp_path / "done").exists),
@@ -119,7 +119,7 @@ def test_the_result_and_error_files(mp_context):
 
 
 @forked
-def test_the_earliest_error_leads_though_its_command_lingers(mp_context):
+def test_the_earliest_error_is_reported_first_even_if_its_command_still_runs(mp_context):
     write = """echo '{"message": "%s"}' > "$MP_ERROR_FILE"; """
     group = mp_context.launch(
         sh("slow", write % "disk full" + "echo written; exec sleep 600", ready="written"),
@@ -165,7 +165,7 @@ def test_a_command_that_fails_stops_its_peers(mp_context, line, error, text):
     ],
     ids=["missing", "mode", "prelude", "prelude exits", "missing after prelude", "ends", "raises"],
 )
-def test_a_role_that_cannot_start_leaves_nothing(mp_context, role, text):
+def test_a_role_that_cannot_start_leaves_no_process(mp_context, role, text):
     children = set(psutil.Process().children())
     with pytest.raises(mph.ProcessStartException, match=text):
         mp_context.launch(server(), role, Role("never", os.abort))
@@ -203,14 +203,15 @@ def test_an_earlier_roles_failure_ends_the_wait(mp_context):
         (lambda: [[Role("a", abs)]], TypeError, "one Role after another"),
     ],
 )
-def test_what_is_refused_before_anything_starts(make, error, text):
+def test_invalid_roles_are_rejected_before_anything_starts(make, error, text):
     with pytest.raises(error, match=text):
         mph.launch(*make())
 
 
 @forked
-def test_a_commands_stop_and_its_leaks(mp_context):
-    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)  # as in a background job
+def test_a_command_gets_the_stop_signal_and_its_leaks_are_killed(mp_context):
+    # A shell starts its background jobs with SIGINT ignored.
+    previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         line = "setsid sleep 600 & trap 'echo cleaned up; exit' INT; echo $!; wait"
         group = mp_context.launch(sh("a", line, ready=r"\d\n"), stop_signal="SIGINT", kill_after=PATIENCE)
@@ -231,7 +232,7 @@ def test_broken_json_at_a_graceful_stop(mp_context):
 
 
 @forked
-def test_a_timeout_leads_with_the_client_and_reopened_output_has_no_hole(mp_context):
+def test_a_timeout_names_the_client_first_and_reopened_stdout_has_no_gap(mp_context):
     group = mp_context.launch(
         server(), sh("client", "echo lost; echo a > /dev/stdout; echo b; exec sleep 600")
     )
@@ -259,6 +260,6 @@ def test_commands_and_their_files_end_with_a_killed_controller(project, tmp_path
     assert not list(tmp_path.iterdir())
 
 
-def test_a_probe_that_blocks_ends_at_the_timeout():
+def test_a_ready_function_that_blocks_ends_at_the_timeout():
     with pytest.raises(mph.ProcessTimeoutException, match="not ready within the timeout"):
         mph.launch(Role("server", ["sleep", "600"], ready=lambda: block()), timeout=0.5)

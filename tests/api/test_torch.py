@@ -1,4 +1,4 @@
-"""With real PyTorch and gloo: `tox -e torch`."""
+"""Tests with real PyTorch and its gloo backend. Run them with ``tox -e torch``."""
 
 import os
 import socket
@@ -26,7 +26,7 @@ def test_all_reduce(mp_rank, mp_torch):
     assert total(mp_rank + 1) == 3
 
 
-def test_the_other_start_methods_and_the_context_manager(mp_context):
+def test_torch_process_group_works_under_fork_and_spawn(mp_context):
     def work(rank):
         totals = []
         for value in (1, 2):
@@ -64,8 +64,9 @@ def test_a_data_loader_with_workers(mp_torch):
 
 
 @pytest.mark.mp(nprocs=2, torchrun_env=True, env={"GLOO_SOCKET_IFNAME": "lo"})
-def test_the_users_own_init(mp_rank):
-    # PyTorch's own store would listen on every address, so rank 0 serves one, as torchrun's agent does.
+def test_the_user_can_call_init_process_group_with_torchrun_env(mp_rank):
+    # PyTorch's own store would listen on every address. Rank 0 therefore runs a store on MASTER_ADDR only, in
+    # place of torchrun's agent.
     if mp_rank == 0:
         listener = socket.create_server((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
         _store = dist.TCPStore(*listener.getsockname(), None, True, master_listen_fd=listener.detach())
@@ -77,7 +78,7 @@ def test_the_users_own_init(mp_rank):
 
 
 @pytest.mark.parametrize("attempt", range(5))
-def test_a_failure_beside_a_collective_leads_in_a_launched_function(mp_context, attempt):
+def test_a_launch_reports_the_failed_rank_and_not_its_peer_in_a_collective(mp_context, attempt):
     def work(rank):
         with mph.torch_process_group():
             assert rank == 0
@@ -89,7 +90,7 @@ def test_a_failure_beside_a_collective_leads_in_a_launched_function(mp_context, 
     assert kinds(group)[1] == "raised"
 
 
-def test_reports_reuse_and_the_backend(project):
+def test_mp_torch_failure_reports_reuse_and_backend_setting(project):
     project.write("""
         import torch
         import torch.distributed as dist
@@ -113,7 +114,7 @@ def test_reports_reuse_and_the_backend(project):
                 {}["cause"] if mp_rank else dist.barrier()
             finally:
                 dist.destroy_process_group()
-                if mp_rank:  # until the peer has failed
+                if mp_rank:  # Rank 1 waits here until its peer has failed.
                     pytest.raises(mph.PeerLost, mp_world.barrier)
 
         @pytest.mark.mp(reuse=True, nprocs=1)
@@ -210,5 +211,5 @@ def test_two_hundred_tests_on_four_workers(project):
 
 
 @pytest.mark.parametrize("page", manual.pages(extra="torch"))
-def test_the_examples_of(page, project):
+def test_manual_page_examples(page, project):
     manual.check(page, project)

@@ -1,4 +1,4 @@
-"""Collectives give the right values, and never wait in vain."""
+"""Tests for the collectives of ``World``. They must return the right values, and fail instead of hanging."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ forked = pytest.mark.mp(start_method="fork")
 
 
 @pytest.mark.mp(nprocs=3)
-def test_values(mp_rank, mp_world):
+def test_collectives_return_the_right_values(mp_rank, mp_world):
     @dataclasses.dataclass
     class Local:
         number: int
@@ -47,7 +47,7 @@ def test_values(mp_rank, mp_world):
 
 
 @pytest.mark.mp(nprocs=1, start_method="fork")
-def test_one_rank(mp_world):
+def test_collectives_work_with_one_rank(mp_world):
     mp_world.barrier()
     mp_world.assert_same(object())
     results = (
@@ -59,7 +59,7 @@ def test_one_rank(mp_world):
     assert results == (1, [2], [3], 4)
 
 
-def test_a_hundred_megabytes_pass_the_controller_by(project):
+def test_large_values_do_not_use_the_controllers_memory(project):
     result = project.python("""
         import psutil, resource
 
@@ -80,7 +80,7 @@ def test_a_hundred_megabytes_pass_the_controller_by(project):
     assert result.ret == 0
 
 
-def test_they_work_while_the_driver_is_blocked(mp_context):
+def test_collectives_work_while_the_driver_is_blocked(mp_context):
     def work(rank, queue):
         queue.put(sum(mph.current_world().all_reduce(rank) for _ in range(20)))
 
@@ -138,7 +138,7 @@ def test_bad_input_raises_in_the_caller_and_frees_its_peers(mp_rank, mp_world, b
 
 
 @forked
-def test_bad_input_in_all_ranks_or_beside_other_calls_leaves_them_in_step(mp_rank, mp_world):
+def test_ranks_stay_synchronised_after_bad_input(mp_rank, mp_world):
     with pytest.raises(ValueError, match="Did you mean 'sum'"):
         mp_world.all_reduce(1, "summ")
     assert mp_world.all_reduce(1) == 2
@@ -150,7 +150,7 @@ def test_bad_input_in_all_ranks_or_beside_other_calls_leaves_them_in_step(mp_ran
 
 
 @forked
-def test_the_rank_with_the_bad_input_leads_though_its_peer_fails_first(mp_context):
+def test_the_rank_with_bad_input_is_reported_even_if_its_peer_fails_first(mp_context):
     def work(rank):
         try:
             mph.current_world().gather(rank, root=5 * rank)
@@ -163,7 +163,7 @@ def test_the_rank_with_the_bad_input_leads_though_its_peer_fails_first(mp_contex
         mp_context.start_processes(work, grace_period=PATIENCE)
 
 
-def test_outside_a_rank():
+def test_rank_only_functions_raise_outside_a_rank():
     with pytest.raises(RuntimeError, match="only in a rank"):
         mph.current_world()
     with pytest.raises(RuntimeError, match=r"torch_process_group\(\) works only in a rank"):
@@ -181,7 +181,7 @@ def test_outside_a_rank():
     ],
     ids=["return", "kill", "raise", "exit"],
 )
-def test_survivors_go_on(mp_context, end, expect, text):
+def test_surviving_ranks_get_peer_lost_and_continue(mp_context, end, expect, text):
     survivors = mp_context.Barrier(2)
 
     def work(rank):
@@ -198,14 +198,16 @@ def test_survivors_go_on(mp_context, end, expect, text):
 
 @forked
 @pytest.mark.parametrize(("grace", "peer"), [(0, "stopped"), (PATIENCE, "raised")])
-def test_an_unexpected_death_leads(mp_context, grace, peer):
+def test_an_unexpected_death_is_reported_first(mp_context, grace, peer):
     def work(rank):
         die_of(signal.SIGKILL) if rank else mph.current_world().barrier()
 
     group = mp_context.start_processes(work, join=False, grace_period=grace)
     with pytest.raises(mph.ProcessExitedException, match="process 1 terminated with signal SIGKILL"):
         group.join()
-    assert kinds(group) in ([peer, "killed"], ["raised", "killed"])  # it may have rung before the join
+    # Rank 0 may have woken the controller before join() was called. It then raises PeerLost even with no
+    # grace period.
+    assert kinds(group) in ([peer, "killed"], ["raised", "killed"])
 
 
 @forked
@@ -240,7 +242,7 @@ def test_a_timeout_says_who_waits_and_who_is_missing(mp_context):
         group.join()
 
 
-def test_in_rank_tests(project):
+def test_collectives_in_rank_tests_that_fail_crash_or_skip(project):
     result = project.run("""
         pytestmark = pytest.mark.mp(start_method="fork")
 
@@ -282,7 +284,7 @@ def test_in_rank_tests(project):
     result.stdout.no_fnmatch_line("*pytest_mpharness/_*")
 
 
-def test_without_the_marker_and_without_torch(project):
+def test_mp_world_needs_the_marker_and_mp_torch_needs_torch(project):
     result = project.run("""
         sys.modules["torch"] = None
 

@@ -1,8 +1,12 @@
-"""Random faults at random moments. Each round checks its verdict, and that nothing is left.
+"""Inject random faults at random moments, and check that the harness keeps its guarantees.
 
     PYTHONPATH=tests python tests/chaos/chaos.py [--rounds N] [--seed N] [--first N] [--hog]
 
-A round's plan follows from the seed and its number, so `--first 17 --rounds 1` plays that one again.
+Each round picks a scenario and a plan at random. It checks the verdict, and that no process or temporary file
+is left. The choices depend only on the seed and the round's number, so `--seed N --first 17 --rounds 1`
+repeats round 17.
+
+The script runs the rounds in a child process. The parent only watches, and kills the child if a round hangs.
 """
 
 import argparse
@@ -32,14 +36,17 @@ from pytest_mpharness._controller import forkserver
 from pytest_mpharness._system import process_tree
 
 HERE = Path(__file__).parent
+# signal_pytest sends one of these signals.
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT]
 
 
 def options(plan):
+    """Return the launch options for a plan. The timeout is short only if the round should time out."""
+    should_time_out = plan.fault in HANGS and plan.moment != "stop"
     return {
         "nprocs": plan.nprocs,
         "start_method": plan.method,
-        "timeout": 0.3 + plan.delay if plan.fault in HANGS and plan.moment != "stop" else PATIENCE,
+        "timeout": 0.3 + plan.delay if should_time_out else PATIENCE,
         "kill_after": 0.1,
         "leaks": "ignore",
     }
@@ -50,6 +57,7 @@ def launch(plan):
 
 
 def expect_error(group):
+    """Join the group, and return the exception that it must raise."""
     try:
         group.join()
     except mph.ProcessException as error:
@@ -57,32 +65,37 @@ def expect_error(group):
     raise AssertionError(f"it passed: {group.outcomes}")
 
 
-def a_clean_run(plan, dice):
+def clean_run(plan, rng):
+    """Check that a group without a fault succeeds."""
     with launch(plan._replace(fault=None, peers="return")) as group:
         assert group.join()
     assert group.results == list(range(plan.nprocs))
 
 
-def a_fault_in_a_rank(plan, dice):
+def fault_in_rank(plan, rng):
+    """Check that the victim is reported as the failure, with the right kind of outcome."""
     with launch(plan) as group:
         error = expect_error(group)
     kinds = [outcome.kind for outcome in error.outcomes]
-    if plan.moment == "stop":  # the fault meets a rank as it is stopped, and the first failure still leads
+    if plan.moment == "stop":
+        # The peers fail while they are being stopped. The victim's earlier failure must still come first.
         assert (error.error_index, kinds[plan.victim]) == (plan.victim, "raised"), error
     elif plan.fault in HANGS:
         assert isinstance(error, mph.ProcessTimeoutException), error
         assert kinds[plan.victim] == "timed_out", error
     else:
-        kind = FAULTS[plan.fault][1]
+        _, expected_kind = FAULTS[plan.fault]
+        if plan.moment == "load" and expected_kind != "killed":
+            expected_kind = "start_failed"
         assert error.error_index == plan.victim, error
-        assert kinds.pop(plan.victim) == (
-            "start_failed" if plan.moment == "load" and kind != "killed" else kind
-        )
+        victim_kind = kinds.pop(plan.victim)
+        assert victim_kind == expected_kind
         assert set(kinds) <= {"returned", "stopped"}, error
 
 
-def a_signal_from_outside(plan, dice):
-    number = dice.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
+def signal_from_outside(plan, rng):
+    """Kill the victim with a signal, and check that the error names that rank and that signal."""
+    number = rng.choice([signal.SIGKILL, signal.SIGTERM, signal.SIGHUP])
     with launch(plan._replace(fault=None, peers="block")) as group:
         time.sleep(plan.delay)
         os.kill(group[plan.victim].pid, number)
@@ -90,22 +103,27 @@ def a_signal_from_outside(plan, dice):
     assert (error.error_index, error.outcomes[plan.victim].exit_code) == (plan.victim, -number), error
 
 
-def a_cancel(plan, dice):
-    group = launch(plan._replace(fault=None, peers=dice.choice(["block", "ignore stops", "hold the GIL"])))
+def cancel_group(plan, rng):
+    """Cancel a group, and check that all of its ranks count as stopped."""
+    group = launch(plan._replace(fault=None, peers=rng.choice(["block", "ignore stops", "hold the GIL"])))
     time.sleep(plan.delay)
     group.cancel()
     assert {outcome.kind for outcome in group.outcomes} == {"stopped"}, group.outcomes
 
 
-def a_dead_fork_server(plan, dice):
+def kill_fork_server(plan, rng):
+    """Kill the ranks' fork server, and check that the error names it."""
     with launch(plan._replace(fault=None, peers="block", method="forkserver")) as group:
         time.sleep(plan.delay)
         psutil.Process(group[0].pid).parent().kill()
         assert "fork server" in str(expect_error(group))
 
 
-def an_interrupt(plan, dice):
-    """As from Ctrl-C or pytest-timeout, at any line of the launch, the wait or the stop."""
+def interrupt_controller(plan, rng):
+    """Raise KeyboardInterrupt in the controller, and check that the harness does not swallow it.
+
+    Like Ctrl-C or pytest-timeout, it can arrive at any line of the launch, the wait or the stop.
+    """
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     failing = plan._replace(fault="raise", moment="body")
     with contextlib.suppress(KeyboardInterrupt):
@@ -116,8 +134,16 @@ def an_interrupt(plan, dice):
         raise AssertionError("the interrupt was swallowed")
 
 
+def reset_signals():
+    """Restore the default action of the signals. A background job starts with some of them ignored."""
+    for number in SIGNALS:
+        if number != signal.SIGKILL:
+            signal.signal(number, signal.SIG_DFL)
+
+
 @contextlib.contextmanager
-def a_pytest(plan):
+def running_pytest(plan):
+    """Start pytest on ``chaos_suite.py``. Yield its process, and a function that reads its output."""
     with tempfile.TemporaryFile("w+") as output:
         process = subprocess.Popen(
             [
@@ -129,7 +155,8 @@ def a_pytest(plan):
                 "--noconftest",
                 "-c",
                 os.devnull,
-                f"--rootdir={HERE}",  # or pytest 8 does not name the file as it begins
+                # Without this, pytest 8 does not print the file's name, for which signal_pytest waits.
+                f"--rootdir={HERE}",
                 HERE / "chaos_suite.py",
             ],
             env={
@@ -141,7 +168,7 @@ def a_pytest(plan):
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,
-            preexec_fn=lambda: [signal.signal(each, signal.SIG_DFL) for each in SIGNALS[1:]],
+            preexec_fn=reset_signals,
         )
         try:
             yield process, lambda: os.pread(output.fileno(), 1 << 20, 0).decode()
@@ -150,110 +177,138 @@ def a_pytest(plan):
             process.wait()
 
 
-def a_fault_in_a_rank_test(plan, dice):
-    plan = plan._replace(moment="body" if plan.moment == "load" else plan.moment)
-    with a_pytest(plan) as (process, output):
+def fault_in_rank_test(plan, rng):
+    """Check that a fault in a rank test fails that test, and that the report names the victim."""
+    if plan.moment == "load":
+        plan = plan._replace(moment="body")  # A rank test has no OnLoad argument.
+    with running_pytest(plan) as (process, output):
         assert process.wait(2 * PATIENCE) == 1, output()
         assert "1 failed" in output(), output()
         if plan.fault not in HANGS:
             assert f"rank {plan.victim} of {plan.nprocs} failed" in output(), output()
 
 
-def the_end_of_pytest(plan, dice):
-    number = dice.choice(SIGNALS)
-    with a_pytest(plan._replace(fault=None, peers=dice.choice(["block", "ignore stops"]))) as (
-        process,
-        output,
-    ):
+def signal_pytest(plan, rng):
+    """Send a signal to pytest during a rank test, and check its exit code. SIGINT may be sent twice."""
+    number = rng.choice(SIGNALS)
+    peers = rng.choice(["block", "ignore stops"])
+    with running_pytest(plan._replace(fault=None, peers=peers)) as (process, output):
         while "chaos_suite.py" not in output():
             assert process.poll() is None, output()
             time.sleep(0.001)
         time.sleep(plan.delay * 8)
         process.send_signal(number)
-        twice = number == signal.SIGINT and dice.random() < 0.5
+        twice = number == signal.SIGINT and rng.random() < 0.5
         if twice:
-            time.sleep(dice.random() * 0.1)
+            time.sleep(rng.random() * 0.1)
             process.send_signal(number)
         code = process.wait(PATIENCE)
         if twice:
             assert code != 0, output()
         elif number == signal.SIGINT:
-            # Python dies of an interrupt that has passed through exec(), though pytest has handled it.
+            # If the KeyboardInterrupt has passed through exec(), Python exits by SIGINT even though pytest
+            # has handled the exception.
             assert code in (2, -number), output()
             assert "! KeyboardInterrupt !" in output(), output()
         else:
             assert code == -number, output()
 
 
-SCENES = {
-    a_clean_run: 2,
-    a_fault_in_a_rank: 16,
-    a_signal_from_outside: 5,
-    a_cancel: 4,
-    a_dead_fork_server: 1,
-    an_interrupt: 8,
-    a_fault_in_a_rank_test: 1,
-    the_end_of_pytest: 3,
+# Each scenario has a weight, which sets how often it is picked.
+SCENARIOS = {
+    clean_run: 2,
+    fault_in_rank: 16,
+    signal_from_outside: 5,
+    cancel_group: 4,
+    kill_fork_server: 1,
+    interrupt_controller: 8,
+    fault_in_rank_test: 1,
+    signal_pytest: 3,
 }
 
 
-def draw(dice):
-    method, nprocs = dice.choice(METHODS), dice.randint(1, 4)
-    moments = ["body", "exit", *["load"] * (method != "fork"), *["stop"] * (nprocs > 1)]
-    moment = dice.choice(moments)
+def random_plan(rng):
+    method = rng.choice(METHODS)
+    nprocs = rng.randint(1, 4)
+    moments = ["body", "exit"]
+    if method != "fork":  # A forked rank does not unpickle its arguments.
+        moments.append("load")
+    if nprocs > 1:
+        moments.append("stop")
+    moment = rng.choice(moments)
+    faults = list(FAULTS)
+    if moment == "exit":
+        # Neither of these fails a rank whose function has already returned.
+        faults.remove("raise")
+        faults.remove("exit 0")
     return Plan(
         method=method,
         nprocs=nprocs,
-        victim=dice.randrange(nprocs),
-        fault=dice.choice([name for name in FAULTS if moment != "exit" or name not in ("raise", "exit 0")]),
+        victim=rng.randrange(nprocs),
+        fault=rng.choice(faults),
         moment=moment,
-        delay=dice.random() ** 3 * 0.2,  # mostly short, so that many fall into the launch
-        peers=dice.choice(list(PEERS)),
-        child=dice.choice(list(CHILDREN)),
+        delay=rng.random() ** 3 * 0.2,  # Most delays are short, so that many faults hit the launch.
+        peers=rng.choice(list(PEERS)),
+        child=rng.choice(list(CHILDREN)),
     )
 
 
-def survivors(tag, within):
-    """Found by their environment, which the harness does not go by."""
-    until = time.monotonic() + within
+def leaked_processes(tag, within):
+    """Return the processes that a round has left, after waiting up to ``within`` seconds for them to end.
+
+    They are found by ``MPH_TEST_TAG`` in their environment, which is independent of how the harness finds
+    them. Zombie children count too. The fork servers, the watchdog and the resource tracker may stay.
+    """
+    deadline = time.monotonic() + within
     while True:
-        pool = [rank.record.pid for fork_server in forkserver.pool.keys for rank in fork_server._ranks]
-        helpers = {os.getpid(), resource_tracker._resource_tracker._pid, *pool}
+        helpers = {os.getpid(), resource_tracker._resource_tracker._pid}
+        for fork_server in forkserver.pool.keys:
+            helpers.update(rank.record.pid for rank in fork_server._ranks)
         left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_watchdog(p)]
         left += [p for p in psutil.Process().children() if p.pid not in helpers and not lives(p.pid)]
-        if not left or time.monotonic() > until:
+        if not left or time.monotonic() > deadline:
             return left
         time.sleep(0.01)
 
 
 def is_our_watchdog(process):
+    """Return whether the process has our pid among its arguments, as our watchdog does.
+
+    Also return True if the process cannot be inspected, for example because it has just ended.
+    """
     with contextlib.suppress(psutil.Error):
         return str(os.getpid()) in process.cmdline()
     return True
 
 
-def play(arguments):
-    tag, tally = os.environ["MPH_TEST_TAG"], collections.Counter()
+def run_rounds(arguments):
+    """Run the rounds in this process, print a summary, and return the exit code."""
+    tag = os.environ["MPH_TEST_TAG"]
+    passed = collections.Counter()
     logging.disable()
     for number in range(arguments.first, arguments.first + arguments.rounds):
-        dice = random.Random(f"{arguments.seed} {number}")
-        scene, plan = dice.choices(list(SCENES), list(SCENES.values()))[0], draw(dice)
-        Path(os.environ["CHAOS_ROUND"]).write_text(title := f"round {number}: {scene.__name__}, {plan}")
+        rng = random.Random(f"{arguments.seed} {number}")
+        [scenario] = rng.choices(list(SCENARIOS), weights=list(SCENARIOS.values()))
+        plan = random_plan(rng)
+        title = f"round {number}: {scenario.__name__}, {plan}"
+        # The parent detects a hang by this file's modification time.
+        Path(os.environ["CHAOS_ROUND"]).write_text(title)
         try:
-            scene(plan, dice)
-        except AssertionError:  # after a wrong verdict the run can go on, but not after a leak
+            scenario(plan, rng)
+        except AssertionError:  # The run continues after a wrong verdict. A leak, below, ends it.
             print(f"Wrong verdict in {title}\n{traceback.format_exc()}", flush=True)
         else:
-            tally[scene.__name__] += 1
-        # multiprocessing's resource tracker ends just after the pytest that it has served.
-        left = survivors(tag, within=2 if scene in (the_end_of_pytest, a_fault_in_a_rank_test) else 0)
+            passed[scenario.__name__] += 1
+        # The resource tracker of a separate pytest process ends shortly after that process, so wait for it.
+        left = leaked_processes(tag, within=2 if scenario in (signal_pytest, fault_in_rank_test) else 0)
         assert not left, f"left behind: {list(map(process_tree.describe, left))}"
         assert not os.listdir(tempfile.gettempdir())
-    print(f"{tally.total()} rounds passed:", ", ".join(f"{name} {n}" for name, n in sorted(tally.items())))
-    return int(tally.total() < arguments.rounds)
+    print(f"{passed.total()} rounds passed:", ", ".join(f"{name} {n}" for name, n in sorted(passed.items())))
+    return 1 if passed.total() < arguments.rounds else 0
 
 
 def main():
+    """Parse the arguments. Then run the rounds if this is the child, or else start the child and watch it."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
@@ -262,32 +317,38 @@ def main():
     arguments = parser.parse_args()
     if "CHAOS_ROUND" in os.environ:
         faulthandler.register(signal.SIGUSR1)
-        return play(arguments)
+        return run_rounds(arguments)
 
-    # The rounds get a process of their own: a fork shows the environment that its parent started with.
+    # Run the rounds in a new process that has the tag in its environment from the start. For a forked rank,
+    # psutil shows only the environment with which its parent was started.
     print(f"seed {arguments.seed}", flush=True)
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         (folder / "tmp").mkdir()
-        (latest := folder / "round").touch()
+        round_file = folder / "round"
+        round_file.touch()
         if arguments.hog:
             hog = subprocess.Popen([sys.executable, "-c", "while True: pass"], preexec_fn=mph.die_with_parent)
             stack.enter_context(hog)
             stack.callback(hog.kill)
-        env = {"CHAOS_ROUND": str(latest), "MPH_TEST_TAG": uuid.uuid4().hex, "TMPDIR": str(folder / "tmp")}
+        env = {
+            "CHAOS_ROUND": str(round_file),
+            "MPH_TEST_TAG": uuid.uuid4().hex,
+            "TMPDIR": str(folder / "tmp"),
+        }
         command = [sys.executable, *sys.argv, f"--seed={arguments.seed}"]
-        player = subprocess.Popen(command, env={**os.environ, **env}, preexec_fn=mph.die_with_parent)
-        while player.poll() is None:
+        runner = subprocess.Popen(command, env={**os.environ, **env}, preexec_fn=mph.die_with_parent)
+        while runner.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
-                player.wait(5)
-            if time.time() - latest.stat().st_mtime > 3 * PATIENCE:
+                runner.wait(5)
+            if time.time() - round_file.stat().st_mtime > 3 * PATIENCE:
                 print("A round hangs.")
-                player.send_signal(signal.SIGUSR1)
+                runner.send_signal(signal.SIGUSR1)  # This makes faulthandler print the runner's stacks.
                 time.sleep(1)
-                player.kill()
-        if player.returncode:
-            print(f"Failed. The last was {latest.read_text()}")
-        return player.returncode
+                runner.kill()
+        if runner.returncode:
+            print(f"Failed. The last was {round_file.read_text()}")
+        return runner.returncode
 
 
 if __name__ == "__main__":

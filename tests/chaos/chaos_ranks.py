@@ -1,4 +1,4 @@
-"""What the ranks of a chaos round do."""
+"""The code that runs in the ranks of a chaos round. ``chaos.py`` explains the rounds."""
 
 import atexit
 import ctypes
@@ -12,17 +12,40 @@ from support import block, die_of, hold_the_gil, ignore_stops, leave_child, leav
 
 
 class Plan(NamedTuple):
+    """The random choices for one round.
+
+    Attributes:
+        method: The start method.
+        nprocs: The number of ranks.
+        victim: The rank that fails.
+        fault: A key of ``FAULTS``, or None if no rank fails by itself.
+        moment: When the fault happens. With "load", "body" or "exit", it happens in that stage of the victim.
+            With "stop", the victim raises, and the fault happens in its peers as they are stopped.
+        delay: The time to wait before the fault, in seconds.
+        peers: A key of ``PEERS``.
+        child: A key of ``CHILDREN``.
+    """
+
     method: str
     nprocs: int
     victim: int
     fault: str | None
-    moment: str  # load, body, exit, or stop: in the peers, as they are stopped for the victim's failure
+    moment: str
     delay: float
     peers: str
     child: str
 
 
-# What the victim does, and the kind of its outcome.
+def do_nothing():
+    pass
+
+
+def ignore_stops_and_block():
+    ignore_stops()
+    block()
+
+
+# Each entry holds the function that causes the fault, and the kind of outcome that the rank should get.
 FAULTS = {
     "raise": (lambda: 1 / 0, "raised"),
     "exit 0": (lambda: os._exit(0), "exited"),
@@ -35,54 +58,61 @@ FAULTS = {
     "suspend": (lambda: die_of(signal.SIGSTOP), "timed_out"),
 }
 HANGS = [name for name, (_, kind) in FAULTS.items() if kind == "timed_out"]
+# These are the things that a rank without a fault can do.
 PEERS = {
-    "return": int,
+    "return": do_nothing,
     "block": block,
-    "ignore stops": lambda: (ignore_stops(), block()),
+    "ignore stops": ignore_stops_and_block,
     "hold the GIL": hold_the_gil,
 }
+# These are the kinds of child process that every rank can leak before it does anything else.
 CHILDREN = {
-    "none": int,
+    "none": do_nothing,
     "plain": leave_child,
     "detached": lambda: leave_child(start_new_session=True),
     "daemon": leave_daemon,
 }
 
 
-def strike(plan):
+def inject_fault(plan):
+    """Wait for the plan's delay, and then cause its fault. A crash writes no core file."""
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     time.sleep(plan.delay)
-    FAULTS[plan.fault][0]()
+    cause_fault, _kind = FAULTS[plan.fault]
+    cause_fault()
 
 
-def strike_on_load(plan):
+def inject_fault_on_load(plan):
     if plan.fault and plan.moment == "load" and int(os.environ["MP_RANK"]) == plan.victim:
-        strike(plan)
+        inject_fault(plan)
 
 
 class OnLoad:
+    """An argument that causes a "load" fault when the victim unpickles it."""
+
     def __init__(self, plan):
         self.plan = plan
 
     def __reduce__(self):
-        return strike_on_load, (self.plan,)
+        return inject_fault_on_load, (self.plan,)
 
 
 def work(rank, plan, loaded=None):
+    """Carry out one rank's part of the plan. ``loaded`` exists only to receive the ``OnLoad`` argument."""
     CHILDREN[plan.child]()
     if plan.fault is None:
         PEERS[plan.peers]()
     elif plan.moment == "stop":
         if rank == plan.victim:
-            strike(plan._replace(fault="raise"))
+            inject_fault(plan._replace(fault="raise"))
         try:
             block()
         finally:
-            strike(plan._replace(delay=0))
+            inject_fault(plan._replace(delay=0))
     elif rank != plan.victim:
         PEERS[plan.peers]()
     elif plan.moment == "exit":
-        atexit.register(strike, plan)
+        atexit.register(inject_fault, plan)
     else:
-        strike(plan)
+        inject_fault(plan)
     return rank

@@ -1,4 +1,7 @@
-"""The rank test that some chaos rounds run in a pytest of its own."""
+"""The rank test that some chaos rounds run in a separate pytest process.
+
+``chaos.py`` passes the round's plan and options as JSON in the variable ``CHAOS``.
+"""
 
 import json
 import os

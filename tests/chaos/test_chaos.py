@@ -1,3 +1,5 @@
+"""Test that a short chaos run passes. ``chaos.py`` describes the run."""
+
 import os
 import subprocess
 import sys

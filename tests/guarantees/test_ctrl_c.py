@@ -1,4 +1,4 @@
-"""Ctrl-C at any line of a launch leaves no process, and no state that hangs the next one."""
+"""Tests that Ctrl-C at any line of a launch leaves no process behind, and does not hang the next launch."""
 
 import pytest
 
@@ -39,7 +39,7 @@ SCRIPT = """
 
 
 @pytest.mark.parametrize("method", ["fork", pytest.param("forkserver", marks=pytest.mark.thorough)])
-def test_at_each_line(project, method):
+def test_ctrl_c_at_each_line_of_a_launch(project, method):
     result = project.python(SCRIPT % method)
     assert result.ret == 0
     assert int(result.outlines[0]) > 200

@@ -1,4 +1,4 @@
-"""Every way in which a rank can end, as a launched function and as a rank test, by every start method."""
+"""Tests for every way in which a launched function or a rank test can end, under each start method."""
 
 import atexit
 import ctypes
@@ -24,7 +24,8 @@ def abort_after_the_main_thread():
     threading.Thread(target=lambda: (threading.main_thread().join(), os.abort())).start()
 
 
-# name: (what the rank does, the outcome's kind and exit code, what a rank test's summary says)
+# Each entry holds the function that the rank calls, the outcome's kind, its exit code, and the text in a rank
+# test's summary line.
 ENDINGS = {
     "raise": (lambda: throw(ValueError("boom")), "raised", 1, "ValueError: boom"),
     "interrupt": (lambda: throw(KeyboardInterrupt()), "raised", -signal.SIGINT, "KeyboardInterrupt"),
@@ -79,7 +80,7 @@ def test_a_function_may_exit_with_0(mp_context, code):
 
 
 @pytest.mark.thorough
-def test_a_hang_on_the_way_out_times_out(mp_context):
+def test_a_hang_at_exit_times_out(mp_context):
     with pytest.raises(mph.ProcessTimeoutException, match="timed out after 4 s on its way out"):
         mp_context.start_processes(lambda rank: threading.Thread(target=block).start(), nprocs=1, timeout=4)
 
@@ -95,7 +96,7 @@ def test_a_child_of_the_rank_cannot_report_for_it(mp_context):
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver", pytest.param("spawn", marks=pytest.mark.thorough)])
-def test_rank_tests(project, method):
+def test_each_ending_is_reported_in_a_rank_test(project, method):
     result = project.run(
         """
         from guarantees.test_exit_kinds import ENDINGS, end
@@ -122,7 +123,7 @@ def test_rank_tests(project, method):
 
 
 def test_a_signal_that_the_controller_ignores_ends_a_rank_that_is_still_starting(mp_context):
-    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as nohup does
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # nohup ignores this signal too.
     try:
         group = mp_context.start_processes(block, nprocs=1, join=False)
     finally:

@@ -1,4 +1,4 @@
-"""The warm process behind ``forkserver``."""
+"""Tests for the fork server: what it preloads, when a rank must import a module itself, and its lifetime."""
 
 import pytest
 
@@ -21,7 +21,7 @@ RANKS = 4 * 2
 
 @pytest.fixture(autouse=True)
 def two_hash_seeds(monkeypatch):
-    """tox sets a number, and a template then has one process."""
+    """Use random hash seeds, so that a fork server has two processes. tox would set a fixed seed."""
     monkeypatch.setenv("PYTHONHASHSEED", "random")
 
 
@@ -38,7 +38,11 @@ def libraries(project, monkeypatch):
 
 
 def run_without_support(project, source, *args):
-    """The usual header imports a module of the project, after which no import is run ahead."""
+    """Run the source without the header that ``project.write`` adds.
+
+    That header imports ``support``, which counts as one of the project's own modules. The fork server imports
+    a library ahead of a module only if it comes before the first such import.
+    """
     project.pytester.makepyfile(test_it=source)
     return project.run(None, *args)
 
@@ -58,7 +62,7 @@ def test_a_module_is_imported_once_for_rank_tests_and_once_for_functions(
     result = project.run(SUITE % harmless, "-v")
     result.assert_outcomes(passed=4)
     result.stdout.no_fnmatch_line("*anew*")
-    assert imports(project) == 1 + 2 * processes  # with the controller's
+    assert imports(project) == 1 + 2 * processes  # The first import is the controller's.
 
 
 CUDA_DRIVER = (
@@ -83,10 +87,11 @@ HAZARDS = {
 }
 
 
-def test_an_import_that_cannot_serve_many_ranks_happens_in_each_and_says_why(project):
+def test_a_module_that_is_unsafe_to_preload_is_imported_in_each_rank_with_a_reason(project):
     test = "@pytest.mark.mp(nprocs=1, leaks='ignore')\ndef test_a(): assert RANK == b'0'"
     for number, hazard in enumerate(HAZARDS.values()):
-        rank = "RANK = os.environ._data.get(b'MP_RANK')"  # which the template does not see
+        # The fork server cannot detect this way of reading the variable.
+        rank = "RANK = os.environ._data.get(b'MP_RANK')"
         project.write(f"\n\n{hazard}\n{rank}\n{test}", f"folder{number}/test_it.py")
     project.write("note(f'import {__name__}')\n@pytest.mark.mp(nprocs=3)\ndef test_a(): pass", "test_last.py")
     result = project.run(None, "--import-mode=importlib", "--mp-durations=1")
@@ -98,28 +103,29 @@ def test_an_import_that_cannot_serve_many_ranks_happens_in_each_and_says_why(pro
             for n, x in enumerate(reasons)
         ]
     )
-    assert imports(project) == 1 + 2  # none has spoilt the template for the last module
+    # None of the unsafe modules has stopped the fork server from preloading the last module.
+    assert imports(project) == 1 + 2
 
 
-def test_the_reason_is_shown_only_on_request(project):
+def test_the_reason_for_not_preloading_is_shown_only_on_request(project):
     project.write(SUITE % "os.getpid()")
     project.run(None, "-k", "ranks and 0").stdout.no_fnmatch_line("*anew*")
     result = project.run(None, "-k", "driver and 0", "-v")
     result.stdout.fnmatch_lines(["- * imports test_it anew, because test_it.py:7 asks for its process id."])
 
 
-def test_libraries_stay_warm_below_a_module_that_each_rank_imports(project, libraries):
+def test_libraries_are_preloaded_for_a_module_that_each_rank_imports(project, libraries):
     libraries("early", "")
     libraries("late", "")
     source = (
         "import early, os, pytest\nos.getpid()\nimport late\n@pytest.mark.mp(nprocs=4)\ndef test_a(): pass"
     )
     run_without_support(project, source).assert_outcomes(passed=1)
-    # Only the imports at the top of a module are known before it has been tried.
+    # Until the fork server has tried to import a module, it knows only the imports at the module's top.
     assert [project.read("notes").count(name) for name in ("early", "late")] == [1 + 2, 1 + 2 + 2]
 
 
-def test_a_conftest_that_each_rank_imports_keeps_libraries_and_plugins_warm(project, libraries):
+def test_libraries_and_plugins_are_preloaded_despite_a_conftest_that_each_rank_imports(project, libraries):
     libraries("heavy", "")
     project.write("RANK = os.getenv('MP_RANK')\n@pytest.fixture\ndef rank(): return RANK", "conftest.py")
     source = """
@@ -132,7 +138,7 @@ def test_a_conftest_that_each_rank_imports_keeps_libraries_and_plugins_warm(proj
     assert imports(project) == 1 + 2
 
 
-def test_a_library_that_reads_the_rank_is_left_out_only_where_that_is_set(project, libraries):
+def test_a_library_that_reads_the_rank_variable_is_preloaded_unless_the_launch_sets_it(project, libraries):
     libraries("heavy", "")
     libraries("trainer", "import heavy\nRANK = os.getenv('RANK')")
     libraries("walker", "SEEN = [value for value in dict(os.environ).values()]")
@@ -148,7 +154,8 @@ def test_a_library_that_reads_the_rank_is_left_out_only_where_that_is_set(projec
     """
     run_without_support(project, source).assert_outcomes(passed=6)
     counts = [project.read("notes").count(name) for name in ("walker", "heavy", "trainer")]
-    # Each of two templates has two processes. One pair has tried the module, and six ranks import it.
+    # There are two fork servers, each with two processes. One of them tries the test module and cannot
+    # preload it, so six ranks import it themselves.
     assert counts == [1 + 4, 1 + 4 + 2, 1 + 2 + 2 + 6]
 
 
@@ -180,7 +187,7 @@ def test_a_function_has_only_the_imports_that_spawn_would_give_it(project, libra
             launch = lambda fn: mp_context.start_processes(fn, nprocs=3).results
             seeded, own, _ = map(set, zip(*launch(work)))
             assert (seeded, len(own)) == ({random.Random(0).random()}, 3)
-            assert len(set(launch(lambda rank: random.random()))) == 3  # which does not import this module
+            assert len(set(launch(lambda rank: random.random()))) == 3  # A lambda does not import test_it.
             monkeypatch.chdir(tmp_path)
             assert launch(work)[0][2] == str(tmp_path)
 
@@ -190,7 +197,7 @@ def test_a_function_has_only_the_imports_that_spawn_would_give_it(project, libra
     """).assert_outcomes(passed=2)
 
 
-def test_imports_that_are_run_ahead_keep_their_order(project):
+def test_preloaded_imports_keep_their_order(project):
     project.pytester.makepyfile(
         **{
             "app/__init__": "ORDER = []",
@@ -294,7 +301,7 @@ def test_one_tests_environment_does_not_reach_anothers_imports(project):
     """).assert_outcomes(passed=4)
 
 
-def test_two_modules_of_one_name(project):
+def test_two_modules_with_the_same_name(project):
     project.run("""
         import importlib.util
 
@@ -346,10 +353,11 @@ def test_the_number_of_fork_servers_is_bounded(project):
         source = f"@pytest.mark.mp(env={{'N': '{number}'}}, nprocs={nprocs})\ndef test_a(): pass"
         project.write(f"{source}\ndef test_count(): {count}", f"test_{number}.py")
     project.run().assert_outcomes(passed=12)
-    assert project.read("notes").split() == ["7", "13", "15", "17", "17", "17"]  # with the resource tracker
+    # The counts include multiprocessing's resource tracker.
+    assert project.read("notes").split() == ["7", "13", "15", "17", "17", "17"]
 
 
-def test_a_fork_server_that_is_no_longer_kept_serves_its_ranks_to_their_end(project):
+def test_an_evicted_fork_server_runs_until_its_ranks_end(project):
     project.run("""
         def test_a(mp_context):
             first = mp_context.start_processes(block, join=False, expect=mph.Stopped(), timeout=None)

@@ -1,4 +1,4 @@
-"""What outlives its rank is found, named and killed, and nothing else is touched."""
+"""Tests that leaked processes are found, reported and killed, and that no other process is touched."""
 
 import multiprocessing
 import os
@@ -44,7 +44,7 @@ def test_leaks_live_until_the_group_closes(mp_context):
 
 
 @forked
-def test_the_policies(mp_context):
+def test_the_ignore_and_fail_leak_policies(mp_context):
     def launch(leaks):
         return mp_context.start_processes(lambda rank: leave_daemon(), leaks=leaks)
 
@@ -117,7 +117,7 @@ def use_helpers(rank, die):
 
 @pytest.mark.parametrize("die", [False, True])
 @pytest.mark.mp(nprocs=1, leaks="fail", start_method="spawn")
-def test_helpers_are_no_leaks(mp_context, die, short_tmpdir):
+def test_helper_processes_are_not_leaks(mp_context, die, short_tmpdir):
     with mp_context.start_processes(use_helpers, (die,), expect=mph.Killed(9) if die else None) as group:
         group.assert_no_orphans()
 
@@ -154,7 +154,7 @@ def test_a_fork_rank_starts_a_fork_server_of_its_own(project, short_tmpdir):
 
 @forked
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may change its group")
-def test_a_leak_of_another_group_is_found(mp_context):
+def test_a_leak_with_another_group_id_is_found(mp_context):
     group = mp_context.start_processes(lambda rank: leave_child(start_new_session=True, group=65534))
     with pytest.warns(pytest.PytestWarning, match=f"pid {group.results[0]} "):
         group.cancel()
@@ -167,7 +167,7 @@ def test_a_leak_that_keeps_forking_is_caught(mp_context):
     def work(rank):
         if os.fork() == 0:
             os.setsid()
-            while True:  # a supervisor of its own, which replaces its worker
+            while True:  # This process restarts its child whenever the child is killed.
                 subprocess.run(["sleep", "600"], pass_fds=[write])
 
     with mp_context.start_processes(work, leaks="ignore"):
@@ -202,7 +202,7 @@ def parent(rank, tie):
 
 @pytest.mark.mp(nprocs=1, expect=mph.Killed("SIGKILL"))
 class TestOrphans:
-    def test_a_tied_child_passes(self, mp_context):
+    def test_a_child_that_dies_with_its_parent_is_not_an_orphan(self, mp_context):
         group = mp_context.start_processes(parent, (mph.die_with_parent,), join=False)
         child = int(group.wait_for_output(r"child (\d+)")[1])
         assert group[0].descendants() == [child]
@@ -212,7 +212,7 @@ class TestOrphans:
         group.assert_no_orphans(within=PATIENCE)
         assert not lives(child)
 
-    def test_an_untied_child_fails_before_and_after_the_clean_up(self, mp_context):
+    def test_a_surviving_child_is_an_orphan_before_and_after_the_clean_up(self, mp_context):
         group = mp_context.start_processes(parent, (None,), join=False, leaks="ignore")
         child = group.wait_for_output(r"child (\d+)")[1]
         group[0].kill()
@@ -227,7 +227,7 @@ class TestOrphans:
         ):
             group.assert_no_orphans()
 
-    def test_nested_groups_need_no_tie(self, mp_context):
+    def test_nested_groups_end_without_die_with_parent(self, mp_context):
         def nest(rank, depth):
             if depth:
                 mp_context.start_processes(nest, (depth - 1,))
@@ -251,13 +251,14 @@ def test_die_with_parent_takes_a_signal(mp_context):
             print("got", signal.sigwait([signal.SIGUSR1]).name)
             os._exit(0)
 
-    tie = mph.die_with_parent  # loaded before the forks, so that it knows of a parent that has already died
+    # Load the function before the forks, so that it can detect a parent that has already died.
+    tie = mph.die_with_parent
     assert mp_context.start_processes(work).wait_for_output("got (.*)")[1] == "SIGUSR1"
     with pytest.raises(ValueError, match="SIGKIL"):
         tie("SIGKIL")
 
 
-def test_no_bystander_is_hit(mp_context):
+def test_unrelated_processes_are_not_killed(mp_context):
     def work(rank):
         print("child", leave_daemon())
         block()
@@ -267,12 +268,16 @@ def test_no_bystander_is_hit(mp_context):
         own, others = (int(group.wait_for_output(r"child (\d+)")[1]) for group in (first, other))
         first.cancel()
         assert [lives(pid) for pid in (own, others, other[0].pid, server.pid)] == [False, True, True, True]
-        other.cancel()  # a fork rank holds the server's pipe open
+        other.cancel()  # A forked rank holds the server's stdin open, so the server cannot end before it.
 
 
 @pytest.fixture
 def ours(mp_context):
-    """Ask for it before ``project``, whose tag the helpers of a first launch would inherit."""
+    """Return a running group that does not belong to the inner pytest run.
+
+    Request this fixture before ``project``. Otherwise the helper processes that a first launch starts would
+    inherit the project's tag, and count as left behind by it.
+    """
     return mp_context.start_processes(block, nprocs=1, join=False)
 
 
@@ -294,7 +299,8 @@ def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(ours, pr
 @pytest.mark.parametrize(("age", "code"), [(0, -signal.SIGKILL), (3600, 0)], ids=["same", "reused"])
 def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as cat:
-        with monkeypatch.context() as patch:  # as if one that had started so much earlier had been found
+        # Pretend that the search has found a process with this pid that started `age` seconds earlier.
+        with monkeypatch.context() as patch:
             platform_process = unpatched.psutil._psplatform.Process
             started = platform_process.create_time
             patch.setattr(platform_process, "create_time", lambda *a, **k: started(*a, **k) - age)
@@ -304,7 +310,7 @@ def test_a_process_that_has_reused_a_pid_is_not_signalled(monkeypatch, age, code
     assert cat.returncode == code
 
 
-def test_the_mark_is_the_resource_limit_here():
+def test_process_tags_use_a_resource_limit_on_this_system():
     assert process_tags.limit is not None
 
 
@@ -329,8 +335,8 @@ def test_a_hard_limit_on_file_locks(project, limits):
     )
 
 
-def test_a_process_whose_environment_psutil_cannot_read_is_passed_over(monkeypatch):
-    """As on macOS."""
+def test_a_process_whose_environment_psutil_cannot_read_is_skipped(monkeypatch):
+    """On macOS, psutil can raise SystemError when it reads the environment of a process."""
 
     def fail(process):
         raise SystemError("returned a result with an exception set")

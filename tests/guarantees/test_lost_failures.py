@@ -1,4 +1,4 @@
-"""Failures that come late, or beside something else, still count."""
+"""Tests that a failure is still reported when it comes late, or together with another event."""
 
 import sys
 from xml.etree import ElementTree
@@ -8,7 +8,7 @@ import pytest
 import pytest_mpharness as mph
 
 
-def test_a_reset_connection_of_the_users_own_is_a_failure_like_any_other(project):
+def test_a_connection_reset_in_user_code_is_an_ordinary_failure(project):
     result = project.run("""
         pytestmark = pytest.mark.mp(start_method="fork", grace_period=60)
 
@@ -36,7 +36,7 @@ LATE = """
 
     class ExitHandler:
         def __call__(self): raise KeyError("at exit")
-        def __repr__(self): return "handler"  # Python's message has it, and an address would differ by rank
+        def __repr__(self): return "handler"  # Python prints the repr. An address would differ by rank.
 
     CAUSES = {
         "thread": lambda: threading.Thread(target=fail_later).start(),
@@ -147,7 +147,7 @@ def test_a_command_that_exits_as_it_stops(code, graceful, state):
     assert (group.state, group.outcomes[0].exit_code) == (state, code)
 
 
-def test_a_failure_that_a_timeout_follows_is_not_retried(project):
+def test_a_failure_followed_by_a_timeout_is_not_retried(project):
     result = project.run("""
         pytestmark = pytest.mark.mp(start_method="fork", nprocs=1, timeout=1, kill_after=0, retries=1)
 
@@ -201,7 +201,7 @@ def test_a_failure_that_a_timeout_follows_is_not_retried(project):
     )
 
 
-def test_a_marker_that_cannot_act_is_an_error(project):
+def test_a_marker_that_cannot_take_effect_is_an_error(project):
     source = """
         @pytest.fixture
         def late(request): request.applymarker(pytest.mark.mp(nprocs=4))

@@ -1,4 +1,4 @@
-"""The short cuts that make tests cheap: each is taken, and costs no guarantee."""
+"""Tests that each speed optimization is really used, and that none of them weakens a guarantee."""
 
 import os
 import subprocess
@@ -36,13 +36,14 @@ def test_a_spawn_rank_collects_one_file(project):
     assert project.read("notes").split() == ["other"]
 
 
-def test_many_modules_pay_once_for_a_library(project, monkeypatch):
-    monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that a template has one process
+def test_a_library_is_preloaded_once_for_many_modules(project, monkeypatch):
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # With a fixed hash seed, a fork server has only one process.
     project.write("note('import')", "heavy.py")
     for number in range(10):
         project.write("import heavy\n@pytest.mark.mp\ndef test_a(): pass", f"test_{number}.py")
     project.run().assert_outcomes(passed=10)
-    assert len(project.read("notes").split()) == 2  # the controller and one template
+    # The library is imported once in the controller and once in the fork server.
+    assert len(project.read("notes").split()) == 2
 
 
 def test_ranks_of_a_fork_server_find_a_new_module(project):
@@ -52,7 +53,7 @@ def test_ranks_of_a_fork_server_find_a_new_module(project):
         def test_a(name):
             before = os.stat(".")
             open(f"{name}.py", "w").close()
-            os.utime(".", ns=(before.st_atime_ns, before.st_mtime_ns))  # as a coarse clock would leave it
+            os.utime(".", ns=(before.st_atime_ns, before.st_mtime_ns))  # This mimics a coarse clock.
             print("found", __import__(name).__name__)
     """)
     result.assert_outcomes(passed=2)
@@ -109,7 +110,7 @@ def test_new_pids_are_trusted_only_where_none_can_be_missing(monkeypatch, lasts,
     )
 
 
-def test_the_remembered_environment_follows_every_change(monkeypatch):
+def test_the_cached_environment_follows_every_change(monkeypatch):
     for change in (
         lambda: monkeypatch.setenv("MPH_A", "1"),
         lambda: monkeypatch.setitem(os.environb, b"MPH_A", b"\xff"),

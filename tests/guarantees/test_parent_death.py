@@ -1,4 +1,4 @@
-"""Ranks die with their controller, and with nothing less."""
+"""Tests that ranks die when their controller dies, and not when only the thread that launched them ends."""
 
 import signal
 import subprocess
@@ -18,7 +18,7 @@ NESTED = """
         ignore_stops()
         leave_child()
         leave_child(start_new_session=True)
-        if hasattr(signal, "SIGRTMIN"):  # the fallback finds no daemon that has not called exec
+        if hasattr(signal, "SIGRTMIN"):  # The fallback finds a daemon only if it has called exec.
             leave_daemon()
         announce()
         %s()
@@ -56,7 +56,7 @@ def test_ranks_nested_ranks_and_their_children_end_with_pytest(project, method, 
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGHUP])
-def test_other_signals_end_pytest_as_ever(project, number):
+def test_sigterm_and_sighup_still_end_pytest(project, number):
     project.write(NESTED % "block")
     assert end_pytest(project, "fork", number) == -number
 
@@ -111,16 +111,16 @@ def test_a_second_ctrl_c_before_the_stop_has_begun(project):
     result = project.run("""
         @pytest.mark.mp(kill_after=600, nprocs=1, start_method="fork")
         def test_a(mp_context):
-            signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+            signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore SIGINT.
             group = mp_context.start_processes(lambda _: (ignore_stops(), print("up"), block()), join=False)
             group.wait_for_output("up")
-            signal.raise_signal(signal.SIGINT)  # not from outside: within the launch it would begin the stop
+            signal.raise_signal(signal.SIGINT)  # An outside signal could hit the launch and begin the stop.
     """)
     assert result.ret != 0
     result.stderr.fnmatch_lines(["*conftest.py*in pytest_keyboard_interrupt", "KeyboardInterrupt"])
 
 
-def test_ranks_end_with_pytest_though_its_xdist_worker_runs_on(project):
+def test_ranks_end_with_pytest_even_if_its_xdist_worker_survives(project):
     project.write("""
         @pytest.mark.mp(nprocs=1, start_method="fork")
         def test_a():
@@ -133,7 +133,7 @@ def test_ranks_end_with_pytest_though_its_xdist_worker_runs_on(project):
     with project.running("-m", "pytest", "-p", "xdist", "-n1", announcements=1) as process:
         worker, *others = map(int, project.read("notes").split())
         held = psutil.Process(worker)
-        held.suspend()  # so that it cannot be the one that cleans up
+        held.suspend()  # Suspend the worker, so that it cannot be the process that cleans up.
         process.kill()
         mph.get_context().assert_dead(others, within=PATIENCE)
         held.kill()
@@ -144,7 +144,7 @@ def test_a_blocked_xdist_worker_is_interrupted_at_pytests_death(project):
     project.write("""
         def test_a(mp_context):
             mp_context.start_processes(abs, start_method="fork")
-            gateway = sys.modules["execnet.gateway_base"].WorkerGateway  # which would do so, later
+            gateway = sys.modules["execnet.gateway_base"].WorkerGateway  # execnet would interrupt it later.
             gateway._terminate_execution = lambda self: self._execpool.trigger_shutdown()
             announce()
             block()
@@ -152,7 +152,7 @@ def test_a_blocked_xdist_worker_is_interrupted_at_pytests_death(project):
     assert end_pytest(project, "fork", signal.SIGKILL, "-pxdist", "-n1", announcements=1) == -9
 
 
-def test_the_death_of_an_xdist_worker_and_pytest_timeouts_exit(project):
+def test_no_process_survives_a_killed_xdist_worker_or_an_exit_by_pytest_timeout(project):
     source = """
         @pytest.mark.mp(nprocs=1, start_method="fork")
         def test_a():
@@ -190,12 +190,12 @@ def test_a_killed_watchdog_is_replaced_at_the_next_launch(project):
     project.assert_nothing_is_left()
 
 
-def test_the_portable_lifeline(project, method, portable):
+def test_the_parent_death_pipe_works_without_linux_features(project, method, portable):
     project.write(NESTED % "block")
     assert end_pytest(project, method, signal.SIGKILL) == -9
 
 
-def test_the_portable_supervisor(project, portable):
+def test_the_supervisor_works_without_linux_features(project, portable):
     result = project.run_all("""
         @pytest.mark.mp
         def test_pass():
@@ -287,7 +287,7 @@ SANDBOXES = {
 
 
 @pytest.mark.parametrize("sandbox", SANDBOXES)
-def test_a_kernel_that_cannot_arm_a_lifeline(project, sandbox):
+def test_a_thread_watches_the_parent_death_pipe_if_the_kernel_cannot_arm_it(project, sandbox):
     result = project.python(f"""
         import psutil
         from pytest_mpharness import _system as system

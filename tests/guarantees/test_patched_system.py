@@ -1,4 +1,4 @@
-"""The harness works while a test has mocked the calls that it needs."""
+"""Tests that the harness works while a test has mocked the functions that the harness needs."""
 
 import pytest
 from support import harness_module
@@ -54,7 +54,8 @@ def test_launches_and_ranks_under_mocks(project, targets):
             assert work(mp_world.rank) == 100_000
     """
     project.run_all(source).assert_outcomes(passed=6)
-    assert project.read("notes").split() == ["driver"] * 3  # and no rank has run the rest of the session
+    # This also shows that no forked rank has gone on to run the rest of the session.
+    assert project.read("notes").split() == ["driver"] * 3
 
 
 @pytest.mark.parametrize("target", ["os._exit", "os.path", "socket.socket"])
@@ -79,15 +80,15 @@ def test_the_harness_is_first_imported_under_a_mock(project, target, method):
     project.run().assert_outcomes(passed=2)
 
 
-def test_a_launch_gives_no_file_a_name_in_the_temporary_folder(project, tmp_path, monkeypatch):
-    """A pytest that is killed at that moment would leave it behind."""
+def test_a_launch_creates_no_named_file_in_the_temporary_folder(project, tmp_path, monkeypatch):
+    """A file with a name, however short-lived, would be left behind if pytest were killed at that moment."""
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     source = """
         def test_a(mp_context):
             opened, folder = [], os.environ["TMPDIR"]
             sys.addaudithook(lambda event, args: event == "open" and opened.append(str(args[0])))
             mp_context.start_processes(abs)
-            assert folder in opened  # for a file with no name
+            assert folder in opened  # Creating an unnamed file opens the folder itself.
             assert [path for path in opened if path.startswith(folder + "/")] == []
     """
     project.run_all(source).assert_outcomes(passed=3)

@@ -1,4 +1,4 @@
-"""Time under Ctrl-Z or under an IDE's debugger does not count towards a timeout."""
+"""Tests that time spent suspended by Ctrl-Z, or in an IDE's debugger, does not count towards a timeout."""
 
 import json
 import os
@@ -17,7 +17,7 @@ TIMEOUT = 3
 
 
 @pytest.mark.parametrize("name", ["test_ranks", "test_driver", "test_job"])
-def test_a_suspended_controller(project, name):
+def test_a_suspended_controller_does_not_time_out(project, name):
     project.write(f"""
         pytestmark = pytest.mark.mp(start_method="fork", nprocs=1, timeout={TIMEOUT})
 
@@ -32,16 +32,20 @@ def test_a_suspended_controller(project, name):
     os.mkfifo(project.path / "resume")
     with project.running("-mpytest", f"test_it.py::{name}", announcements=1) as process:
         process.send_signal(signal.SIGSTOP)
-        time.sleep(TIMEOUT + 0.5)  # the passing of time is what is tested
+        time.sleep(TIMEOUT + 0.5)  # This test needs a real sleep, because it is about elapsed time.
         process.send_signal(signal.SIGCONT)
-        resume = os.open(project.path / "resume", os.O_RDWR)  # which does not wait for a reader
+        resume = os.open(project.path / "resume", os.O_RDWR)  # With O_RDWR, this does not wait for a reader.
         code = process.wait(PATIENCE)
         os.close(resume)
     assert code == 0, project.read("output")
 
 
 class Ide:
-    """Sets one breakpoint in a process and in its children, and lets each wait there past the timeout."""
+    """A minimal debugpy client, which stands in for an IDE.
+
+    It sets one breakpoint in a process and in its children. It keeps each process that stops there waiting
+    for longer than the timeout.
+    """
 
     def __init__(self, path, line):
         self.breakpoints = {"source": {"path": str(path)}, "breakpoints": [{"line": line}]}
@@ -80,7 +84,7 @@ class Ide:
 
 
 @pytest.mark.parametrize("method", ["fork", "forkserver"])
-def test_a_breakpoint_of_debugpy_in_a_rank(project, method):
+def test_a_rank_at_a_debugpy_breakpoint_does_not_time_out(project, method):
     pytest.importorskip("debugpy")
     project.pytester.makepyfile(
         test_it=f"import pytest\n@pytest.mark.mp(nprocs=1, timeout={TIMEOUT})\ndef test_a():\n    print()"

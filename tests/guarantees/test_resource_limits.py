@@ -1,4 +1,4 @@
-"""The controller stays small, and says so when the machine has run out of something."""
+"""Tests that the controller uses few resources, and reports clearly when the machine runs out of one."""
 
 import resource
 import shutil
@@ -40,7 +40,7 @@ def test_a_gigabyte_of_output(project):
     result.stdout.fnmatch_lines(["*bytes cut from the middle*", "the end"])
 
 
-def test_the_packages_functions_cut_what_pytest_would_capture(project):
+def test_package_functions_truncate_output_that_pytest_captures(project):
     result = project.run("""
         def test_a():
             work = lambda rank: print("first", "x" * 10**7, "last", sep="\\n")
@@ -78,7 +78,7 @@ def test_running_out_of_descriptors_at_any_point(project, method):
 
 
 def test_running_out_of_processes(project):
-    """Root has no limit, so the refusal is made up."""
+    """The process limit does not apply to root, so this test simulates the error from fork."""
     project.use_own_pid_namespace()
     result = project.run("""
         import errno
@@ -131,7 +131,7 @@ def test_a_full_disk(project, tmp_path):
 
 
 @pytest.mark.mp(start_method="fork", nprocs=1)
-def test_a_result_with_no_room_fails_its_rank(mp_context):
+def test_a_result_over_the_file_size_limit_fails_its_rank(mp_context):
     def work(rank):
         resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
         return bytes(10**6)
@@ -141,7 +141,7 @@ def test_a_result_with_no_room_fails_its_rank(mp_context):
 
 
 @pytest.mark.thorough
-def test_a_thousand_launches_leave_nothing(project):
+def test_a_thousand_launches_leak_no_descriptor_thread_or_process(project):
     result = project.python("""
         import psutil
 

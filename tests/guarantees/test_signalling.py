@@ -1,4 +1,7 @@
-"""No stranger is signalled. Every test here runs in a pid namespace, in case that is not so."""
+"""Tests that the harness signals only its own processes.
+
+The inner pytest runs use a pid namespace, so that a bug cannot signal other processes on the machine.
+"""
 
 import ast
 from pathlib import Path
@@ -26,7 +29,7 @@ def in_a_namespace(project):
     project.write(BYSTANDER, "conftest.py")
 
 
-def test_the_check_refuses_all_but_our_own_processes(project):
+def test_send_signal_rejects_all_but_our_own_processes(project):
     result = project.run("""
         from unittest import mock
         from pytest_mpharness._system.signalling import NotOurProcess, add_started, send_signal
@@ -82,7 +85,7 @@ def test_launches_ignore_a_mocked_fork_and_popen(project, first_use, method):
     project.run(source, f"--mp-start-methods={method}").assert_outcomes(passed=2)
 
 
-def test_a_process_of_the_context_refuses_a_mocked_pid(project):
+def test_a_process_of_the_context_rejects_a_mocked_pid(project):
     result = project.run("""
         from unittest import mock
 
@@ -126,8 +129,6 @@ def test_one_function_sends_all_signals():
         ("_system/signalling.py", "processes.kill"),
         ("_system/unix/processes.py", "os.kill"),
         ("_system/windows/processes.py", "os.kill"),
-        (
-            "_system/windows/processes.py",
-            "popen.kill",
-        ),  # by its handle, for a process that could not join its job
+        # This call kills by handle, not by pid. It ends a new process that could not be put in its job.
+        ("_system/windows/processes.py", "popen.kill"),
     }

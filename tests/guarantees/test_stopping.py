@@ -1,4 +1,4 @@
-"""The stop routine, the timeout, and expectations that involve them."""
+"""Tests for how ranks are stopped, for timeouts, and for the expectations that involve either."""
 
 import os
 import signal
@@ -83,7 +83,7 @@ def test_a_rank_that_cannot_run_python_gets_the_stop_signal(mp_context):
     assert (kinds(group), group[0].exitcode) == (["stopped"], -signal.SIGTERM)
 
 
-def test_a_request_that_the_rank_missed_is_repeated(mp_context):
+def test_a_stop_request_that_the_rank_missed_is_repeated(mp_context):
     def work(rank, ready):
         signal.pthread_sigmask(signal.SIG_BLOCK, [system.signals.STOP_REQUEST])
         ready.release()
@@ -109,7 +109,7 @@ sys.exit(3)
 
 @pytest.mark.mp(start_method="spawn", nprocs=1)
 @pytest.mark.parametrize("when", ["loading", "running"])
-def test_a_request_does_not_kill_a_rank_that_is_exiting(mp_context, when):
+def test_a_stop_request_does_not_kill_a_rank_that_is_exiting(mp_context, when):
     class RunsWhenLoaded:
         def __reduce__(self):
             return exec, (ASKED_WHILE_FINALISING, {})
@@ -119,7 +119,7 @@ def test_a_request_does_not_kill_a_rank_that_is_exiting(mp_context, when):
     assert group.wait()[0].exit_code == 3
 
 
-def test_the_tests_own_signal_counts_though_the_stop_follows_at_once(mp_context):
+def test_a_signal_from_the_test_counts_as_a_kill_even_if_a_stop_follows_at_once(mp_context):
     with mp_context.start_processes(block, nprocs=1, join=False, expect=mph.Killed("SIGTERM")) as group:
         assert group.start_seconds > 0
         group[0].terminate()
@@ -137,9 +137,9 @@ def test_a_rank_that_ignores_the_stop_is_killed(mp_context):
 
 
 @pytest.mark.parametrize("when", ["at once", "in the body"])
-def test_the_stop_signal_from_anyone_else_kills(mp_context, when):
+def test_the_stop_signal_from_another_sender_counts_as_a_kill(mp_context, when):
     ready = mp_context.Semaphore(0)
-    before = signal.signal(signal.SIGTERM, lambda *_: None)  # a forked rank must not keep it
+    before = signal.signal(signal.SIGTERM, lambda *_: None)  # A forked rank must not keep this handler.
     try:
         group = mp_context.start_processes(announce_and_block, (ready,), nprocs=1, join=False)
     finally:
@@ -180,8 +180,9 @@ def test_a_timeout_before_any_rank_starts(mp_context):
         mp_context.start_processes(block, timeout=1e-9)
 
 
-def test_overrunning_while_nobody_looks_is_a_timeout(mp_context):
-    mp_context.start_processes(abs, preload=False)  # a warm template
+def test_a_rank_that_ends_late_times_out_even_if_nobody_was_waiting(mp_context):
+    # This starts the fork server, if the start method needs one.
+    mp_context.start_processes(abs, preload=False)
     overrun = lambda rank: threading.Event().wait(1)  # noqa: E731
     group = mp_context.start_processes(overrun, nprocs=1, join=False, timeout=1, preload=False)
     for pid in group.pids():
@@ -190,7 +191,7 @@ def test_overrunning_while_nobody_looks_is_a_timeout(mp_context):
 
 
 @pytest.mark.mp(start_method="fork")
-def test_a_failure_that_is_known_leads_though_its_rank_stalls_as_it_reports(mp_context):
+def test_a_received_failure_is_reported_first_even_if_its_rank_stalls_afterwards(mp_context):
     go = mp_context.Semaphore(0)
 
     def work(rank):
@@ -225,7 +226,7 @@ def test_an_expected_death_lets_the_peers_go_on(mp_context):
     assert kinds(group) == ["killed", "raised", "returned"]
 
 
-def test_a_miss_says_both_sides(mp_context):
+def test_an_unmet_expectation_shows_the_expected_and_the_actual_outcome(mp_context):
     with pytest.raises(
         mph.ExpectationFailed, match=r"^rank 0: expected to be killed by SIGABRT, but it returned"
     ):
@@ -238,7 +239,7 @@ def test_an_expectation_on_stderr(mp_context):
         mp_context.start_processes(lambda rank: sys.exit("bad flag"), expect=mph.Exits(1, stderr="usage"))
 
 
-def test_the_harnesss_stop_is_no_expected_kill(mp_context):
+def test_a_stop_by_the_harness_does_not_meet_a_killed_expectation(mp_context):
     group = mp_context.start_processes(block, join=False, expect=mph.Killed("SIGTERM"))
     with pytest.raises(mph.ExpectationFailed, match="but it was stopped by the harness"), group:
         pass

@@ -1,4 +1,4 @@
-"""A hang ends at the timeout, and shows where it was."""
+"""Tests that a hang ends at the timeout, and that the report shows where the code was stuck."""
 
 import os
 import signal
@@ -15,7 +15,10 @@ from pytest_mpharness._protocol.stacks import format_stacks
 
 
 def expire(group):
-    """The timeout comes now that the ranks are where the test wants them, however slow the machine is."""
+    """Make the group time out at once, and return the error message.
+
+    A test calls this when its ranks have reached the intended place, so it works however slow the machine is.
+    """
     group._group.time_out(1)
     with pytest.raises(mph.ProcessTimeoutException) as caught:
         group.join()
@@ -65,7 +68,7 @@ def test_every_kind_of_hang_shows_its_stack(mp_context):
     assert "pluggy" not in message
 
 
-def test_equal_threads_are_folded():
+def test_threads_with_identical_stacks_are_merged():
     def thread(function):
         return f'Thread 0x1 (most recent call first):\n  File "x.py", line 1 in {function}\n\n'
 
@@ -169,7 +172,7 @@ def test_a_hang_in_each_stage_fails_that_test_alone(project):
     )
 
 
-def test_a_blocked_driver(project):
+def test_a_blocked_driver_times_out_and_shows_the_cause(project):
     result = project.run(
         """
         pytestmark = pytest.mark.mp(start_method="fork", timeout=1, kill_after=0.1)
@@ -230,7 +233,8 @@ def test_a_blocked_driver(project):
         "-p",
         "timeout",
         "--timeout=100",
-        "-Wignore:This process:DeprecationWarning",  # one test leaves a thread, and the next ones fork
+        # One inner test leaves a thread running, and the later ones fork.
+        "-Wignore:This process:DeprecationWarning",
     )
     result.assert_outcomes(failed=6, errors=1, passed=1, xfailed=1)
     result.stdout.fnmatch_lines(
@@ -274,7 +278,7 @@ def test_a_broken_pool_and_an_unread_queue_do_not_hang_the_clean_up(project):
     """).assert_outcomes(passed=1)
 
 
-def test_the_users_signals_stay_theirs(mp_context):
+def test_the_harness_leaves_sigusr_and_sigalrm_to_the_user(mp_context):
     theirs = (signal.SIGUSR1, signal.SIGUSR2, signal.SIGALRM)
 
     def handlers(rank):

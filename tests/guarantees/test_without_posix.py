@@ -1,4 +1,4 @@
-"""What Windows lacks is taken away from our code."""
+"""Tests that simulate Windows by hiding from the harness the POSIX features that Windows lacks."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Lines that run only in ranks count, with no set-up."""
+"""Tests that coverage.py counts the lines that run only in ranks, with no extra configuration."""
 
 import json
 import sys

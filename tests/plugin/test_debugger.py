@@ -1,4 +1,4 @@
-"""The debugger in ranks, on a real pseudo-terminal."""
+"""Tests for using pdb in ranks. Most of them drive pytest through a real pseudo-terminal."""
 
 import termios
 
@@ -50,7 +50,7 @@ def test_stepping_shows_what_the_step_prints(project):
         say(screen, "continue", "1 passed")
 
 
-def test_a_step_that_waits_for_a_peer_lets_it_have_its_turn(project):
+def test_a_step_that_waits_for_a_peer_hands_the_prompt_to_that_peer(project):
     project.write("""
         @mph.shared
         @pytest.fixture
@@ -82,7 +82,7 @@ def test_the_timeouts_are_paused_at_a_prompt(project):
         say(screen, "continue", "1 passed")
 
 
-def test_the_timeout_goes_on_after_the_prompt(project):
+def test_the_timeout_resumes_after_the_prompt(project):
     project.write("""
         @pytest.mark.mp(timeout=3, nprocs=1, start_method="fork")
         def test_a():
@@ -145,7 +145,8 @@ def test_quitting_ends_the_run_with_no_more_prompts(project, body):
     """)
     with project.on_a_terminal("--pdb") as screen:
         say(screen, "quit")
-        if screen.expect(["Quit anyway", "Exit: Quitting debugger"]) == 0:  # Python 3.14 asks
+        # Python 3.14 asks for confirmation before it quits.
+        if screen.expect(["Quit anyway", "Exit: Quitting debugger"]) == 0:
             screen.sendline("y")
     assert not (project.path / "notes").exists()
 
@@ -183,7 +184,7 @@ def test_a_breakpoint_in_a_launched_function_and_in_a_nested_one(project, method
         screen.expect("1 passed")
 
 
-def test_a_blocked_driver_lends_the_terminal_and_is_not_late_after_its_own_prompt(project):
+def test_a_blocked_driver_hands_over_the_terminal_and_its_own_prompt_pauses_the_timeout(project):
     project.write("""
         def work(rank, done):
             breakpoint()
@@ -254,7 +255,7 @@ BREAKPOINTS = """
 """
 
 
-def test_with_no_terminal_it_says_so(project):
+def test_a_missing_terminal_is_reported(project):
     result = project.run_all(BREAKPOINTS)
     result.assert_outcomes(failed=6)
     result.stdout.fnmatch_lines(
@@ -266,7 +267,7 @@ def test_with_no_terminal_it_says_so(project):
     result.stdout.fnmatch_lines(["E * assert 1 == 2", "--pdb: there is no terminal for the debugger: *"] * 3)
 
 
-def test_under_xdist_it_says_so(project):
+def test_a_breakpoint_under_xdist_fails_with_advice(project):
     project.write(BREAKPOINTS)
     with project.on_a_terminal("-pxdist", "-n1") as screen:
         screen.expect("no terminal for the debugger: .* add -n0")

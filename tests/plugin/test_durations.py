@@ -1,4 +1,4 @@
-"""--mp-durations."""
+"""Tests for the ``--mp-durations`` report."""
 
 import re
 
@@ -38,6 +38,6 @@ def test_the_slowest_groups_and_the_totals_under_xdist(project):
     assert (run >= 0.2, stop >= 2, abs(total - start - run - stop) < 0.01) == (True, True, True)
 
 
-def test_a_count_that_is_negative(project):
+def test_a_negative_count_is_rejected(project):
     result = project.run("", "--mp-durations=-1")
     result.stderr.fnmatch_lines(["*--mp-durations=-1: give the number of groups*"])

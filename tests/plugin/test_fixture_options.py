@@ -1,4 +1,4 @@
-"""@shared and @per_rank, as decorators, on the marker and in the ini file."""
+"""Tests for choosing where a fixture runs: with a decorator, on the marker, or in the ini file."""
 
 import pytest
 
@@ -33,7 +33,7 @@ def test_a_shared_fixture_gives_all_ranks_one_queue_and_one_lock(project):
     assert project.read("notes").splitlines() == ["[0, 1]"] * 3
 
 
-def test_a_shared_fixture_launches_with_no_expectation_of_the_tests(project):
+def test_a_launch_in_a_shared_fixture_does_not_inherit_the_tests_expectation(project):
     project.run("""
         @mph.shared
         @pytest.fixture
@@ -46,7 +46,7 @@ def test_a_shared_fixture_launches_with_no_expectation_of_the_tests(project):
     """).assert_outcomes(passed=1)
 
 
-def test_a_per_rank_fixture_takes_along_those_that_need_it(project):
+def test_fixtures_that_depend_on_a_per_rank_fixture_run_per_rank(project):
     project.run_all("""
         @mph.per_rank
         @pytest.fixture(scope="session")
@@ -93,7 +93,7 @@ SIDES = """
         ("shared=[]", "mp_shared_fixtures = narrow\nmp_per_rank_fixtures = wide", (False, False, False)),
     ],
 )
-def test_the_marker_outranks_a_decorator_and_that_the_ini_file(project, marker, ini, in_controller):
+def test_placement_precedence_is_marker_then_decorator_then_ini_file(project, marker, ini, in_controller):
     project.write(f"[pytest]\n{ini}", "pytest.ini")
     project.run_all(SIDES.format(marker)).assert_outcomes(passed=3)
     assert project.read("notes").splitlines() == [str(in_controller)] * 3
@@ -123,7 +123,7 @@ def test_a_wrong_list_in_the_ini_file(project):
     result.stderr.fnmatch_lines(["*fixture 'wide' is listed as shared and as per rank*"])
 
 
-def test_the_decorators_refuse_what_they_cannot_mean():
+def test_misused_decorators_are_rejected():
     with pytest.raises(TypeError, match="both @shared and @per_rank"):
         mph.shared(mph.per_rank(pytest.fixture(lambda: None)))
     with pytest.raises(TypeError, match="takes no arguments"):
@@ -155,7 +155,7 @@ def test_a_shared_fixture_cannot_need_a_per_rank_one(project):
     )
 
 
-def test_a_mark_that_a_shared_fixture_adds_holds_in_the_ranks(project):
+def test_a_marker_added_by_a_shared_fixture_applies_in_the_ranks(project):
     project.run_all("""
         @mph.shared
         @pytest.fixture

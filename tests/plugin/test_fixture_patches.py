@@ -1,4 +1,4 @@
-"""What the controller's fixtures patch, assign or limit holds in the ranks too."""
+"""Tests that the patches, assignments and resource limits of the controller's fixtures reach the ranks."""
 
 import sys
 
@@ -35,7 +35,7 @@ def notes_in(result):
     return [line for line in result.outlines if line.startswith("- ")]
 
 
-def test_every_kind_of_patch_is_carried(project):
+def test_every_kind_of_patch_reaches_the_ranks(project):
     source = """
         import app, functools, types
         from unittest import mock
@@ -116,7 +116,7 @@ def test_a_patch_shares_its_state_with_the_fixtures_value_and_its_module(project
 
 
 @pytest.mark.parametrize("reuse", [False, True])
-def test_patches_come_and_go_with_their_fixtures(project, reuse, method):
+def test_patches_apply_only_while_their_fixtures_are_set_up(project, reuse, method):
     source = f"""
         import app
         from unittest import mock
@@ -241,7 +241,7 @@ def test_the_report_of_a_tripwire_and_its_advice(project):
             assert app.charge() is False
     """
     result = project.run_all(source)
-    result.assert_outcomes(failed=2, passed=4)  # a fork inherits the patch
+    result.assert_outcomes(failed=2, passed=4)  # A forked rank inherits the patch.
     result.stdout.fnmatch_lines(
         [
             ">*assert app.charge() is False",
@@ -329,7 +329,7 @@ def test_reused_fork_ranks_are_replaced_for_a_patch_that_cannot_be_pickled(proje
     project.run(source).assert_outcomes(passed=3)
 
 
-def test_a_fixture_whose_side_was_chosen_is_left_alone(project):
+def test_patches_of_an_explicitly_shared_fixture_are_not_forwarded(project):
     source = """
         import app
         from unittest import mock
@@ -352,7 +352,7 @@ def test_a_fixture_whose_side_was_chosen_is_left_alone(project):
 
 
 @pytest.mark.parametrize("flags", [["-q"], ["-pxdist.plugin", "-n2"]], ids=["quiet", "xdist"])
-def test_effects_that_are_not_carried_get_one_note_each(project, flags):
+def test_effects_that_are_not_forwarded_get_one_note_each(project, flags):
     project.write(
         """
         @pytest.fixture(scope="session", autouse=True)
@@ -432,7 +432,7 @@ def test_limits_and_interpreter_options_reach_the_ranks(project):
     result.assert_outcomes(passed=9)
 
 
-def test_a_session_without_our_tests_records_nothing(project):
+def test_a_session_of_plain_tests_records_no_patches(project):
     source = """
         @pytest.fixture(scope="session")
         def wide(): return pytest.MonkeyPatch.setattr
@@ -467,7 +467,7 @@ def test_a_test_may_mock_what_a_wide_fixture_has_mocked(project):
     project.run_all(source, "-ppytest_mock").assert_outcomes(passed=3)
 
 
-def test_a_global_of_a_conftest_that_another_has_displaced(project):
+def test_globals_of_a_conftest_are_forwarded_when_another_conftest_has_its_name(project):
     conftest = """
         URL, SETTINGS = "production", {}
 
@@ -493,7 +493,7 @@ def test_a_global_of_a_conftest_that_another_has_displaced(project):
     assert notes_in(result) == []
 
 
-def test_reused_ranks_keep_up_with_the_controller(project, method):
+def test_reused_ranks_follow_the_controllers_current_patches(project, method):
     source = """
         import app, pathlib
         from unittest import mock

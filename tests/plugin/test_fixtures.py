@@ -1,4 +1,4 @@
-"""Where the fixtures of a rank test run."""
+"""Tests for where the fixtures of a rank test run, and how their values and errors are passed on."""
 
 import pytest
 
@@ -6,7 +6,7 @@ import pytest
 def test_wider_scopes_run_once_in_the_controller(project):
     project.run_all("""
         @pytest.fixture(scope="session")
-        def cache(pytestconfig):  # the name of one of pytest's own
+        def cache(pytestconfig):  # pytest has a built-in fixture of this name.
             note("up")
             yield {"pid": os.getpid()}
             note("down")
@@ -35,7 +35,7 @@ def test_wider_scopes_run_once_in_the_controller(project):
     assert project.read("notes").split() == ["up", "down"]
 
 
-def test_pytests_own_fixtures(project):
+def test_builtin_fixtures_work_in_ranks(project):
     project.run_all("""
         import logging
 
@@ -47,7 +47,7 @@ def test_pytests_own_fixtures(project):
             assert capsys.readouterr().out == "patched\\n" and "noted" in caplog.text
             note(tmp_path)
     """).assert_outcomes(passed=3)
-    assert len(set(project.read("notes").split())) == 3  # one folder for both ranks
+    assert len(set(project.read("notes").split())) == 3  # Both ranks of a test get the same folder.
 
 
 def test_a_fixtures_error_is_an_error_that_names_its_rank(project):
@@ -150,7 +150,7 @@ def test_the_order_of_marked_and_plain_tests_does_not_matter(project):
     assert project.read("notes").split() == ["up", "down"] * 3
 
 
-def test_overridden_fixtures_keep_their_own_places(project):
+def test_overridden_fixtures_keep_their_own_placement(project):
     project.write(
         """
         @pytest.fixture(scope="session")
@@ -246,7 +246,7 @@ def test_the_controller_resolves_fixtures_as_pytest_does(project):
     """).assert_outcomes(passed=6)
 
 
-def test_the_environment_of_the_launch_outlasts_the_ranks_imports(project):
+def test_the_launch_environment_overrides_variables_set_by_imports(project):
     project.run_all("""
         os.environ.update(URL="import", GIVEN="import", GONE="import")
 
@@ -276,7 +276,7 @@ def test_the_environment_of_the_launch_outlasts_the_ranks_imports(project):
     """).assert_outcomes(passed=6)
 
 
-def test_no_rank_is_told_to_build_its_own_lock(project):
+def test_the_error_for_a_fork_lock_does_not_advise_one_lock_in_each_rank(project):
     result = project.run("""
         import multiprocessing
 

@@ -1,4 +1,4 @@
-"""Warnings, logs, properties and subtests reach pytest from the ranks."""
+"""Tests that warnings, logs, properties and subtests from the ranks reach pytest in the controller."""
 
 from xml.etree import ElementTree
 
@@ -6,7 +6,7 @@ import pytest
 
 
 @pytest.mark.parametrize("args", [[], ["-pxdist", "-n1"]], ids=["plain", "xdist"])
-def test_warnings_are_forwarded_and_folded(project, method, args):
+def test_warnings_are_forwarded_and_duplicates_are_merged(project, method, args):
     source = """
         import warnings
 
@@ -32,7 +32,7 @@ def test_warnings_are_forwarded_and_folded(project, method, args):
     )
 
 
-def test_warnings_pass_the_tests_filters(project):
+def test_the_tests_warning_filters_apply_in_ranks(project):
     source = """
         import warnings
 
@@ -122,7 +122,7 @@ def test_logging_from_threads_and_signal_handlers(project):
     assert sum(line.endswith(" line") for line in result.outlines) == 3000
 
 
-def test_forwarding_disturbs_no_test(project):
+def test_forwarding_tolerates_mocks_odd_objects_and_a_custom_showwarning(project):
     source = """
         import logging, warnings
         from unittest import mock

@@ -1,9 +1,9 @@
-"""Fixtures that a rank asks for as it runs."""
+"""Tests for fixtures that a running rank requests with ``request.getfixturevalue``."""
 
 import pytest
 
 
-def test_getfixturevalue_finds_each_fixture_in_its_place(project):
+def test_getfixturevalue_respects_each_fixtures_placement(project):
     project.run_all("""
         @pytest.fixture(scope="module")
         def wide(): return in_controller()
@@ -27,7 +27,7 @@ def test_getfixturevalue_finds_each_fixture_in_its_place(project):
 
 
 @pytest.mark.any_method
-def test_getfixturevalue_brings_a_pipe_and_a_fixtures_bad_end(project, method):
+def test_getfixturevalue_forwards_a_pipe_a_skip_and_errors(project, method):
     source = """
         import multiprocessing
 

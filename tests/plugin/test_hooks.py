@@ -1,9 +1,9 @@
-"""The two hooks through which other plugins take part."""
+"""Tests for the hooks ``pytest_mp_rank_start`` and ``pytest_mp_group_finished``."""
 
 import pytest
 
 
-def test_rank_start_comes_in_each_rank_before_its_fixtures(project):
+def test_rank_start_is_called_in_each_rank_before_its_fixtures(project):
     project.write(
         "def pytest_mp_rank_start(rank, nprocs): os.environ['SEEN'] = f'{rank}/{nprocs}'", "conftest.py"
     )
@@ -28,7 +28,7 @@ def test_an_error_in_rank_start_is_an_error_of_that_rank(project):
 
 
 @pytest.mark.any_method
-def test_group_finished_comes_once_for_each_group(project, method):
+def test_group_finished_is_called_once_for_each_group(project, method):
     conftest = """
         def pytest_mp_group_finished(item, group):
             assert isinstance(group, mph.ProcessGroup)

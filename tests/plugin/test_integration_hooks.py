@@ -1,4 +1,4 @@
-"""The hooks through which a plugin that we have never seen can work with ranks, and hooks of pytest's own."""
+"""Tests for the hooks that let any plugin work with ranks, and for pytest's own hooks in rank tests."""
 
 import pytest
 
@@ -169,7 +169,7 @@ def test_a_report_hook_that_fails_in_the_controller_alone_gets_a_note(project):
 
 
 @pytest.mark.parametrize("flags", [["-ppytest_randomly"], ["-pxdist.plugin", "-n2"]], ids=["alone", "xdist"])
-def test_set_up_behind_the_check_for_workers_runs_once(project, flags):
+def test_set_up_guarded_by_a_workerinput_check_runs_once(project, flags):
     project.write(
         """
         def pytest_configure(config):
@@ -197,7 +197,7 @@ RENAMES = {
 
 
 @pytest.mark.parametrize("gone", RENAMES)
-def test_a_change_in_pytests_private_api_spares_plain_tests(project, gone):
+def test_a_change_in_pytests_private_api_does_not_break_plain_tests(project, gone):
     project.pytester.makepyfile(
         newer_pytest=f"""
         import _pytest.debugging, _pytest.fixtures

@@ -1,4 +1,4 @@
-"""Which tests the marker makes, and with which options."""
+"""Tests for the ``mp`` marker: which test items it generates, and which options they get."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def test_the_body_runs_in_each_rank_as_one_item(project):
     assert len({(method, rank) for method, rank, _ in notes}) == len({pid for *_, pid in notes}) == 9
 
 
-def test_ids(project):
+def test_generated_test_ids(project):
     source = """
         @pytest.mark.mp
         def test_selected(): pass
@@ -98,7 +98,7 @@ def test_the_command_line_filters_markers_but_the_ini_file_and_calls_do_not(proj
     project.run(source, "-o", "mp_start_methods=fork").assert_outcomes(passed=3)
 
 
-def test_rank_tests_and_drivers_are_told_apart(project):
+def test_rank_tests_and_driver_tests_are_distinguished(project):
     source = """
         def where():
             return "rank" if "MP_RANK" in os.environ else "controller"
@@ -197,7 +197,7 @@ def test_a_testcase_runs_under_each_method_in_turn(project):
     assert project.read("notes").split() == [f"{kind}-{m}" for kind in ("rank", "driver") for m in methods]
 
 
-def test_expectations_hold_for_the_body(project):
+def test_expectations_apply_to_the_body_only(project):
     result = project.run_all("""
         EXPECT = {0: mph.Killed("SIGIOT"), 1: mph.Exits(12), 2: mph.Raises(LookupError), 3: mph.Stopped()}
 
@@ -224,7 +224,7 @@ def test_expectations_hold_for_the_body(project):
 
 
 @pytest.mark.parametrize("mode", ["prepend", pytest.param("append", marks=pytest.mark.thorough), "importlib"])
-def test_test_modules_travel_under_every_import_mode(project, mode):
+def test_ranks_import_test_modules_under_every_import_mode(project, mode):
     source = """
         def work(rank):
             assert rank + 40 == 40
@@ -240,7 +240,7 @@ def test_test_modules_travel_under_every_import_mode(project, mode):
     project.run_all(None, f"--import-mode={mode}").assert_outcomes(passed=6)
 
 
-def test_a_testcases_set_up_and_tear_down_neither_hide_nor_stand_in_for_its_body(project):
+def test_errors_in_set_up_and_tear_down_neither_hide_a_failure_nor_meet_an_expectation(project):
     result = project.run_all("""
         @pytest.mark.mp(nprocs=1)
         class TestBoth(unittest.TestCase):
@@ -268,7 +268,7 @@ def test_a_testcases_set_up_and_tear_down_neither_hide_nor_stand_in_for_its_body
     result.stdout.fnmatch_lines_random(["FAILED *both_show - *first*", "ERROR *both_show - *second"])
 
 
-def test_xfail_covers_no_wrong_marker_and_no_met_expectation(project):
+def test_xfail_does_not_cover_an_invalid_marker_or_a_met_expectation(project):
     project.run("""
         pytestmark = pytest.mark.xfail(strict=True)
 

@@ -1,4 +1,4 @@
-"""Rank tests beside other plugins, each of them the real package."""
+"""Tests that rank tests work together with other pytest plugins. Each test uses the real plugin."""
 
 import os
 import re
@@ -156,7 +156,7 @@ def test_timeout_shows_where_the_ranks_were(project, method, func_only):
             print("last words")
             assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)
             open("in call").close()
-            os.kill(controller, signal.SIGALRM)  # the limit passes
+            os.kill(controller, signal.SIGALRM)  # This makes pytest-timeout's limit expire.
             block()
 
         @pytest.mark.mp
@@ -183,7 +183,7 @@ def test_timeout_shows_where_the_ranks_were(project, method, func_only):
     assert project.read("notes") == "down\n"
 
 
-def test_timeouts_own_exit_leaves_no_rank(project):
+def test_no_rank_survives_when_pytest_timeout_exits_the_process(project):
     source = "@pytest.mark.timeout(1, method='thread')\n@pytest.mark.mp\ndef test_a(): block()"
     result = project.run(source, "-ptimeout")
     result.stdout.fnmatch_lines(["*+ Timeout +*"])
@@ -284,10 +284,10 @@ def test_hypothesis_seed_draws_the_examples_again(project):
     assert project.read("drawn 0") == first * 2
 
 
-def test_all_of_them_together_keep_the_fork_server(project, monkeypatch):
+def test_preloading_works_with_all_plugins_active(project, monkeypatch):
     monkeypatch.delenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD")
     monkeypatch.delenv("PYTEST_PLUGINS")
-    monkeypatch.setenv("PYTHONHASHSEED", "1")  # so that a template has one process
+    monkeypatch.setenv("PYTHONHASHSEED", "1")  # With a fixed hash seed, a fork server has only one process.
     source = """
         note("import")
 
@@ -296,4 +296,5 @@ def test_all_of_them_together_keep_the_fork_server(project, monkeypatch):
         def test_a(n): pass
     """
     project.run(source, "--reruns=1", "--timeout=100", "--cov=.").assert_outcomes(passed=3, warnings=0)
-    assert project.read("notes").split() == ["import"] * 2  # in the controller, and in the template
+    # The module is imported once in the controller and once in the fork server.
+    assert project.read("notes").split() == ["import"] * 2

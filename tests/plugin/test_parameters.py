@@ -1,4 +1,4 @@
-"""All ranks run with the controller's parameters, however their own collection came out."""
+"""Tests that all ranks run with the controller's parameters, even if they have collected different ones."""
 
 import collections
 import dataclasses
@@ -13,7 +13,7 @@ import pytest
 from pytest_mpharness._plugin.plain_data import is_plain
 
 
-def test_random_ids_and_values_are_the_controllers(project):
+def test_ranks_get_the_controllers_random_ids_and_values(project):
     project.write("def pytest_runtest_logreport(report): note(report.head_line)", "conftest.py")
     project.run_all("""
         import random, uuid
@@ -38,10 +38,10 @@ def test_random_ids_and_values_are_the_controllers(project):
             assert value == controllers
     """).assert_outcomes(passed=12)
     seen = collections.Counter(name for name in project.read("notes").split() if "test_a" in name)
-    assert list(seen.values()) == [5] * 9  # by two ranks, and in three reports
+    assert list(seen.values()) == [5] * 9  # Each name is recorded by two ranks and by three reports.
 
 
-def test_a_random_array_is_the_controllers(project):
+def test_ranks_get_the_controllers_random_array(project):
     project.run(
         """
         import numpy
@@ -55,7 +55,7 @@ def test_a_random_array_is_the_controllers(project):
     assert len(set(project.read("notes").splitlines())) == 1
 
 
-def test_parameters_in_another_order_or_number(project):
+def test_ranks_may_collect_parameters_in_another_order_or_number(project):
     project.run_all("""
         A, B = object(), object()
         pairs = [("a", A), ("b", B)]
@@ -73,7 +73,7 @@ def test_parameters_in_another_order_or_number(project):
     """).assert_outcomes(passed=12, xfailed=3)
 
 
-def test_a_row_that_has_moved_stays_whole(project):
+def test_values_of_a_reordered_parameter_row_stay_together(project):
     project.run_all("""
         import types
 
@@ -90,7 +90,7 @@ def test_a_row_that_has_moved_stays_whole(project):
     """).assert_outcomes(passed=12)
 
 
-def test_a_test_that_a_rank_does_not_have(project):
+def test_a_test_that_a_rank_did_not_collect_fails(project):
     source = """
         @pytest.mark.mp(nprocs=1, start_method="spawn")
         @pytest.mark.parametrize("value", [object()] * (1 + in_controller()))
@@ -128,5 +128,5 @@ def test_values_of_the_standard_library_are_plain_but_not_builtin(value):
 @pytest.mark.parametrize(
     "value", [object(), [threading.Lock()], {1: print}, Point(object()), Missing(), LOOP]
 )
-def test_what_has_an_identity_is_not_plain(value):
+def test_values_whose_identity_matters_are_not_plain(value):
     assert not is_plain(value)

@@ -1,7 +1,7 @@
-"""The warning for a fixture that gives the ranks different paths."""
+"""Tests for the warning about a fixture that gives each rank a different path."""
 
 
-def test_paths_that_differ_by_default_are_warned_of(project):
+def test_paths_that_differ_between_ranks_by_default_give_a_warning(project):
     result = project.run_all("""
         import tempfile
 

@@ -1,4 +1,4 @@
-"""Ranks find their test however the project is laid out and pytest is started."""
+"""Tests that ranks find their test for any project layout and any way of starting pytest."""
 
 import pytest
 
@@ -20,7 +20,7 @@ BOTH_KINDS = """
 
 
 @pytest.mark.parametrize("mode", ["prepend", pytest.param("append", marks=pytest.mark.thorough), "importlib"])
-def test_two_files_of_one_name(project, mode):
+def test_two_test_files_with_the_same_name(project, mode):
     for folder in ("first", "second"):
         project.write(BOTH_KINDS, f"{folder}/test_same.py")
         if mode != "importlib":
@@ -105,7 +105,7 @@ def test_pytest_main_from_a_script_with_no_guard(project):
     assert project.read("notes").split() == ["script", "reporter"]
 
 
-def test_a_plugin_object_that_cannot_be_sent_is_warned_of(project):
+def test_a_plugin_object_that_cannot_be_sent_gives_a_warning(project):
     project.write("@pytest.mark.mp\ndef test_a(): pass")
     result = project.python("""
         class Guard:
@@ -151,7 +151,7 @@ def test_tests_that_change_directory(project):
 
 
 @pytest.mark.parametrize("folder", ["déjà vu", "odd [1]/deep"])
-def test_odd_paths(project, folder):
+def test_paths_with_spaces_brackets_and_accents(project, folder):
     project.write(BOTH_KINDS, f"{folder}/test_ça va.py")
     project.write("assert in_controller()", f"{folder}/test_neighbour.py")
     project.run_all(None).assert_outcomes(passed=6)

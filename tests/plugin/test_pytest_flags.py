@@ -1,4 +1,4 @@
-"""pytest's own flags and outcomes mean for a rank test what they mean for any."""
+"""Tests that pytest's own flags and outcomes mean the same for a rank test as for any other test."""
 
 import re
 import sys
@@ -20,7 +20,7 @@ SUITE = """
 
 
 @pytest.mark.thorough
-def test_selecting_and_stopping(project):
+def test_keyword_exitfirst_quiet_and_last_failed_flags(project):
     project.run_all(SUITE, "-k", "three and not spawn").assert_outcomes(passed=2, deselected=7)
     project.run_all(None, "-x").assert_outcomes(passed=3, failed=1)
     assert project.run_all(None, "-q").outlines[0].startswith("...FFF...")
@@ -224,7 +224,7 @@ def test_an_xfail_under_one_start_method_hides_no_failure_under_the_next(project
     result.assert_outcomes(failed=2, xfailed=1)
 
 
-def test_an_expected_failure_in_one_rank_hides_no_other_in_its_peer(project):
+def test_an_xfail_in_one_rank_does_not_hide_another_failure_in_its_peer(project):
     project.run("""
         @mph.shared
         @pytest.fixture

@@ -1,4 +1,4 @@
-"""What the user reads, and how the ranks' results become one."""
+"""Tests for the report of a rank test: what it shows, and how the ranks' results are merged into one."""
 
 import re
 
@@ -44,7 +44,7 @@ def test_a_failure_reads_like_pytests_own(project, method, args):
     assert "pytest_mpharness" not in result.stdout.str()
 
 
-def test_alike_failures_are_folded_and_later_ones_follow(project):
+def test_identical_failures_are_merged_and_later_ones_follow(project):
     result = project.run("""
         @pytest.mark.mp(nprocs=4, grace_period=PATIENCE)
         def test_alike():
@@ -215,7 +215,7 @@ def test_a_rank_can_ask_the_session_to_stop(project, method, flag):
     result.stdout.fnmatch_lines(["!* enough !*"])
 
 
-def test_an_expectation_does_not_excuse_a_nested_group_that_nobody_joined(project):
+def test_an_expectation_does_not_hide_the_failure_of_an_unjoined_nested_group(project):
     result = project.run("""
         @pytest.mark.mp(nprocs=1, start_method="fork", expect=mph.Raises(ValueError))
         def test_a(mp_rank, mp_context):

@@ -1,4 +1,4 @@
-"""reuse=True: what lasts, what stays each test's own, and when ranks retire."""
+"""Tests for ``reuse=True``: which state persists, which is reset for each test, and when ranks shut down."""
 
 import signal
 
@@ -17,14 +17,14 @@ TRAIL = """
 
 
 def crews(project):
-    """The names of the tests, in lists that have shared their ranks."""
+    """Return one string for each set of ranks, with the names of the tests that ran in those ranks."""
     by_pid = {}
     for name, pid in map(str.split, project.read("notes").splitlines()):
         by_pid.setdefault(pid, []).append(name.removeprefix("test_"))
     return [" ".join(names) for names in by_pid.values()]
 
 
-def test_what_lasts_and_what_is_each_tests_own(project):
+def test_wide_fixtures_persist_and_per_test_state_is_reset(project):
     result = project.run_all(
         """
         import logging, warnings
@@ -77,7 +77,7 @@ def test_what_lasts_and_what_is_each_tests_own(project):
     ] == [6] * 3
 
 
-def test_any_failure_brings_fresh_ranks_and_a_skip_in_all_does_not(project):
+def test_ranks_are_replaced_after_any_failure_but_not_after_a_skip_in_all(project):
     result = project.run(
         TRAIL
         + """
@@ -115,7 +115,7 @@ def test_any_failure_brings_fresh_ranks_and_a_skip_in_all_does_not(project):
 
 
 @pytest.mark.any_method
-def test_classes_and_parameters_end_their_fixtures_before_the_controllers(project, method):
+def test_rank_fixtures_are_torn_down_before_the_controller_fixtures_they_use(project, method):
     result = project.run(
         """
         pytestmark = pytest.mark.mp(reuse=True, nprocs=1)
@@ -159,7 +159,7 @@ def test_classes_and_parameters_end_their_fixtures_before_the_controllers(projec
     )
 
 
-def test_errors_at_retirement(project):
+def test_errors_while_reused_ranks_shut_down_are_reported(project):
     project.write(
         """
         pytestmark = pytest.mark.mp(reuse=True, start_method="fork")
@@ -213,7 +213,7 @@ def test_fork_ranks_are_replaced_for_a_value_that_they_can_only_inherit(project)
     assert crews(project) == ["a", "b c"]
 
 
-def test_a_rank_that_dies_between_tests_poisons_none(project):
+def test_a_rank_that_dies_between_tests_fails_no_test(project):
     result = project.run(
         TRAIL
         + """
@@ -253,7 +253,7 @@ def test_unittest_coverage_and_xdist(project):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_the_end_of_pytest(project, number):
+def test_reused_ranks_end_when_pytest_is_interrupted_or_killed(project, number):
     project.write("""
         pytestmark = pytest.mark.mp(reuse=True, start_method="fork")
 
@@ -273,6 +273,6 @@ def test_the_end_of_pytest(project, number):
     assert number == signal.SIGKILL or project.read("notes") == "down\n" * 2
 
 
-def test_it_is_no_option_of_a_call():
+def test_reuse_is_rejected_as_an_option_of_a_launch():
     with pytest.raises(TypeError, match="use RankPool"):
         mph.start_processes(abs, reuse=True)

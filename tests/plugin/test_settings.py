@@ -1,4 +1,4 @@
-"""The command line and the ini file."""
+"""Tests for reading settings from the command line and the ini file."""
 
 import pytest
 
@@ -20,7 +20,7 @@ def settings(pytester, *args):
         ("spawn,ALL", ("spawn", "fork", "forkserver")),
     ],
 )
-def test_the_list_of_methods_is_forgiving(pytester, text, methods):
+def test_the_start_method_list_accepts_any_case_separator_and_duplicates(pytester, text, methods):
     assert settings(pytester, f"--mp-start-methods={text}").methods == methods
 
 
@@ -79,7 +79,7 @@ def test_an_empty_ini_value_is_the_default(pytester):
     assert settings(pytester, "-o", "mp_nprocs=").defaults.nprocs == 2
 
 
-def test_the_header(project):
+def test_the_session_header_shows_the_settings(project):
     header = "mpharness: start_methods=%s, nprocs=2, timeout=%s"
     assert header % ("forkserver", "300s") in project.run("").outlines
     assert (

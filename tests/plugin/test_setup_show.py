@@ -1,4 +1,4 @@
-"""--setup-show, --setup-only and --setup-plan for rank tests."""
+"""Tests for ``--setup-show``, ``--setup-only`` and ``--setup-plan`` with rank tests."""
 
 SHOWN = """
     @pytest.fixture(scope="session")
@@ -15,7 +15,7 @@ SHOWN = """
 """
 
 
-def test_setup_show_tells_where_each_fixture_runs(project, method):
+def test_setup_show_prints_where_each_fixture_runs(project, method):
     result = project.run(SHOWN, "--setup-show", f"--mp-start-methods={method}")
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(
@@ -38,7 +38,7 @@ def test_setup_only_runs_no_body_and_setup_plan_no_fixture(project):
     assert project.read("notes").splitlines() == ["set up"] * 6
 
 
-def test_setup_only_tells_of_a_fixture_that_hangs(project):
+def test_setup_only_reports_a_fixture_that_hangs(project):
     source = """
         @pytest.fixture
         def stuck(): block()

@@ -1,4 +1,4 @@
-"""xunit set-up and unittest.TestCase in ranks."""
+"""Tests for xunit-style set-up functions and ``unittest.TestCase`` in ranks."""
 
 
 def test_xunit_set_up_runs_in_each_rank(project):
@@ -44,7 +44,7 @@ def test_a_fork_rank_runs_no_class_cleanup_of_the_controllers(project):
     assert len(pids) == len(set(pids)) == 3
 
 
-def test_a_fixtures_error_is_an_error_in_any_case_of_a_test_case(project):
+def test_a_fixture_error_in_a_test_case_is_an_error_under_any_start_method(project):
     result = project.run_all("""
         @pytest.mark.mp
         class Late(unittest.TestCase):
@@ -70,7 +70,7 @@ def test_a_fixtures_error_is_an_error_in_any_case_of_a_test_case(project):
 def test_a_rank_that_is_stopped_as_it_sets_up_has_no_teardown_error(project):
     conftest = """
         def pytest_configure():
-            if os.environ.get("MP_RANK") == "1":  # it goes on into its set-up once the stop has come
+            if os.environ.get("MP_RANK") == "1":  # Rank 1 must not get the stop before its set-up.
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGRTMIN + 5])
 
         def pytest_mp_rank_start(rank):

@@ -1,3 +1,5 @@
+"""Tests for launching ranks that use nothing specific to Linux, and so also run on macOS and Windows."""
+
 import contextlib
 import faulthandler
 import json
@@ -19,7 +21,7 @@ def sleep(*_):
     time.sleep(600)
 
 
-def test_values_of_any_size_and_output_travel(mp_context):
+def test_large_values_and_output_are_transferred(mp_context):
     def work(rank, text, name):
         print("rank", rank)
         return multiprocessing.parent_process().is_alive(), text, os.getenv(name)
@@ -58,7 +60,7 @@ def test_each_way_to_end(mp_context):
 
 
 @pytest.mark.mp(nprocs=1, expect=mph.Killed("SIGABRT"))
-def test_an_abort_is_a_signal():
+def test_an_abort_is_reported_as_sigabrt():
     os.abort()
 
 
@@ -97,7 +99,8 @@ def test_a_rank_that_holds_the_gil_is_killed(mp_context):
 
 
 def test_a_timeout_shows_the_stack(mp_context):
-    with mp_context.executor(1, job_timeout=1) as executor:  # whose limit leaves out the start
+    # An executor is used because its job_timeout does not count the worker's start-up.
+    with mp_context.executor(1, job_timeout=1) as executor:
         error = executor.submit(lambda: [time.sleep(600)]).exception()
     assert isinstance(error, mph.ProcessTimeoutException)
     assert "[time.sleep(600)]" in str(error)
@@ -107,7 +110,7 @@ def leave_child(rank, options):
     child = subprocess.Popen(SLEEPER, stdout=subprocess.PIPE, **options)
     with child.stdout:
         child.stdout.readline()
-    child.returncode = 0  # left on purpose
+    child.returncode = 0  # The child is leaked on purpose, so Popen must not warn.
     return child.pid
 
 

@@ -1,3 +1,5 @@
+"""Tests for rank tests that use nothing specific to Linux, and so also run on macOS and Windows."""
+
 import socket
 
 import pytest

@@ -1,4 +1,7 @@
-"""What the plugin offers, read from the plugin itself, for the tests of its help and its manual."""
+"""Lists of the plugin's flags, ini keys, fixtures and marker options.
+
+They are read from the plugin itself, so the tests of the help and the manual notice any new entry.
+"""
 
 import pytest
 
@@ -14,4 +17,5 @@ INI_KEYS = list(_parser._inidict)
 FIXTURES = [name for name in vars(plugin) if name.startswith("mp_")]
 MARKER_OPTIONS = [*option_table.KEYWORDS, *markers._FLAGS, *fixture_options.PLACEMENTS]
 
+# An empty list would let the tests that use it pass without checking anything.
 assert all((FLAGS, INI_KEYS, FIXTURES))

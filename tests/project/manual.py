@@ -1,8 +1,13 @@
-"""Runs the examples of a page, and compares the output that it shows.
+"""Run the examples on a page of the manual, and compare the real output with the output on the page.
 
-The Python blocks of a page make up one file. A comment in a block's first line may begin another file, or
-say "Before" for code of another tool. A text block that begins with "$ pytest" is that command's output,
-in which lines may be left out.
+The page's code blocks are read as follows:
+
+- The Python blocks are joined into one test file.
+- A Python block whose first line is a comment such as ``# conftest.py`` goes to that file instead. If that is
+  a test file, the blocks that follow go there too.
+- A Python block that starts with ``# Before`` shows code for another tool, and is ignored.
+- An ini or toml block becomes the project's configuration file.
+- A text block that starts with ``$ pytest`` shows a command and its output. It may leave out lines.
 """
 
 import re
@@ -10,8 +15,11 @@ import shlex
 from pathlib import Path
 
 CHECKOUT = Path(__file__).parents[2]
-SETTINGS = {"ini": "pytest.ini", "toml": "pyproject.toml"}
-EXTRAS = {"torch": "import torch\n", "django": "from django"}  # and the text that shows a page needs it
+# The configuration file to which a block in each language is written.
+CONFIG_FILES = {"ini": "pytest.ini", "toml": "pyproject.toml"}
+# The optional packages, each with the text that shows that a page's examples need it.
+EXTRAS = {"torch": "import torch\n", "django": "from django"}
+# Patterns for the parts of the output that vary between runs, each with its replacement.
 VARYING = {
     r"[-_=]{3,}": "--",
     r"\d+\.\d+": "0.0",
@@ -20,57 +28,84 @@ VARYING = {
 }
 
 
-def blocks(page):
+def code_blocks(page):
+    """Return the language and the text of each fenced code block on the page."""
     return re.findall(r"^```(\w*)\n(.*?)^```$", (CHECKOUT / page).read_text("utf-8"), re.M | re.S)
 
 
-def files(page):
-    found, name = {}, "test_page.py"
-    for language, text in blocks(page):
-        if language in SETTINGS:
-            found[SETTINGS[language]] = text
+def example_files(page):
+    """Return the files that the page's code blocks make up, as a dict from file name to text."""
+    files = {}
+    name = "test_page.py"
+    for language, text in code_blocks(page):
+        if language in CONFIG_FILES:
+            files[CONFIG_FILES[language]] = text
         elif language == "python" and not text.startswith("# Before"):
-            name = named[1] if (named := re.match(r"# (\w+\.py)\n", text)) else name
-            found[name] = f"{found[name]}\n\n{text}" if name in found else text
-            name = name if name.startswith("test_") else "test_page.py"
-    return found
+            name_comment = re.match(r"# (\w+\.py)\n", text)
+            if name_comment:
+                name = name_comment[1]
+            if name in files:
+                files[name] += f"\n\n{text}"
+            else:
+                files[name] = text
+            if not name.startswith("test_"):
+                name = "test_page.py"
+    return files
 
 
 def extra_needed(files):
+    """Return the name of the optional package that the files need, or None."""
     text = "".join(files.values())
-    return next((name for name, sign in EXTRAS.items() if sign in text), None)
+    for name, sign in EXTRAS.items():
+        if sign in text:
+            return name
+    return None
 
 
 def pages(*, extra=None):
-    paths = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]
-    examples = {str(path.relative_to(CHECKOUT)): files(path) for path in paths}
-    return [
-        page
-        for page, found in examples.items()
-        if any(name.startswith("test_") for name in found) and extra_needed(found) == extra
-    ]
+    """Return the pages that have tests which need the optional package ``extra``, or by default need none."""
+    found = []
+    for path in [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").rglob("*.md"))]:
+        files = example_files(path)
+        has_tests = any(name.startswith("test_") for name in files)
+        if has_tests and extra_needed(files) == extra:
+            found.append(str(path.relative_to(CHECKOUT)))
+    return found
 
 
-def steady(line):
+def normalise(line):
+    """Replace the parts of an output line that vary between runs, such as times and paths."""
     for pattern, text in VARYING.items():
         line = re.sub(pattern, text, line)
     return line.strip()
 
 
 def failures(lines):
+    """Return the ids of the tests that pytest's summary lists as failures or errors."""
     return [line.split()[1] for line in lines if line.startswith(("FAILED ", "ERROR "))]
 
 
 def check(page, project, *args):
-    for name, text in files(page).items():
+    """Run each pytest command that the page shows, and assert that the page shows its real output.
+
+    If the page shows no command, run its examples once and assert that they pass.
+    """
+    for name, text in example_files(page).items():
         (project.path / name).write_text(text, "utf-8")
-    sessions = [text.splitlines() for kind, text in blocks(page) if kind == "text" and text.startswith("$ ")]
-    for command, *shown in sessions or [["$ pytest"]]:
-        plugins = ["-pxdist.plugin", "-ppytest_cov.plugin"] * ("--cov" in command)
-        result = project.run(None, "-rfE", "-Werror", *plugins, *args, *shlex.split(command)[2:])
+    sessions = []
+    for language, text in code_blocks(page):
+        if language == "text" and text.startswith("$ "):
+            sessions.append(text.splitlines())
+    if not sessions:
+        sessions = [["$ pytest"]]
+    for command, *shown in sessions:
+        plugins = ["-pxdist.plugin", "-ppytest_cov.plugin"] if "--cov" in command else []
+        shown_args = shlex.split(command)[2:]  # The first two words are "$" and "pytest".
+        result = project.run(None, "-rfE", "-Werror", *plugins, *args, *shown_args)
         assert failures(result.outlines) == failures(shown)
-        assert result.ret == bool(failures(shown))
-        printed = map(steady, result.outlines)
-        assert [
-            line for line in shown if line != "..." and steady(line) not in printed
-        ] == []  # in this order
+        expected_exit_code = 1 if failures(shown) else 0
+        assert result.ret == expected_exit_code
+        # Each search consumes this iterator up to its match, so the lines must appear in the page's order.
+        printed = map(normalise, result.outlines)
+        missing = [line for line in shown if line != "..." and normalise(line) not in printed]
+        assert missing == []

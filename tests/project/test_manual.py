@@ -1,3 +1,5 @@
+"""Tests that the manual's examples run, that it covers every public name, and that the README links to it."""
+
 import re
 
 import manual
@@ -9,7 +11,7 @@ from pytest_mpharness import hookspecs
 
 
 @pytest.mark.parametrize("page", manual.pages())
-def test_the_examples_of(page, project):
+def test_manual_page_examples(page, project):
     manual.check(page, project)
 
 
@@ -30,6 +32,6 @@ def test_the_reference_has_every_name(page, names):
     assert set(names) - set(re.findall(r"`([\w-]+)", text)) == set()
 
 
-def test_the_readme_leads_to_every_page():
+def test_the_readme_links_to_every_page():
     links = re.findall(r"\]\((docs/[^)#]+)", (manual.CHECKOUT / "README.md").read_text("utf-8"))
     assert {manual.CHECKOUT / link for link in links} == set((manual.CHECKOUT / "docs").rglob("*.md"))

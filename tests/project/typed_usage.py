@@ -1,4 +1,8 @@
-"""For mypy, and never run. It refuses an ignore that is not needed, so each marks a mistake that it finds."""
+"""Uses of the public API for mypy to check. ``installs.py`` runs mypy on this file, which is never executed.
+
+In strict mode, mypy rejects an ignore comment that is not needed. Each one below therefore asserts that mypy
+finds the mistake on its line.
+"""
 
 import re
 import signal
@@ -47,7 +51,7 @@ def context() -> None:
     context.Process(target=context.Queue().put, args=(1,)).start()
 
 
-def lasting_ranks() -> None:
+def reused_ranks() -> None:
     with mph.Executor(2, job_timeout=5) as executor:
         assert_type(executor.submit(len, "abc"), Future[int])
         executor.submit(len, 5)  # type: ignore[arg-type]

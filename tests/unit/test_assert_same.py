@@ -1,4 +1,4 @@
-"""``assert_same`` is never laxer than ``==``, but for NaN."""
+"""Property tests that ``assert_same`` is never less strict than ``==``, except that NaN equals NaN."""
 
 import collections
 import copy
@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from pytest_mpharness._rank.world_ops.comparison import describe_differences
 
-NAN = "nan"  # in a recipe
+NAN = "nan"  # This stands for NaN in a recipe.
 
 
 @dataclasses.dataclass
@@ -95,7 +95,7 @@ def recipes(containers):
 
 
 def build(recipe, nan):
-    """Arrays have one element, so that ``==`` has an answer."""
+    """Build the value that a recipe describes. Arrays have one element, so that ``==`` has a truth value."""
     kind, parts = recipe
     if kind in NUMBERS:
         return NUMBERS[kind](*(nan if part == NAN else float(part) for part in parts))
@@ -104,7 +104,7 @@ def build(recipe, nan):
 
 @st.composite
 def near_pairs(draw):
-    """A recipe, and that with one kind or one number changed."""
+    """Draw a recipe, and a copy of it in which one container type or one leaf may have been changed."""
 
     def changed(recipe):
         kind, parts = recipe
@@ -130,7 +130,7 @@ def are_same(left, right):
 @given(near_pairs())
 @example((("complex", [NAN, 0]), ("complex", [NAN, 1])))
 @example((("structured array", [NAN, 0]), ("structured array", [NAN, 1])))
-def test_what_is_the_same_is_equal_with_a_number_for_nan(pair):
+def test_values_judged_the_same_are_equal_once_nan_is_replaced_by_a_number(pair):
     left, right = pair
     if are_same(left, right):
         assert build(left, 0.5) == build(right, 0.5)

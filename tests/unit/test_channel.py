@@ -1,3 +1,5 @@
+"""Tests for the channel that carries messages and file descriptors between two processes."""
+
 import errno
 import os
 import pickle
@@ -17,7 +19,7 @@ def wires():
     right.close()
 
 
-def test_frames_survive_any_cut():
+def test_frames_are_decoded_wherever_the_stream_is_split():
     frames = [Frame(False, 0, b"one"), Frame(True, 1, b""), Frame(False, 2, b"MPH1" * 9)]
     data = b"".join(frame.encode() for frame in frames)
     for cut in range(len(data)):
@@ -29,7 +31,7 @@ def test_frames_survive_any_cut():
 
 
 @pytest.mark.parametrize("size", [0, INLINE_LIMIT - 100, INLINE_LIMIT, 20_000_000])
-def test_a_writer_needs_no_reader(wires, size):
+def test_sending_does_not_block_without_a_reader(wires, size):
     writer, reader = map(Channel, wires)
     writer.send(b"x" * size)
     writer.send("next")
@@ -59,13 +61,13 @@ def test_half_a_message_is_not_waited_for(wires):
 @pytest.mark.parametrize(
     "junk", [b"this is no frame at all", Frame(False, 0, b"no pickle").encode(), Frame(True, 1, b"").encode()]
 )
-def test_junk_is_refused(wires, junk):
+def test_junk_is_rejected(wires, junk):
     wires[0].send(junk, ())
     with pytest.raises(BrokenChannel):
         Channel(wires[1]).receive(wait=False)
 
 
-def test_macos_names_a_lack_of_descriptors_differently():
+def test_emsgsize_on_macos_is_reported_as_too_many_open_files():
     def receive(*_):
         raise OSError(errno.EMSGSIZE, "Message too long")
 

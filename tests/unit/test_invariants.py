@@ -1,4 +1,4 @@
-"""What must hold of every record and of every stream of bytes."""
+"""Property tests for the verdict on any rank record, and for the decoding of any stream of bytes."""
 
 import contextlib
 from signal import SIGINT, SIGKILL, SIGSEGV, SIGTERM
@@ -52,7 +52,7 @@ def holds(record, rule):
 
 @steadily
 @given(records())
-def test_left_alone_a_rank_passes_only_by_returning_and_exiting_with_0(record):
+def test_an_unstopped_rank_passes_only_by_returning_and_exiting_with_0(record):
     returned = record.result is not None and record.result.kind == "returned" and record.exit_code == 0
     if record.stop_reason is None:
         assert holds(record, Rule()) == returned
@@ -69,21 +69,21 @@ def test_a_timeout_or_a_crash_that_nobody_expects_never_passes(record, rule):
 
 @steadily
 @given(records())
-def test_the_harnesss_own_signal_meets_no_expectation_of_a_kill(record):
+def test_a_signal_from_the_harness_never_counts_as_a_kill(record):
     if -record.exit_code in record.signals:
         assert record.kind != "killed"
 
 
 @steadily
 @given(records())
-def test_left_alone_a_rank_meets_one_expectation_at_most(record):
+def test_an_unstopped_rank_meets_at_most_one_expectation(record):
     if record.stop_reason is None:
         assert sum(holds(record, Rule(each)) for each in [None, *EXPECTATIONS]) <= 1
 
 
 @steadily
 @given(records(), RULES)
-def test_every_failure_can_be_told(record, rule):
+def test_every_failure_can_be_turned_into_an_exception(record, rule):
     if failure := judge(record, rule, bool):
         error = FailureSummary([record], [failure], 3).exception()
         assert f"{error}{error.__cause__}".count("rank 0: ") >= 1
@@ -105,14 +105,14 @@ FRAMES = st.lists(st.builds(Frame, st.booleans(), st.integers(0, 999), st.binary
 
 @steadily
 @given(FRAMES, st.lists(st.integers(0, 300)))
-def test_frames_survive_any_cuts(frames, cuts):
+def test_frames_are_decoded_however_the_stream_is_split(frames, cuts):
     data, edges = b"".join(frame.encode() for frame in frames), [0, *sorted(cuts), None]
     assert decode(data[edges[i] : edges[i + 1]] for i in range(len(edges) - 1)) == frames
 
 
 @steadily
 @given(FRAMES, st.integers(0, 300))
-def test_a_writer_that_dies_leaves_its_whole_frames_and_no_other(frames, length):
+def test_a_truncated_stream_yields_exactly_its_complete_frames(frames, length):
     whole = decode([b"".join(frame.encode() for frame in frames)[:length]])
     assert whole == frames[: len(whole)]
     assert whole == frames or sum(len(frame.encode()) for frame in frames[: len(whole) + 1]) > length

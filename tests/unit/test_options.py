@@ -1,3 +1,5 @@
+"""Tests for the validation and inheritance of options, and for the arguments of expectations."""
+
 import math
 import signal
 
@@ -45,7 +47,7 @@ def test_none_inherits_only_for_nprocs_and_start_method():
 
 
 @pytest.mark.parametrize("rank", [-1, 2])
-def test_an_expectation_needs_its_rank(rank):
+def test_an_expectation_for_a_missing_rank_is_rejected(rank):
     with pytest.raises(ValueError, match=f"expect names rank {rank}.* 0 to 1"):
         Options(expect={rank: mph.Exits(1)}).expectations("here")
 
@@ -54,7 +56,7 @@ def test_an_expectation_needs_its_rank(rank):
     ("option", "variable", "parallel"),
     [(None, "", True), (None, "1", True), (None, "0", False), (True, "0", True), (False, "1", False)],
 )
-def test_the_option_outranks_the_variable(monkeypatch, option, variable, parallel):
+def test_parallel_start_option_overrides_the_environment_variable(monkeypatch, option, variable, parallel):
     monkeypatch.setenv(mph.ENV_VAR_PARALLEL_START, variable)
     assert Options(parallel_start=option).starts_in_parallel() is parallel
 
@@ -90,16 +92,16 @@ def test_a_wrong_expectation_is_named(make, says):
 @pytest.mark.parametrize(
     ("ranks", "text"), [([1], "rank 1"), ([2, 0], "ranks 0, 2"), ([0, 1, 2, 3, 7], "ranks 0-3, 7")]
 )
-def test_ranks_are_folded(ranks, text):
+def test_consecutive_ranks_are_shown_as_ranges(ranks, text):
     assert name_ranks(ranks) == text
 
 
-def test_other_harnesses_word_for_nprocs_gets_a_hint():
+def test_world_size_gets_a_hint_to_use_nprocs():
     with pytest.raises(TypeError, match="Did you mean 'nprocs'"):
         Options().overridden({"world_size": 3}, "here")
 
 
-def test_every_signal_is_taken_by_the_name_that_reports_give_it():
+def test_every_signal_name_shown_in_reports_is_accepted():
     for number in signal.valid_signals():
         assert mph.Killed(mph.Killed(number).signal) == mph.Killed(number)
 

@@ -1,4 +1,7 @@
-"""The rules, on records that real processes would only produce by luck."""
+"""Tests for the rules that judge a rank.
+
+They use made-up records, because real processes produce many of these cases only by chance.
+"""
 
 import re
 from signal import SIGKILL, SIGSEGV, SIGTERM
@@ -92,7 +95,7 @@ def test_expectations(record, expectation, holds):
 
 
 @pytest.mark.parametrize("stage", ["load", "setup", "teardown", "exit"])
-def test_in_a_rank_test_expectations_hold_for_the_body_alone(stage):
+def test_in_a_rank_test_expectations_apply_to_the_body_only(stage):
     record = ended(-SIGSEGV, stage=stage)
     assert verdict(record, Killed(SIGSEGV)) is None
     assert verdict(record, Killed(SIGSEGV), body_only=True).startswith("expected to be killed by SIGSEGV")

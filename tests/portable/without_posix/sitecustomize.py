@@ -1,4 +1,8 @@
-"""On the import path, it hides from the harness, and from no other code, what Windows does not have."""
+"""Simulate Windows by hiding the modules, functions and signals that it lacks.
+
+Python runs this file at start-up in every process that has this folder on ``PYTHONPATH``. The names are
+hidden only from the harness. All other code still sees them.
+"""
 
 import builtins
 import types
