@@ -1,8 +1,9 @@
-"""One file for each other plugin that needs the harness's help.
+"""Support for other pytest plugins, with one module for each plugin that needs it.
 
-Most files are pytest plugins that use the harness's own hooks. ``registry`` imports one of those only if its
-plugin is active. A rank calls ``anyio``, ``controller_only``, ``hypothesis`` and ``rerunfailures`` directly.
+Most of these modules are pytest plugins that implement the harness's own hooks. ``registry`` imports such a
+module only if the plugin that it supports is active. The ``rank`` package calls ``anyio``,
+``controller_only``, ``hypothesis`` and ``rerunfailures`` directly.
 
-Runs in: the controller and ranks.
-May import: ``forwarding``, and what that may.
+Runs in: the controller, ranks and the fork server.
+May import: ``forwarding``, and everything that ``forwarding`` may import.
 """

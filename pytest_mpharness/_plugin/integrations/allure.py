@@ -1,6 +1,8 @@
-"""allure: a rank test has one result, the controller's, with a step for what each rank has recorded.
+"""Merges what allure records in each rank into the controller's result for the test.
 
-A rank writes its attachments to the results folder, and sends everything else.
+Left alone, allure would write a separate result in every rank. A rank therefore writes only its attachments
+to the results folder, and sends everything else to the controller. The controller adds a step to its own
+result for each rank that recorded steps or attachments.
 """
 
 from __future__ import annotations
@@ -13,25 +15,35 @@ import pytest
 from ..common import RANK
 
 _NAME = "allure"
-_LABELS_OF_A_PROCESS = ("host", "thread")
+# These labels describe the process and not the test, so the controller keeps its own values.
+_PER_PROCESS_LABELS = ("host", "thread")
 
-_FIXTURES: pytest.StashKey[list[Any]] = pytest.StashKey()  # in a rank: allure's record of each that has ended
-_SENT: pytest.StashKey[Mapping[int, Any]] = pytest.StashKey()  # in the controller: the ranks' results
+# In a rank, this holds allure's records of the set-up and teardown of each fixture that has finished.
+_FIXTURE_RECORDS: pytest.StashKey[list[Any]] = pytest.StashKey()
+# In the controller, this holds the result and the fixture records that each rank has sent.
+_RANK_RESULTS: pytest.StashKey[Mapping[int, Any]] = pytest.StashKey()
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_setup(item: pytest.Item) -> None:
-    if RANK in item.config.stash and _result(item) is not None:
+    """In a rank, stop allure's file loggers from writing test results and fixture records."""
+    if RANK in item.config.stash and _current_result(item) is not None:
         import allure_commons
         from allure_commons.logger import AllureFileLogger
 
-        fixtures = item.stash[_FIXTURES] = []
+        fixtures: list[Any] = []
+        item.stash[_FIXTURE_RECORDS] = fixtures
         for logger in allure_commons.plugin_manager.get_plugins():
             if isinstance(logger, AllureFileLogger):
-                vars(logger)["_report_item"] = _holding_back(logger, fixtures)
+                vars(logger)["_report_item"] = _intercepting_reporter(logger, fixtures)
 
 
-def _holding_back(logger: Any, fixtures: list[Any]) -> Any:
+def _intercepting_reporter(logger: Any, fixtures: list[Any]) -> Any:
+    """Return a replacement for the logger's ``_report_item`` method.
+
+    The replacement appends fixture records to ``fixtures``, drops test results, and writes any other entry as
+    usual.
+    """
     from allure_commons.model2 import TestResult, TestResultContainer
 
     def report(entry: Any) -> None:
@@ -44,55 +56,68 @@ def _holding_back(logger: Any, fixtures: list[Any]) -> Any:
 
 
 def pytest_mp_collect_rank_data(item: pytest.Item) -> dict[str, object] | None:
-    if _FIXTURES not in item.stash:
+    """In a rank, return its result and the records of the fixtures that have steps or attachments."""
+    if _FIXTURE_RECORDS not in item.stash:
         return None
-    return {
-        _NAME: (_result(item), [each for each in item.stash[_FIXTURES] if each.steps or each.attachments])
-    }
+    result = _current_result(item)
+    fixtures = [record for record in item.stash[_FIXTURE_RECORDS] if record.steps or record.attachments]
+    return {_NAME: (result, fixtures)}
 
 
 def pytest_mp_merge_rank_data(item: pytest.Item, data: Mapping[str, Mapping[int, Any]]) -> None:
-    item.stash[_SENT] = data.get(_NAME, {})
+    """In the controller, store the ranks' results until the test's teardown is reported."""
+    item.stash[_RANK_RESULTS] = data.get(_NAME, {})
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(
     item: pytest.Item, call: pytest.CallInfo[None]
 ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-    """Merge last, when the controller's result has its own labels, so that none is there twice."""
-    if call.when == "teardown" and _SENT in item.stash:
-        for place, (rank, (own, fixtures)) in enumerate(item.stash[_SENT].items()):
-            _merge(_result(item), rank, own, fixtures, is_first=place == 0)
-        del item.stash[_SENT]
+    """Merge the ranks' results into the controller's when the teardown is reported.
+
+    By then the controller's result has its own labels, so the merge can avoid adding a label twice.
+    """
+    if call.when == "teardown" and _RANK_RESULTS in item.stash:
+        for position, (rank, (rank_result, fixtures)) in enumerate(item.stash[_RANK_RESULTS].items()):
+            _merge(_current_result(item), rank, rank_result, fixtures, is_first=position == 0)
+        del item.stash[_RANK_RESULTS]
     return (yield)
 
 
-def _merge(result: Any, rank: int, own: Any, fixtures: list[Any], *, is_first: bool) -> None:
+def _merge(result: Any, rank: int, rank_result: Any, fixtures: list[Any], *, is_first: bool) -> None:
+    """Add the steps, attachments, labels and links of one rank to the controller's ``result``."""
     from allure_commons.model2 import TestStepResult
 
-    steps = sorted([*own.steps, *fixtures], key=lambda step: step.start or 0)
-    if steps or own.attachments:
+    steps = sorted([*rank_result.steps, *fixtures], key=lambda step: step.start or 0)
+    if steps or rank_result.attachments:
         result.steps.append(
             TestStepResult(
                 name=f"rank {rank}",
-                status=own.status,
+                status=rank_result.status,
                 steps=steps,
-                attachments=own.attachments,
-                start=own.start,
-                stop=own.stop,
+                attachments=rank_result.attachments,
+                start=rank_result.start,
+                stop=rank_result.stop,
             )
         )
-    result.labels += [x for x in own.labels if x not in result.labels and x.name not in _LABELS_OF_A_PROCESS]
-    result.links += [link for link in own.links if link not in result.links]
-    if is_first:  # what allure.dynamic may have set
-        result.name = own.name
-        result.description = own.description
-        result.descriptionHtml = own.descriptionHtml
+    test_labels = [label for label in rank_result.labels if label.name not in _PER_PROCESS_LABELS]
+    result.labels += [label for label in test_labels if label not in result.labels]
+    result.links += [link for link in rank_result.links if link not in result.links]
+    if is_first:
+        # The test may have set these through allure.dynamic. The values of the first rank are used.
+        result.name = rank_result.name
+        result.description = rank_result.description
+        result.descriptionHtml = rank_result.descriptionHtml
         known = {parameter.name for parameter in result.parameters}
-        result.parameters += [parameter for parameter in own.parameters if parameter.name not in known]
+        result.parameters += [
+            parameter for parameter in rank_result.parameters if parameter.name not in known
+        ]
 
 
-def _result(item: pytest.Item) -> Any:
+def _current_result(item: pytest.Item) -> Any:
     """Return allure's result of the running test, or None without ``--alluredir``."""
     listener: Any = item.config.pluginmanager.get_plugin("allure_listener")
-    return None if listener is None else listener.allure_logger.get_test(listener._cache.get(item.nodeid))
+    if listener is None:
+        return None
+    test_uuid = listener._cache.get(item.nodeid)
+    return listener.allure_logger.get_test(test_uuid)

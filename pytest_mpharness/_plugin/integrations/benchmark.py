@@ -1,4 +1,7 @@
-"""pytest-benchmark: the figures of rank 0 go into the controller's table, files and comparisons."""
+"""Sends rank 0's pytest-benchmark measurements to the controller.
+
+The controller adds them to its own benchmark session, so they appear in its table, files and comparisons.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +17,28 @@ _NAME = "pytest-benchmark"
 
 
 def pytest_mp_collect_rank_data(item: pytest.Item, rank: int) -> dict[str, object] | None:
-    measured = _session(item).benchmarks
-    own = [copy.copy(each) for each in measured if each.fullname == item.nodeid]
+    """Empty the rank's list of measurements. In rank 0, return those that belong to this test."""
+    measured = _benchmark_session(item).benchmarks
+    benchmarks = [copy.copy(benchmark) for benchmark in measured if benchmark.fullname == item.nodeid]
     measured.clear()
-    for each in own:
-        # Drop what is tied to this process. The controller has the parameters.
-        each.fixture, each.params = SimpleNamespace(has_error=each.has_error), None
-        if each.cprofile_stats is not None:
-            each.cprofile_stats.stream = io.StringIO()
-    return {_NAME: own} if own and rank == 0 else None
+    for benchmark in benchmarks:
+        # Replace the parts that may not pickle. The controller fills in the parameters from its own item.
+        benchmark.fixture = SimpleNamespace(has_error=benchmark.has_error)
+        benchmark.params = None
+        if benchmark.cprofile_stats is not None:
+            benchmark.cprofile_stats.stream = io.StringIO()
+    if benchmarks and rank == 0:
+        return {_NAME: benchmarks}
+    return None
 
 
 def pytest_mp_merge_rank_data(item: pytest.Item, data: Mapping[str, Mapping[int, Any]]) -> None:
-    for each in data.get(_NAME, {}).get(0, ()):
-        each.params = item.callspec.params if hasattr(item, "callspec") else None
-        _session(item).benchmarks.append(each)
+    """In the controller, add rank 0's measurements to the benchmark session."""
+    by_rank = data.get(_NAME, {})
+    for benchmark in by_rank.get(0, ()):
+        benchmark.params = item.callspec.params if hasattr(item, "callspec") else None
+        _benchmark_session(item).benchmarks.append(benchmark)
 
 
-def _session(item: pytest.Item) -> Any:
+def _benchmark_session(item: pytest.Item) -> Any:
     return vars(item.config)["_benchmarksession"]

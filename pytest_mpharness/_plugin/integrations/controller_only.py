@@ -1,4 +1,7 @@
-"""The plugins that time, measure or repeat a test from the controller, and so must do nothing in a rank."""
+"""Lists the plugins that must do nothing in a rank.
+
+These plugins time, measure or repeat a test. The controller already does that for the test as a whole.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,15 @@ import sys
 
 import pytest
 
-# They time, measure or repeat the test from the controller.
+# pytest-cov and pytest-testmon register plugin objects under these names.
 _PLUGIN_NAMES = ("_cov", "_cov_contexts", "TestmonCollect")
 
-
+# These modules are plugins themselves.
 _MODULE_NAMES = ("pytest_timeout", "pytest_rerunfailures")
 
 
 def plugins_to_mute(config: pytest.Config) -> list[object]:
-    """The plugins that must do nothing in a rank."""
-    named = map(config.pluginmanager.get_plugin, _PLUGIN_NAMES)
-    return [plugin for plugin in (*named, *map(sys.modules.get, _MODULE_NAMES)) if plugin is not None]
+    """Return the loaded plugins whose hooks must not be called in a rank."""
+    plugins = [config.pluginmanager.get_plugin(name) for name in _PLUGIN_NAMES]
+    plugins += [sys.modules.get(name) for name in _MODULE_NAMES]
+    return [plugin for plugin in plugins if plugin is not None]

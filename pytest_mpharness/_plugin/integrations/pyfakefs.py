@@ -1,4 +1,4 @@
-"""pyfakefs: a fake file system exists in one process, so each rank makes its own, whatever the scope."""
+"""Runs pyfakefs's wide fixtures in each rank, because a fake file system exists only in one process."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import pytest
 
 
 def pytest_mp_fixture_side(fixturedef: pytest.FixtureDef[object]) -> str | None:
-    return (
-        "per_rank"
-        if fixturedef.func.__module__ == "pyfakefs.pytest_plugin" and fixturedef.scope != "function"
-        else None
-    )
+    if fixturedef.func.__module__ == "pyfakefs.pytest_plugin" and fixturedef.scope != "function":
+        return "per_rank"
+    return None

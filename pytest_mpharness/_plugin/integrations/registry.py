@@ -1,4 +1,8 @@
-"""Registers the integrations of the plugins that are active, and calls them where no hook does."""
+"""Registers the integration for each supported plugin that is active.
+
+Most of an integration's work happens in hooks. The other functions here call the Django integration at points
+where the harness has no hook, and do nothing if pytest-django is not active.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,8 @@ if TYPE_CHECKING:
 
     from ..fixture_placement import FixturePlan
 
-# By the module that the other plugin registers.
-_FILES = {
+# This maps the module that another plugin registers with pytest to its integration in this package.
+_INTEGRATIONS = {
     "allure_pytest.plugin": "allure",
     "inline_snapshot.pytest_plugin": "inline_snapshot",
     "pyfakefs.pytest_plugin": "pyfakefs",
@@ -28,33 +32,45 @@ _FILES = {
 
 
 def activate(config: pytest.Config) -> None:
-    """Register the files of the plugins that are active. Later calls do nothing."""
+    """Import and register the integration of each active plugin, unless it is already registered."""
     plugins = config.pluginmanager
-    for module, file in _FILES.items():
-        name = f"mpharness-{file}"
+    for module, integration in _INTEGRATIONS.items():
+        name = f"mpharness-{integration}"
         if (
             module in sys.modules
             and not plugins.has_plugin(name)
             and plugins.is_registered(sys.modules[module])
         ):
-            plugins.register(unpatched.import_part(f"{__package__}.{file}"), name)
+            plugins.register(unpatched.import_part(f"{__package__}.{integration}"), name)
 
 
 def before_function_fixtures(plan: FixturePlan) -> None:
-    """In the controller, between a rank test's fixtures of wider scope and its shared function fixtures."""
-    if django := _django(plan.item.config):
+    """Let the integrations prepare for a rank test.
+
+    The controller calls this after it has set up the test's wide fixtures, and before it sets up the shared
+    function-scoped ones.
+    """
+    django = _django(plan.item.config)
+    if django is not None:
         django.before_function_fixtures(plan)
 
 
 def command_variables(item: pytest.Item, environ: Mapping[str, str]) -> dict[str, str]:
-    """Return the variables to add for a launched command, which ``pytest_mp_prepare_rank`` cannot reach."""
+    """Return the environment variables to add for a command that a test launches.
+
+    A command runs an external program, so ``pytest_mp_prepare_rank`` cannot prepare it.
+    """
     activate(item.config)
     django = _django(item.config)
     return {} if django is None else dict(django.command_variables(item, environ))
 
 
 def carried_state(config: pytest.Config) -> object:
-    """Return the state that integrations send to ranks. A fixture that changes it needs no note."""
+    """Return a snapshot of the state that the integrations send to ranks.
+
+    The fixture recorder compares the snapshots from before and after a wide fixture's set-up. If they differ,
+    the fixture's effect reaches the ranks, so the user needs no note about it.
+    """
     django = _django(config)
     return None if django is None else django.carried_state()
 

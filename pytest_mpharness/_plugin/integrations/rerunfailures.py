@@ -1,4 +1,4 @@
-"""pytest-rerunfailures: it must not start its thread in a rank."""
+"""Stops pytest-rerunfailures from starting its server thread in a rank or a fork server."""
 
 from __future__ import annotations
 
@@ -6,6 +6,11 @@ import sys
 
 
 def before_configure() -> None:
-    """pytest-rerunfailures would start a thread to serve xdist, and no template could then be forked."""
-    if reruns := sys.modules.get("pytest_rerunfailures"):
-        vars(reruns)["HAS_PYTEST_HANDLECRASHITEM"] = False
+    """Turn off the xdist support of pytest-rerunfailures. Call this before ``pytest_configure`` runs.
+
+    If xdist is installed, the plugin starts a thread to serve xdist's workers. A fork server with a running
+    thread could not be forked safely.
+    """
+    plugin = sys.modules.get("pytest_rerunfailures")
+    if plugin is not None:
+        vars(plugin)["HAS_PYTEST_HANDLECRASHITEM"] = False
