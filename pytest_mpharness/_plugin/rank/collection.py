@@ -1,6 +1,13 @@
-"""How the controller's pytest was started, so that a rank or a template can start one like it.
+"""Starts a pytest session in a ``spawn`` rank or a fork server, and collects one test file in it.
 
-The pytest session of a rank or a template: like the controller's, but silent, and with one file.
+These processes do not inherit the controller's session, so they need their own. The controller describes how
+its pytest was started in an ``Invocation``. The other process starts pytest with the same arguments, options
+and plugins, but turns off everything that reports results, writes files or distributes tests.
+
+The session and the collected files are cached. A rank that is forked from a fork server inherits both, and
+does not repeat the work.
+
+A ``fork`` rank inherits the controller's session, and uses only ``hooks_to_mute`` and ``mute`` from here.
 """
 
 from __future__ import annotations
@@ -25,8 +32,9 @@ from ..plain_data import is_plain
 from ..settings import SETTINGS, Settings, settings_of
 from .xdist_workerinput import WorkerInput
 
-# Options that would make a second run of the same command report, filter, distribute or overwrite.
-_MUTED: dict[str, object] = {
+# These values override the controller's options. With the original values, the second session would write
+# reports, filter or distribute tests, or overwrite the controller's files.
+_OPTION_OVERRIDES: dict[str, object] = {
     "basetemp": None,
     "cacheclear": False,
     "capture": "no",
@@ -50,8 +58,8 @@ _MUTED: dict[str, object] = {
     "xmlpath": None,
 }
 
-# A plugin that has one of these, or a fixture, changes what a test does in a rank.
-_HOOKS_OF_TESTS = (
+# A plugin that has one of these hooks, or a fixture, affects how a test runs. The ranks therefore need it.
+_HOOKS_THAT_AFFECT_TESTS = (
     "pytest_addoption",
     "pytest_fixture_setup",
     "pytest_generate_tests",
@@ -67,42 +75,64 @@ _INVOCATION: pytest.StashKey[bytes] = pytest.StashKey()
 
 @light_dataclass
 class Invocation:
+    """Everything that another process needs to start a pytest session like the controller's."""
+
     args: tuple[str, ...]
-    folder: Path
-    plugins: tuple[str | bytes, ...]  # those given to pytest.main: a name, or a pickled Parcel
-    options: bytes  # as plugins have left them, such as a random seed
+    folder: Path  # pytest was started in this working directory.
+    # These plugins were passed to pytest.main. Each is a module name or a pickled PickledValues.
+    plugins: tuple[str | bytes, ...]
+    # These are the pickled option values after plugins have adjusted them, such as by choosing a random seed.
+    options: bytes
     worker_input: WorkerInput
-    settings: Settings  # so that a rank makes the same tests of a function, whatever its own defaults
+    # A rank uses the controller's settings instead of its own defaults, to parametrize tests the same way.
+    settings: Settings
 
     def load_plugins(self) -> list[object]:
-        return [*map(_unpack_plugin, self.plugins), _Overrider(self)]
+        """Return the plugins to pass to the new session, including the one that applies this invocation."""
+        plugins = [_unpack_plugin(packed) for packed in self.plugins]
+        return [*plugins, _InvocationPlugin(self)]
 
     def apply_options(self, namespace: object) -> None:
-        _override(namespace, {**pickle.loads(self.options), **_MUTED})
+        """Set the controller's option values on ``namespace``, with the overrides on top."""
+        _set_options(namespace, {**pickle.loads(self.options), **_OPTION_OVERRIDES})
 
 
 def pickled_invocation(item: pytest.Item) -> bytes:
-    """The same throughout a session, since templates are told apart by it."""
+    """In the controller, return the session's ``Invocation`` as a pickle.
+
+    The result is computed once. The bytes must stay the same throughout the session, because they are part of
+    the key by which a launch finds its fork server.
+    """
     config = item.config
     if _INVOCATION not in config.stash:
         params = config.invocation_params
-        plugins = tuple(filter(None, (_pack_plugin(plugin, item) for plugin in params.plugins or ())))
-        options = {name: x for name, x in vars(config.option).items() if is_plain(x, builtin=True)}
-        args = tuple(map(str, params.args))
+        packed_plugins = [_pack_plugin(plugin, item) for plugin in params.plugins or ()]
+        plugins = tuple(packed for packed in packed_plugins if packed)
+        options = {
+            name: value for name, value in vars(config.option).items() if is_plain(value, builtin=True)
+        }
         invocation = Invocation(
-            args, params.dir, plugins, pickle.dumps(options), WorkerInput.of(config), settings_of(config)
+            args=tuple(str(arg) for arg in params.args),
+            folder=params.dir,
+            plugins=plugins,
+            options=pickle.dumps(options),
+            worker_input=WorkerInput.of(config),
+            settings=settings_of(config),
         )
         config.stash[_INVOCATION] = pickle.dumps(invocation)
     return config.stash[_INVOCATION]
 
 
-class _Overrider:
+class _InvocationPlugin:
+    """A plugin that applies an ``Invocation`` to the new session while pytest parses its command line."""
+
     def __init__(self, invocation: Invocation) -> None:
         self._invocation = invocation
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_load_initial_conftests(self, early_config: pytest.Config) -> Generator[None]:
-        _override(early_config.known_args_namespace, _MUTED)
+        """Override the options before the plugins that act this early, such as capture, can read them."""
+        _set_options(early_config.known_args_namespace, _OPTION_OVERRIDES)
         return (yield)
 
     @pytest.hookimpl(wrapper=True, trylast=True)
@@ -115,16 +145,26 @@ class _Overrider:
         return config
 
 
-def _override(namespace: object, values: dict[str, object]) -> None:
-    own = vars(namespace)
-    own.update({name: value for name, value in values.items() if name in own or name not in _MUTED})
+def _set_options(namespace: object, values: dict[str, object]) -> None:
+    """Set options on ``namespace``, but skip the overrides for options that this session does not have."""
+    options = vars(namespace)
+    for name, value in values.items():
+        if name in options or name not in _OPTION_OVERRIDES:
+            options[name] = value
 
 
 def _pack_plugin(plugin: object, item: pytest.Item) -> str | bytes | None:
-    """None for one that stays in the controller, as the reporters of IDEs do."""
+    """Return a plugin that was passed to ``pytest.main`` in a form that can be sent to ranks.
+
+    Return None if the plugin stays in the controller. That is the case if it does not affect how tests run,
+    like the reporter of an IDE, or if it cannot be pickled. The second case causes a warning.
+    """
     if isinstance(plugin, str):
         return plugin
-    if not (compat.has_fixtures(plugin) or any(hasattr(plugin, hook) for hook in _HOOKS_OF_TESTS)):
+    affects_tests = compat.has_fixtures(plugin) or any(
+        hasattr(plugin, hook) for hook in _HOOKS_THAT_AFFECT_TESTS
+    )
+    if not affects_tests:
         return None
     name = plugin.__name__ if isinstance(plugin, ModuleType | type) else type(plugin).__name__
     try:
@@ -141,13 +181,17 @@ def _pack_plugin(plugin: object, item: pytest.Item) -> str | bytes | None:
 def _unpack_plugin(packed: str | bytes) -> object:
     if isinstance(packed, str):
         return packed
-    [plugin] = pickle.loads(packed).unpack().values()
+    pickled_values = pickle.loads(packed)
+    [plugin] = pickled_values.unpack().values()
     return plugin
 
 
-ByName = dict[str, list[pytest.Item]]
+# Several items can have the same name, for example if they are in different classes.
+ItemsByName = dict[str, list[pytest.Item]]
 
-_SUITES_LISTS = ("cache/lastfailed", "cache/nodeids")
+# Under these keys, pytest's cache holds lists of node ids that grow with the size of the suite.
+_NODEID_CACHE_KEYS = ("cache/lastfailed", "cache/nodeids")
+# Plugins report results through these hooks.
 _REPORTER_HOOKS = (
     "pytest_collectreport",
     "pytest_exception_interact",
@@ -156,90 +200,137 @@ _REPORTER_HOOKS = (
 )
 
 
-def collect(invocation: bytes, path: str) -> ByName:
-    """The tests of a file, which is collected once in a process and in those that it forks."""
+def collect(invocation: bytes, path: str) -> ItemsByName:
+    """Return the tests of a file. Collect it only if neither this process nor its fork server has done so."""
     return _collector(invocation).collect(path)
 
 
 def start(invocation: bytes) -> pytest.Config:
-    """Start the session, unless this process or its template has."""
+    """Return the session's config. Start the session if neither this process nor its fork server has."""
     return _collector(invocation).config
 
 
 def hooks_to_mute(config: pytest.Config) -> compat.Hooks:
-    """Reporters act in the controller alone. The terminal stays loaded, since asserts need it."""
-    hooks = [each for hook in _REPORTER_HOOKS for each in compat.hooks_of(config, hook=hook)]
+    """Return the hook implementations that must not run in a rank, because they are the controller's job.
+
+    Only the controller reports results. The terminal reporter is muted but stays registered, because pytest
+    needs it to explain a failed assert.
+    """
+    hooks: compat.Hooks = []
+    for hook in _REPORTER_HOOKS:
+        hooks += compat.hooks_of(config, hook=hook)
     terminal = config.pluginmanager.get_plugin("terminalreporter")
-    for plugin in filter(None, (terminal, *controller_only.plugins_to_mute(config))):
-        hooks += compat.hooks_of(config, plugin)
-    # The controller times the test. And faulthandler's timer, if a fork has copied it, hangs when reset.
-    if timer := config.pluginmanager.get_plugin("faulthandler"):
+    for plugin in [terminal, *controller_only.plugins_to_mute(config)]:
+        if plugin:
+            hooks += compat.hooks_of(config, plugin)
+    # These two hooks set and cancel faulthandler's timer. A rank does not need the timer, since the
+    # controller times the test. Resetting a timer that was inherited through a fork would also hang.
+    faulthandler_plugin = config.pluginmanager.get_plugin("faulthandler")
+    if faulthandler_plugin is not None:
         for hook in ("pytest_runtest_protocol", "pytest_enter_pdb"):
-            hooks += compat.hooks_of(config, timer, hook)
+            hooks += compat.hooks_of(config, faulthandler_plugin, hook)
     return hooks
 
 
 def mute(config: pytest.Config, hooks: compat.Hooks) -> None:
+    """Stop pytest from calling ``hooks``, and turn off ``--setup-show`` in this process."""
     compat.unhook(hooks)
-    config.option.setupshow = False  # it would write into the test's capfd
+    config.option.setupshow = False  # Its output would end up in the test's capfd.
 
 
-def _without_the_suites_lists(get: Callable[[pytest.Cache, str, object], object]) -> Callable[..., object]:
-    """They serve options that are off in a rank, and would make its start slower as the suite grows."""
-    return lambda cache, key, default: default if key in _SUITES_LISTS else get(cache, key, default)
+def _without_nodeid_lists(get: Callable[[pytest.Cache, str, object], object]) -> Callable[..., object]:
+    """Wrap ``Cache.get`` so that it does not read pytest's cached lists of node ids.
+
+    Only options that are turned off in a rank, such as ``--lf``, need those lists. Reading them would make
+    candidate rank start more slowly as the suite grows.
+    """
+
+    def filtered_get(cache: pytest.Cache, key: str, default: object) -> object:
+        if key in _NODEID_CACHE_KEYS:
+            return default
+        return get(cache, key, default)
+
+    return filtered_get
 
 
 class _Collector:
+    """Starts a pytest session, and collects files in it on request.
+
+    The object is also a plugin of that session. Its hooks restrict the collection to the requested file, and
+    record the items and errors.
+    """
+
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
-        self._files: dict[str, ByName] = {}
+        self._files: dict[str, ItemsByName] = {}  # This caches the result for candidate path.
+        # The next three attributes describe the collection that is in progress.
         self._path = self._folder
         self._found: list[pytest.Item] = []
         self._errors: list[str] = []
         with pytest.MonkeyPatch.context() as patch:
             patch.chdir(self._folder)
-            # The controller has shown those of start-up. catch_warnings would undo pytest's filters.
+            # Hide the start-up warnings, which the controller has already shown. Avoid catch_warnings(),
+            # because on exit it would remove the filters that pytest installs.
             patch.setattr(warnings, "showwarning", lambda *args, **kwargs: None)
             compat.allow_imported_plugins(patch)
-            config = self.config = compat.parse_config(list(invocation.args), invocation.load_plugins())
+            config = compat.parse_config(list(invocation.args), invocation.load_plugins())
+            self.config = config
             rerunfailures.before_configure()
-            patch.setattr(pytest.Cache, "get", _without_the_suites_lists(pytest.Cache.get))
+            patch.setattr(pytest.Cache, "get", _without_nodeid_lists(pytest.Cache.get))
             self._session = compat.configure(config)
-            invocation.apply_options(config.option)  # again: a plugin may have drawn another random value
+            # Apply the options again, since a plugin may have chosen a new random value in pytest_configure.
+            invocation.apply_options(config.option)
             mute(config, hooks_to_mute(config))
             config.hook.pytest_sessionstart(session=self._session)
             registry.activate(config)
         config.pluginmanager.register(self)
 
-    def collect(self, name: str) -> ByName:
+    def collect(self, name: str) -> ItemsByName:
+        """Return the tests of the file at the path ``name``.
+
+        Raise ImportError if the collection failed or was skipped, and found no test.
+        """
         if name not in self._files:
             path = Path(name)
-            self._path, self._found, self._errors = path, [], []
+            self._path = path
+            self._found = []
+            self._errors = []
             config = self._session.config
-            config.args = [self._argument(path)]
+            config.args = [self._command_line_argument(path)]
             compat.rewrite_initial_paths(self._session)
             with pytest.MonkeyPatch.context() as patch:
                 patch.chdir(self._folder)
                 config.hook.pytest_collection(session=self._session)
             if self._errors and not self._found:
                 raise ImportError(f"the rank cannot collect {path.name}:\n{self._errors[0]}")
-            # Plugins deselect tests, and some replace them once the collection has ended.
-            by_name = self._files[name] = {}
+            # Both lists are needed. The session's list lacks the tests that plugins have deselected, and ours
+            # lacks those that plugins have substituted after the collection.
+            by_name: ItemsByName = {}
+            self._files[name] = by_name
             for item in dict.fromkeys([*self._found, *self._session.items]):
                 by_name.setdefault(item.name, []).append(item)
         return self._files[name]
 
-    def _argument(self, path: Path) -> str:
-        """The file or, where its path would read as a test id, the nearest folder whose path does not."""
-        arguments = (os.path.relpath(each, self._folder) for each in (path, *path.parents))
+    def _command_line_argument(self, path: Path) -> str:
+        """Return the argument that makes pytest collect ``path``.
+
+        This is normally the file's relative path. pytest would parse a path that contains ``[`` or ``::`` as
+        a test id, so in that case it is the nearest parent folder whose path contains neither.
+        """
+        arguments = (os.path.relpath(candidate, self._folder) for candidate in (path, *path.parents))
         return next(argument for argument in arguments if "[" not in argument and "::" not in argument)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        """Ignore everything except the requested file and the folders that contain it."""
         return not self._path.is_relative_to(collection_path)
 
     def pytest_collectstart(self, collector: pytest.Collector) -> None:
-        """``import conftest`` finds the last one loaded, which may be that of another folder."""
+        """Put a module's own conftests in ``sys.modules`` before pytest imports the module.
+
+        Otherwise ``import conftest`` would find the conftest that was loaded last, which may belong to
+        another folder.
+        """
         if isinstance(collector, pytest.Module):
             sys.modules.update({module.__name__: module for module in compat.conftests(collector)})
 
@@ -253,4 +344,5 @@ class _Collector:
 
 @functools.cache
 def _collector(invocation: bytes) -> _Collector:
+    """Return this process's collector for a pickled ``Invocation``, and start its session on first use."""
     return _Collector(pickle.loads(invocation))

@@ -1,4 +1,14 @@
-"""A rank of a rank test: a pytest worker that runs one item or, if it is reused, one after another."""
+"""Runs a pytest item inside a rank, and sends the results to the controller.
+
+Each rank of a rank test acts as a pytest worker. It runs the item's set-up, call and teardown through
+pytest's usual hooks, so fixtures and other plugins work as in any test. The report of each phase is not
+logged in the rank. It goes to the controller, which merges the reports of all ranks into one.
+
+The runner also tells the controller which stage the rank is in and how the test has ended. The controller
+needs that to check expectations and to decide when to stop the rank's peers.
+
+A reused rank runs one item after another with the same runner, and keeps its wide fixtures set up in between.
+"""
 
 from __future__ import annotations
 
@@ -45,32 +55,37 @@ __tracebackhide__ = True
 
 @light_dataclass
 class KeepSetUp:
-    """What a reused rank keeps set up for the next test: its module, and so many classes."""
+    """Describes what a reused rank keeps set up for the next test."""
 
-    depth: int
-    changing: tuple[str, ...]  # but for these fixtures, whose parameter will be another
+    depth: int  # The rank keeps the module, and this many of the test's enclosing classes.
+    changing: tuple[str, ...]  # These fixtures are torn down anyway, because their parameter will change.
 
     @staticmethod
     def node(keep: KeepSetUp | None, item: pytest.Item) -> pytest.Collector | None:
+        """Return the innermost module or class of ``item`` that stays set up, or None if nothing does."""
         nodes = [node for node in item.listchain() if isinstance(node, pytest.Module | pytest.Class)]
         return None if keep is None else nodes[keep.depth]
 
 
 @light_dataclass
 class RunnerConfig:
-    """How a rank is to run its test."""
+    """The controller's instructions for how a rank runs its test."""
 
-    nested_options: Options
+    nested_options: Options  # These are the defaults for the groups that the rank launches.
     placement_options: PlacementOptions
-    seed: int
-    may_raise: frozenset[int]  # the ranks that are expected to
-    shows_setup: bool
-    sends_records: bool  # for the controller's live log or log file
-    keep: KeepSetUp | None
+    seed: int  # All ranks seed Hypothesis with this.
+    may_raise: frozenset[int]  # These ranks are expected to raise or to exit.
+    shows_setup: bool  # This is true under --setup-show.
+    sends_records: bool  # This is true if the controller needs log records for its live log or log file.
+    keep: KeepSetUp | None  # None means that the rank tears everything down after this test.
 
 
 class _InterruptibleRun(DriverRun):
-    """A stop unwinds fixtures and the body, but no plugin's hooks: the teardown needs those whole."""
+    """Runs the item's fixtures and body so that a soft stop can interrupt them.
+
+    A stop does not interrupt the plugins' hooks around them, because the teardown depends on those hooks
+    having run to their end.
+    """
 
     def __init__(
         self,
@@ -80,12 +95,12 @@ class _InterruptibleRun(DriverRun):
         last_finalizer: Callable[[], object],
     ) -> None:
         super().__init__(item, [options])
-        self.live_output = "labelled"  # nested groups write to this rank's output
+        self.live_output = "labelled"  # The output of nested groups becomes part of this rank's output.
         self._connection = connection
         self._last_finalizer = last_finalizer
 
     def set_up(self) -> None:
-        self.item.addfinalizer(self._last_finalizer)
+        self.item.addfinalizer(self._last_finalizer)  # The first finalizer to be added runs last.
         late_markers.accept_present(self.item)
         with self._connection.interruptible():
             self.item.ihook.pytest_mp_rank_start(rank=self._connection.rank, nprocs=self.options.nprocs)
@@ -97,68 +112,92 @@ class _InterruptibleRun(DriverRun):
 
 
 class ItemRunner:
+    """The pytest plugin that runs tests in a rank, in place of pytest's own test protocol.
+
+    The process that forks the rank may create the object in advance, so it has no state until the rank calls
+    ``attach``.
+    """
+
     def attach(
         self, runner_config: RunnerConfig, item: pytest.Function, connection: ControllerConnection
     ) -> None:
+        """Initialize the runner in a rank, and start to forward logs and errors. Call this once."""
         self._runner_config = runner_config
         self._item = item
-        self._trips = TripLog(connection, project_code(item.config))
-        self.changes = AppliedChanges(connection, self._trips)
+        self._trip_log = TripLog(connection, project_code(item.config))
+        self.changes = AppliedChanges(connection, self._trip_log)
         self._proxies = FixtureProxies(connection, self.changes)
         self._connection = connection
-        self._body_error: BaseException | None = None
+        self._body_error: BaseException | None = None  # A TestCase's test method has raised this.
         self._last_sent_early: BaseException | None = None
-        self._patch: pytest.MonkeyPatch  # undone after each test
+        self._patch: pytest.MonkeyPatch  # run() sets this, and undoes its patches after each test.
         self._log_handler: logging.Handler = logging.NullHandler()
-        if handlers := compat.log_handlers(item.config):
+        handlers = compat.log_handlers(item.config)
+        if handlers is not None:
             self._log_handler = SendingHandler(
                 handlers.report, connection, with_fields=runner_config.sends_records
             )
-            if handlers.root_level < logging.root.level:  # setLevel visits every logger
+            # setLevel() visits every logger, so call it only if the level has to be lowered.
+            if handlers.root_level < logging.root.level:
                 logging.root.setLevel(handlers.root_level)
         item.config.stash[RANK] = connection.rank
         connection.around_exit = self._reporting_errors_at_exit
-        threading.excepthook = functools.partial(self._thread_failed, threading.excepthook)
+        threading.excepthook = functools.partial(self._on_thread_exception, threading.excepthook)
 
     @functools.cached_property
     def inherited_items(self) -> dict[int, pytest.Function]:
+        """Return the items that a ``fork`` rank has inherited, by ``id()``. A fork preserves those ids."""
         return {id(item): item for item in self._item.session.items if isinstance(item, pytest.Function)}
 
     def run(
         self, runner_config: RunnerConfig, item: pytest.Function, values: Mapping[Fixture, object]
     ) -> None:
-        self._runner_config, self._item, proxies = runner_config, item, self._proxies
-        _ = item.location  # cached, as in pytest's own protocol, before a fixture can mock the file system
+        """Run one test. ``values`` holds the values that the controller has sent for its fixtures."""
+        self._runner_config = runner_config
+        self._item = item
+        # Make pytest cache the location before a fixture can mock the file system, as its own protocol does.
+        _ = item.location
         with (
-            proxies.installed(FixturePlan(item, runner_config.placement_options), values),
+            self._proxies.installed(FixturePlan(item, runner_config.placement_options), values),
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setattr(item, "user_properties", SentProperties(item.user_properties, self._connection))
             self._patch = patch
-            run = item.stash[RUN] = _InterruptibleRun(
-                item, runner_config.nested_options, self._connection, self._end_outdated
+            run = _InterruptibleRun(
+                item, runner_config.nested_options, self._connection, self._tear_down_outdated_fixtures
             )
+            item.stash[RUN] = run
             run.may_raise = self._connection.rank in runner_config.may_raise
             run.wrap_item()
             item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
 
-    def _end_outdated(self) -> None:
-        """The fixtures of wider scope that the next test must set up again."""
-        if keep := self._runner_config.keep:
-            self._proxies.finish([*keep.changing, *["mp_torch"] * torch_distributed.is_missing()])
+    def _tear_down_outdated_fixtures(self) -> None:
+        """In a reused rank, tear down the wide fixtures that the next test must set up again."""
+        keep = self._runner_config.keep
+        if keep is None:
+            return
+        outdated = list(keep.changing)
+        if torch_distributed.is_missing():  # The test may have destroyed the default process group.
+            outdated.append("mp_torch")
+        self._proxies.finish(outdated)
 
     def tear_down(self, keep: KeepSetUp | None) -> None:
+        """Tear down what the last test has left set up, except for the part that ``keep`` describes."""
         self._run_late_teardown(lambda: compat.tear_down_to(self._item, KeepSetUp.node(keep, self._item)))
 
     @contextlib.contextmanager
     def _reporting_errors_at_exit(self) -> Iterator[None]:
-        """What fails in a thread, a finalizer or an exit handler after the last test counts against that."""
+        """Wrap the rank's exit, so that errors and warnings during it are reported for the last test.
+
+        Threads, finalizers and exit handlers can still fail after that test's teardown.
+        """
         with compat.warning_filters_of(self._item), forwarding_warnings(self._item.config, self._connection):
             yield
             gc.collect()
             self._run_late_teardown(lambda: compat.warn_of_unhandled_exceptions(self._item.config))
 
     def _run_late_teardown(self, function: Callable[[], None]) -> None:
+        """Call ``function`` after the last test has ended, and report any error as one of its teardown."""
         call = pytest.CallInfo.from_call(function, "teardown")
         if call.excinfo is not None:
             report = pytest.TestReport.from_item_and_call(self._item, call)
@@ -171,34 +210,44 @@ class ItemRunner:
         return True
 
     def _run_phases(self, item: pytest.Function) -> None:
+        """Run the three phases, and tell the controller as the rank enters each stage."""
         connection = self._connection
         hypothesis.seed_hypothesis(item, self._runner_config.seed, self._patch)
         connection.enter("setup")
         self._run_phase("setup")
+        # The rank already has a result if its set-up has failed, skipped or been interrupted.
         if connection.result is None and not item.config.getoption("setuponly", False):
             if isinstance(item.instance, unittest.TestCase):
-                compat.wrap_test_method(item, self._test_method)
+                # The call phase includes setUp, so the body stage must start later, at the test method.
+                compat.wrap_test_method(item, self._around_test_method)
             else:
                 connection.enter("body")
             self._run_phase("call")
         connection.enter("teardown")
-        compat.wrap_finalizers(item, lambda finalizer: functools.partial(self._finalize, finalizer))
+        compat.wrap_finalizers(item, lambda finalizer: functools.partial(self._run_finalizer, finalizer))
+        # pytest keeps nextitem and its parents set up, and accepts a module or class in place of an item.
         self._run_phase("teardown", nextitem=KeepSetUp.node(self._runner_config.keep, item))
 
-    def _finalize(self, finalizer: Callable[[], object]) -> None:
+    def _run_finalizer(self, finalizer: Callable[[], object]) -> None:
+        """Call a finalizer, and send its error to the controller at once if it fails."""
         try:
             finalizer()
         except BaseException as error:
-            self._send_early(error)
+            self._send_early_error(error)
             raise
 
-    def _thread_failed(self, hook: Callable[[Any], object], args: threading.ExceptHookArgs) -> None:
+    def _on_thread_exception(self, hook: Callable[[Any], object], args: threading.ExceptHookArgs) -> None:
+        """Send a thread's unhandled exception to the controller, and call the previous ``excepthook``."""
         if isinstance(args.exc_value, Exception):
-            self._send_early(args.exc_value)
+            self._send_early_error(args.exc_value)
         hook(args)
 
-    def _send_early(self, error: BaseException) -> None:
-        """pytest reports an error only at the end of its phase, and the rank may hang before that."""
+    def _send_early_error(self, error: BaseException) -> None:
+        """Send an error to the controller without waiting for the report of the current phase.
+
+        pytest reports an error only at the end of its phase, and the rank may hang or crash before then.
+        Skips, xfails, errors during a stop and a repeat of the last error are not sent.
+        """
         is_skip_or_xfail = isinstance(
             error, pytest.skip.Exception | pytest.xfail.Exception | unittest.SkipTest
         )
@@ -210,8 +259,11 @@ class ItemRunner:
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        connection, proxies = self._connection, self._proxies
-        if (fixture := proxies.own.get(fixturedef)) is None:
+        """Wrap the set-up of each fixture that really runs in this rank, as opposed to a proxy."""
+        connection = self._connection
+        proxies = self._proxies
+        fixture = proxies.own.get(fixturedef)
+        if fixture is None:
             return (yield)
         proxies.before_set_up(fixturedef)
         if self._runner_config.shows_setup:
@@ -221,20 +273,28 @@ class ItemRunner:
             )
         with contextlib.ExitStack() as stack:
             if connection.start_message.is_persistent and fixturedef.scope != "function":
-                request.addfinalizer(stack.enter_context(connection.saved_state.keeping()))
+                # A reused rank resets its environment and working directory before each test. Exempt the
+                # changes that this wide fixture makes, until it is torn down.
+                stop_keeping = stack.enter_context(connection.saved_state.keeping())
+                request.addfinalizer(stop_keeping)
             value = yield
-        if proxies.plan.is_per_rank_by_default(fixture) and (paths := paths_in(value)):
-            connection.send(PathsGiven(fixture, paths))
+        if proxies.plan.is_per_rank_by_default(fixture):
+            # The controller uses the paths to warn of a fixture that gives each rank a different file.
+            paths = paths_in(value)
+            if paths:
+                connection.send(PathsGiven(fixture, paths))
         return value
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        """Only subtests come this way."""
+        """Send a subtest's report to the controller. In a rank, only subtests call this hook."""
         if self._connection.interrupted:
-            self._item.session.shouldfail = "stopped"  # else the subtest swallows the stop
+            # A subtest suppresses its exception unless this flag is set, and the test would keep running.
+            self._item.session.shouldfail = "stopped"
         else:
             self._connection.send(Subtest.of(self._item.config, report))
 
     def pytest_exception_interact(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
+        """Under ``--pdb``, borrow the controller's terminal and debug the failure."""
         if not self._item.config.getoption("usepdb", False) or self._connection.interrupted:
             return
         try:
@@ -247,20 +307,29 @@ class ItemRunner:
         debugger.attach(pdb)
 
     @contextlib.contextmanager
-    def _test_method(self) -> Iterator[None]:
-        """To an expectation, a TestCase's setUp and tearDown are fixtures."""
+    def _around_test_method(self) -> Iterator[None]:
+        """Limit the body stage of a TestCase to its test method.
+
+        An expectation applies only to the body. For that purpose, ``setUp`` and ``tearDown`` count as
+        fixtures.
+        """
         self._connection.enter("body")
         try:
             yield
         except BaseException as error:
             self._body_error = error
-            self._send_early(error)
+            self._send_early_error(error)
             raise
         finally:
             self._connection.enter("teardown")
 
     def _run_phase(self, when: Literal["setup", "call", "teardown"], **arguments: object) -> None:
-        connection, item = self._connection, self._item
+        """Run one phase of the test and send its report. If that decides the rank's result, send that too.
+
+        ``arguments`` are passed on to the phase's ``pytest_runtest_*`` hook.
+        """
+        connection = self._connection
+        item = self._item
         hook = getattr(item.ihook, f"pytest_runtest_{when}")
 
         def run() -> None:
@@ -268,13 +337,15 @@ class ItemRunner:
                 hook(item=item, **arguments)
             finally:
                 if when == "teardown":
-                    self._trips.end_test()
+                    self._trip_log.end_test()
                     rank_data.send(item, connection)
 
         with compat.logging_to(self._log_handler):
             call = pytest.CallInfo.from_call(run, when)
         ended_at = system.now()
         if connection.interrupted and when != "teardown":
+            # A stop has interrupted the phase, so it gets no report. A TestCase records its errors instead of
+            # raising them. Clear that list, or pytest would put them in the teardown's report.
             recorded = compat.unittest_errors(item)
             errors = [raised.value for raised in (call.excinfo, *recorded) if raised is not None]
             recorded.clear()
@@ -284,30 +355,38 @@ class ItemRunner:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, pytest.exit.Exception):
             connection.send(SessionExit(error.msg, error.returncode))
-        elif compat.is_worth_debugging(call, report) and not (
-            when == "call" and connection.rank in self._runner_config.may_raise
-        ):
-            self._debug(call, report)  # before the report, on which the peers are stopped
-        for flag in () if connection.interrupted else ("shouldstop", "shouldfail"):
-            if reason := getattr(item.session, flag):
-                connection.send(SessionStop(flag, reason), more=True)
-        # A TestCase's setUp comes before its next message, and may crash.
+        elif compat.is_worth_debugging(call, report):
+            is_expected_to_raise = when == "call" and connection.rank in self._runner_config.may_raise
+            if not is_expected_to_raise:
+                # Debug before reporting the failure, since the controller then stops the peers.
+                self._debug(call, report)
+        if not connection.interrupted:
+            for flag in ("shouldstop", "shouldfail"):
+                reason = getattr(item.session, flag)
+                if reason:
+                    connection.send(SessionStop(flag, reason), more=True)
+        # If all is well, the next message follows at once and the report can be sent along with it. That does
+        # not hold for a TestCase, whose setUp runs before the next message and may crash.
         more = (
             report.passed and connection.result is None and not isinstance(item.instance, unittest.TestCase)
         )
         connection.send(PhaseReport.of(report, raised=error is not None, error=error), more=more)
-        is_expected = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
+        # An xfail marker turns a failure's report into a skip, but the rank has still failed. A call of
+        # pytest.xfail() counts as a skip.
+        failed_under_xfail = hasattr(report, "wasxfail") and not isinstance(error, pytest.xfail.Exception)
         if when == "teardown":
-            # An error here stands beside the verdict, so the peers get time to reach theirs.
+            # A teardown error is reported in addition to the verdict, and does not fail the rank. The peers
+            # therefore get time to finish their own tests before they are stopped.
             connection.returned(frees_peers=report.failed)
-        elif error is None or report.passed:
-            pass
-        elif report.failed or is_expected:
-            connection.failed(error, at=ended_at, stage="body" if error is self._body_error else None)
-        else:
-            connection.skipped()
+        elif error is not None and not report.passed:
+            if report.failed or failed_under_xfail:
+                # A TestCase has already entered the teardown stage when its method's error is reported.
+                connection.failed(error, at=ended_at, stage="body" if error is self._body_error else None)
+            else:
+                connection.skipped()
 
     def _debug(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
+        """Debug a failure under ``--pdb``. If the user quits the debugger, ask to end the whole session."""
         try:
             self.pytest_exception_interact(call, report)
         except pytest.exit.Exception as error:
