@@ -1,4 +1,8 @@
-"""Ways to measure. Each is a function of an empty folder that returns seconds."""
+"""Builds the measurements that the benchmark cases consist of.
+
+A measurement is a function that takes a folder and returns a time in seconds. The folder is empty at the
+first call. Repeated calls get the same folder, so they reuse its test files and their compiled bytecode.
+"""
 
 import contextlib
 import os
@@ -7,13 +11,19 @@ import subprocess
 import sys
 import time
 
-from suites import module
+from suites import module_source
 
+# The measured processes may cache bytecode, as in normal use, and gloo uses the loopback interface.
 ENVIRON = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
 ENVIRON["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
 
 
 def run_pytest(folder, count, *args, outcome="passed", expected=None):
+    """Run pytest in ``folder`` with ``count`` tests in each file, and return the elapsed seconds.
+
+    Raise RuntimeError unless pytest's summary shows ``expected`` tests with the given ``outcome``, which is a
+    regular expression. ``expected`` defaults to ``count``.
+    """
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=temp", *args]
     start = time.perf_counter()
     run = subprocess.run(
@@ -26,25 +36,35 @@ def run_pytest(folder, count, *args, outcome="passed", expected=None):
 
 
 def marginal(source, count, *args, outcome="passed", per=1):
-    """Of one more test: a suite of ``count`` less a suite of one."""
+    """Return a measurement of the time that one more test adds to a run.
+
+    It subtracts the time for one test from the time for ``count`` tests, which leaves out the cost of
+    starting the session. The time per test is also divided by ``per``, for example to get the time per rank.
+    """
 
     def measure(folder):
-        if not (file := folder / "test_it.py").exists():
-            file.write_text(module(source))
-            run_pytest(folder, 1, *args, outcome=outcome)  # compiles it
-        one, all_ = (run_pytest(folder, size, *args, outcome=outcome) for size in (1, count))
-        return (all_ - one) / (count - 1) / per
+        file = folder / "test_it.py"
+        if not file.exists():
+            file.write_text(module_source(source))
+            run_pytest(folder, 1, *args, outcome=outcome)  # This untimed run compiles the file.
+        time_for_one = run_pytest(folder, 1, *args, outcome=outcome)
+        time_for_all = run_pytest(folder, count, *args, outcome=outcome)
+        return (time_for_all - time_for_one) / (count - 1) / per
 
     return measure
 
 
 def whole(source, count, *args, files=1):
-    """Of a run, from the start of Python to its exit."""
+    """Return a measurement of a whole pytest run, from the start of Python to its exit.
+
+    The run has ``files`` test files, with ``count`` tests in each.
+    """
 
     def measure(folder):
         if not (folder / "test_0.py").exists():
             for number in range(files):
-                (folder / f"test_{number}.py").write_text(module(source))
+                (folder / f"test_{number}.py").write_text(module_source(source))
+            # This untimed run compiles the files.
             run_pytest(
                 folder, count, "--collect-only", *args, outcome="tests? collected", expected=count * files
             )
@@ -54,6 +74,8 @@ def whole(source, count, *args, files=1):
 
 
 def script(source, *args):
+    """Return a measurement that runs a script. The script does its own timing, and prints the seconds."""
+
     def measure(folder):
         (folder / "script.py").write_text(source)
         return float(subprocess.check_output([sys.executable, "script.py", *args], cwd=folder, env=ENVIRON))
@@ -61,16 +83,19 @@ def script(source, *args):
     return measure
 
 
-def in_a_crowd(inner, size):
-    """Beside so many idle processes, which end when their pipe closes."""
+def with_idle_processes(measurement, count):
+    """Return a measurement that runs ``measurement`` while ``count`` idle processes exist.
+
+    The idle processes read from a pipe, and exit when it is closed.
+    """
 
     def measure(folder):
         read, write = os.pipe()
         with contextlib.ExitStack() as stack:
             try:
-                for _ in range(size):
+                for _ in range(count):
                     stack.enter_context(subprocess.Popen(["cat"], stdin=read))
-                return inner(folder)
+                return measurement(folder)
             finally:
                 os.close(write)
                 os.close(read)

@@ -11,21 +11,23 @@ from pathlib import Path
 from typing import NamedTuple
 
 import suites
-from measures import in_a_crowd, marginal, script, whole
-from suites import bare, our_gloo, ours, torchs_gloo
+from measures import marginal, script, whole, with_idle_processes
+from suites import bare, our_gloo, ours, torch_gloo
 
 
 class Case(NamedTuple):
+    """One row of the results: a measurement of the harness, and the baseline to compare it with."""
+
     ours: Callable[[Path], float]
     baseline: Callable[[Path], float]
-    against: str
-    target: float  # the most that the ratio may be
+    baseline_name: str
+    target: float  # This is the highest acceptable ratio of our time to the baseline's.
     needs_torch: bool = False
-    weight: int = 1  # short measurements are repeated so many times more
+    repeat_factor: int = 1  # A short measurement is repeated this many times as often as the others.
 
 
-WITHOUT = ("-p", "no:mpharness")
-BARE_FORK = marginal(bare("fork"), 300, *WITHOUT)
+NO_PLUGIN = ("-p", "no:mpharness")
+BARE_FORK = marginal(bare("fork"), 300, *NO_PLUGIN)
 DEFAULT = marginal(ours(), 300)
 GLOO = marginal(our_gloo(), 150)
 
@@ -33,26 +35,30 @@ CASES = {
     "fork": Case(marginal(ours(start_method="fork"), 300), BARE_FORK, "bare fork", 1.7),
     "forkserver": Case(DEFAULT, BARE_FORK, "bare fork", 1.8),
     "spawn": Case(
-        marginal(ours(start_method="spawn"), 10), marginal(bare("spawn"), 10, *WITHOUT), "bare spawn", 1.3
+        marginal(ours(start_method="spawn"), 10), marginal(bare("spawn"), 10, *NO_PLUGIN), "bare spawn", 1.3
     ),
     "reuse": Case(marginal(ours(reuse=True), 1000), BARE_FORK, "bare fork", 0.5),
-    "gloo": Case(GLOO, marginal(torchs_gloo(), 3, *WITHOUT), "torch, defaults", 1 / 30, True),
+    "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs_torch=True),
     "gloo-no-preload": Case(
         marginal(our_gloo("DATA = torch.ones(1000, 1000) * 2"), 60),
-        marginal(torchs_gloo(), 3, *WITHOUT),
+        marginal(torch_gloo(), 3, *NO_PLUGIN),
         "torch, defaults",
         1 / 10,
-        True,
+        needs_torch=True,
     ),
     "gloo-warm": Case(
-        GLOO, marginal(torchs_gloo(start_method="forkserver"), 100, *WITHOUT), "torch, preloaded", 1, True
+        GLOO,
+        marginal(torch_gloo(start_method="forkserver"), 100, *NO_PLUGIN),
+        "torch, preloaded",
+        1,
+        needs_torch=True,
     ),
     "gloo-reuse": Case(
         marginal(our_gloo(reuse=True), 1000),
-        marginal(suites.TORCHS_LASTING_GLOO, 1000, *WITHOUT),
+        marginal(suites.TORCH_PERSISTENT_GLOO, 1000, *NO_PLUGIN),
         "MultiProcContinuousTest",
         1,
-        True,
+        needs_torch=True,
     ),
     "parallel-start": Case(
         script(suites.SLOW_IMPORT, "parallel"),
@@ -62,41 +68,58 @@ CASES = {
     ),
     "failure": Case(
         marginal(suites.OUR_FAILURE, 60, outcome="failed"),
-        marginal(suites.TORCHS_FAILURE, 60, *WITHOUT, outcome="failed"),
+        marginal(suites.TORCH_FAILURE, 60, *NO_PLUGIN, outcome="failed"),
         "torch, fork",
         1,
-        True,
+        needs_torch=True,
     ),
     "executor": Case(
         script(suites.JOBS, "ours"), script(suites.JOBS, "stock"), "ProcessPoolExecutor", 1 / 0.8
     ),
     "plain": Case(
-        whole(suites.PLAIN, 1000), whole(suites.PLAIN, 1000, *WITHOUT), "no plugin", 1.03, weight=4
+        whole(suites.PLAIN, 1000), whole(suites.PLAIN, 1000, *NO_PLUGIN), "no plugin", 1.03, repeat_factor=4
     ),
-    "start-up": Case(whole(suites.PLAIN, 1), whole(suites.PLAIN, 1, *WITHOUT), "no plugin", 1.03, weight=10),
+    "start-up": Case(
+        whole(suites.PLAIN, 1), whole(suites.PLAIN, 1, *NO_PLUGIN), "no plugin", 1.03, repeat_factor=10
+    ),
     "128-ranks": Case(
         marginal(ours(nprocs=128), 5, per=128), marginal(ours(nprocs=8), 60, per=8), "a rank of 8", 1.5
     ),
     "5000-tests": Case(marginal(ours(), 5000), marginal(ours(), 500), "a test of 500", 1.2),
-    "crowd": Case(in_a_crowd(DEFAULT, 1000), DEFAULT, "no 1,000 bystanders", 1.2),
+    "crowd": Case(with_idle_processes(DEFAULT, 1000), DEFAULT, "no 1,000 bystanders", 1.2),
     "50-modules": Case(
-        whole(our_gloo(), 1, files=50), whole(our_gloo(), 50), "50 tests in one module", 1.5, True
+        whole(our_gloo(), 1, files=50), whole(our_gloo(), 50), "50 tests in one module", 1.5, needs_torch=True
     ),
 }
 
 
 def measure(case, repeats):
-    with tempfile.TemporaryDirectory() as first, tempfile.TemporaryDirectory() as second:
-        sides = [(case.ours, Path(first), []), (case.baseline, Path(second), [])]
-        for repeat in range(repeats * case.weight):
-            for function, folder, times in sides[:: -1 if repeat % 2 else 1]:  # neither always comes first
-                times.append(function(folder))
-    return [times for *_, times in sides]
+    """Measure the case and its baseline alternately, and return the two lists of seconds."""
+    our_times = []
+    baseline_times = []
+    with tempfile.TemporaryDirectory() as our_folder, tempfile.TemporaryDirectory() as baseline_folder:
+        for repeat in range(repeats * case.repeat_factor):
+            # Swap the order each time, so that neither measurement always comes first.
+            if repeat % 2 == 0:
+                our_times.append(case.ours(Path(our_folder)))
+                baseline_times.append(case.baseline(Path(baseline_folder)))
+            else:
+                baseline_times.append(case.baseline(Path(baseline_folder)))
+                our_times.append(case.ours(Path(our_folder)))
+    return our_times, baseline_times
 
 
-def show(times):
-    low, median, high = (1000 * x for x in (min(times), statistics.median(times), max(times)))
-    digits = 2 if median < 10 else 1 if median < 100 else 0
+def format_times(times):
+    """Return the median and the range of ``times``, converted from seconds to milliseconds."""
+    low = 1000 * min(times)
+    median = 1000 * statistics.median(times)
+    high = 1000 * max(times)
+    if median < 10:
+        digits = 2
+    elif median < 100:
+        digits = 1
+    else:
+        digits = 0
     return f"{median:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
@@ -105,7 +128,8 @@ def main():
     parser.add_argument("cases", nargs="*", help=f"all by default: {', '.join(CASES)}")
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_args()
-    if unknown := set(arguments.cases) - set(CASES):
+    unknown = set(arguments.cases) - set(CASES)
+    if unknown:
         parser.error(f"there is no case {min(unknown)}. Choose from {', '.join(CASES)}")
     machine = f"{platform.system()} {platform.machine()}, {os.cpu_count()} CPUs"
     print(f"{machine}, Python {platform.python_version()}\n")
@@ -115,12 +139,16 @@ def main():
         if case.needs_torch and not importlib.util.find_spec("torch"):
             print(f"| {name} | skipped: it needs PyTorch | | | | |")
             continue
-        own, baseline = measure(case, arguments.repeats)
-        # Of neighbours in time, since the machine's speed drifts.
-        ratio = statistics.median(a / b for a, b in zip(own, baseline, strict=True))
-        verdict = f"{case.target:.3g}{'' if ratio <= case.target else ', missed'}"
+        our_times, baseline_times = measure(case, arguments.repeats)
+        # The machine's speed drifts, so each ratio compares two measurements that were taken back to back.
+        pairs = zip(our_times, baseline_times, strict=True)
+        ratio = statistics.median(our_time / baseline_time for our_time, baseline_time in pairs)
+        verdict = f"{case.target:.3g}"
+        if ratio > case.target:
+            verdict += ", missed"
         print(
-            f"| {name} | {show(own)} | {case.against} | {show(baseline)} | {ratio:.3g} | {verdict} |",
+            f"| {name} | {format_times(our_times)} | {case.baseline_name} | {format_times(baseline_times)} "
+            f"| {ratio:.3g} | {verdict} |",
             flush=True,
         )
 

@@ -1,4 +1,7 @@
-"""The test files that are measured. Each has as many tests as the variable TESTS says."""
+"""The source code of the test files and scripts that the benchmarks run.
+
+The ``many`` decorator in a test file repeats its test as often as the environment variable ``TESTS`` says.
+"""
 
 HEADER = """
 import multiprocessing, os, time
@@ -9,11 +12,13 @@ many = pytest.mark.parametrize("number", range(int(os.environ["TESTS"])))
 """
 
 
-def module(source):
-    """With all imports at the top, as they usually are."""
-    return HEADER + (_TORCH_IMPORTS if "dist." in source else "") + MANY + source
+def module_source(source):
+    """Return a complete test module for ``source``. Its imports are at the top, as in a typical module."""
+    torch_imports = _TORCH_IMPORTS if "dist." in source else ""
+    return HEADER + torch_imports + MANY + source
 
 
+# This is an ordinary test that does not use the harness.
 PLAIN = """
 @many
 def test_it(number): pass
@@ -21,6 +26,7 @@ def test_it(number): pass
 
 
 def ours(**options):
+    """Return an empty rank test whose marker has the given options."""
     return f"""
 @pytest.mark.mp(**{options!r})
 @many
@@ -29,6 +35,7 @@ def test_it(number): pass
 
 
 def bare(method):
+    """Return a test that starts and joins two empty ``multiprocessing`` processes, without the harness."""
     return f"""
 def nothing(): pass
 
@@ -54,6 +61,7 @@ def add_up():
 
 
 def our_gloo(at_import="", **options):
+    """Return a rank test that does one ``all_reduce``. The module runs the code ``at_import`` as it loads."""
     return f"""{_TORCH}
 {at_import}
 @pytest.mark.mp(**{options!r})
@@ -62,8 +70,11 @@ def test_it(number, mp_torch): add_up()
 """
 
 
-def torchs_gloo(**options):
-    """The ranks meet in a file, as those of PyTorch's own tests do."""
+def torch_gloo(**options):
+    """Return a test that does the same ``all_reduce`` through PyTorch's ``start_processes``.
+
+    The ranks find each other through a file, as they do in PyTorch's own tests.
+    """
     return f"""{_TORCH}
 multiprocessing.set_forkserver_preload(["torch", "torch.distributed", "pytest", __name__])
 
@@ -78,7 +89,8 @@ def test_it(number, tmp_path):
 """
 
 
-TORCHS_LASTING_GLOO = f"""{_TORCH}
+# These tests do the all_reduce in processes that PyTorch's own test class reuses from test to test.
+TORCH_PERSISTENT_GLOO = f"""{_TORCH}
 from torch.testing._internal.common_distributed import MultiProcContinuousTest
 
 class TestIt(MultiProcContinuousTest):
@@ -91,6 +103,7 @@ for number in range(int(os.environ["TESTS"])):
     setattr(TestIt, f"test_{{number}}", lambda self: add_up())
 """
 
+# Rank 1 fails while rank 0 sleeps, so the launcher has to stop rank 0.
 _FAILURE = """
 import torch
 
@@ -105,12 +118,16 @@ OUR_FAILURE = f"""{_FAILURE}
 def test_it(number, mp_rank): work(mp_rank)
 """
 
-TORCHS_FAILURE = f"""{_FAILURE}
+TORCH_FAILURE = f"""{_FAILURE}
 @many
 def test_it(number): torch.multiprocessing.start_processes(work, nprocs=2, start_method="fork")
 """
 
-# A script, which prints the seconds that it has measured.
+# The last two sources are scripts, which print the seconds that they have measured. They pass the built-ins
+# abs and int as empty jobs, because any process can unpickle a built-in without loading the script's code.
+
+# This script times the start of 8 ranks that each need a 1 s import and a 1 MB argument. Its first launch
+# only starts the fork server.
 SLOW_IMPORT = """
 import sys
 import pytest_mpharness as mph
@@ -123,6 +140,7 @@ mph.start_processes(abs, start_method="forkserver")
 print(mph.start_processes(slow.work, (bytes(10**6),), **options).start_seconds)
 """
 
+# This script times an empty job in an executor with two workers, after a few jobs to warm them up.
 JOBS = """
 import concurrent.futures, multiprocessing, sys, time
 import pytest_mpharness as mph

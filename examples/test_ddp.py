@@ -1,4 +1,4 @@
-"""DistributedDataParallel gives the gradients of a single process. It needs PyTorch."""
+"""Checks that DistributedDataParallel computes the same gradients as a single process. It needs PyTorch."""
 
 import copy
 

@@ -1,4 +1,4 @@
-"""Driver tests: the body runs once, and launches groups."""
+"""Examples of driver tests. The body of a driver test runs once, and launches ranks with ``mp_context``."""
 
 import os
 import subprocess
@@ -23,12 +23,16 @@ def test_a_lock_keeps_a_counter_whole(mp_context):
 
 
 def test_results_come_back_by_rank(mp_context):
-    assert mp_context.start_processes(lambda rank, base: base**rank, args=(3,), nprocs=3).results == [1, 3, 9]
+    group = mp_context.start_processes(lambda rank, base: base**rank, args=(3,), nprocs=3)
+    assert group.results == [1, 3, 9]
 
 
 def test_a_crash_stops_the_peers(mp_context):
     def work(rank):
-        os.abort() if rank == 1 else threading.Event().wait()
+        if rank == 1:
+            os.abort()
+        else:
+            threading.Event().wait()  # Rank 0 blocks until the harness stops it.
 
     with pytest.raises(
         mph.ProcessExitedException, match="process 1 terminated with signal SIGABRT"
@@ -44,7 +48,7 @@ def test_the_others_finish_when_one_is_killed(mp_context):
     )
     group[0].kill()
     mp_context.assert_dead([group[0].pid])
-    go.release()
+    go.release()  # Rank 0 is dead, so only rank 1 can acquire the semaphore.
     assert group.join()
     assert group.results == [None, True]
 
@@ -58,7 +62,8 @@ def test_a_servers_worker_dies_with_it(mp_context):
         worker.wait()
 
     group = mp_context.start_processes(serve, join=False)
-    pid = int(group.wait_for_output(r"started worker (\d+)")[1])
-    assert group[0].descendants() == [pid]
+    match = group.wait_for_output(r"started worker (\d+)")
+    worker_pid = int(match[1])
+    assert group[0].descendants() == [worker_pid]
     group[0].kill()
     group.assert_no_orphans()

@@ -1,4 +1,4 @@
-"""A test of a cross-process lock, and the proof that it fails when the lock is broken."""
+"""Tests a lock between processes, and shows that the same test fails when the lock is broken."""
 
 import contextlib
 
@@ -9,7 +9,7 @@ fcntl = pytest.importorskip("fcntl")
 
 @contextlib.contextmanager
 def try_lock(path, mode):
-    """The code under test. It gives whether this process has got the lock."""
+    """Try to lock the file without waiting, and yield whether that worked. This is the code under test."""
     with open(path, "w") as file:
         try:
             fcntl.flock(file, mode | fcntl.LOCK_NB)
@@ -27,6 +27,7 @@ BROKEN = pytest.mark.xfail(reason="a shared lock keeps nobody out", raises=Asser
     "mode", [fcntl.LOCK_EX, pytest.param(fcntl.LOCK_SH, marks=BROKEN)], ids=["sound", "broken"]
 )
 def test_one_rank_holds_the_lock(mp_world, tmp_path, mode):
-    with try_lock(tmp_path / "lock", mode) as has_it:
-        holders = mp_world.all_reduce(int(has_it))  # nobody lets go before all have tried
+    with try_lock(tmp_path / "lock", mode) as has_lock:
+        # all_reduce waits for every rank, so no rank releases the lock before all have tried to take it.
+        holders = mp_world.all_reduce(int(has_lock))
     assert holders == 1

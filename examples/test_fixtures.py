@@ -1,4 +1,4 @@
-"""Fixtures in rank tests: one for all ranks, or one in each."""
+"""Shows how to choose whether a fixture runs in each rank, or once for all ranks."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +11,11 @@ import pytest_mpharness as mph
 @mph.per_rank
 @pytest.fixture(scope="session")
 def executor():
-    """Its scope would put it in pytest's own process, but threads cannot be sent to ranks."""
+    """Give each rank its own thread pool.
+
+    A session fixture normally runs once, in pytest's own process. Threads cannot be sent to ranks, so this
+    one needs ``@per_rank``.
+    """
     with ThreadPoolExecutor() as executor:
         yield executor
 
@@ -24,7 +28,7 @@ def test_each_rank_has_its_own_threads(executor):
 @mph.shared
 @pytest.fixture
 def queue(mp_context):
-    """Without @shared each rank would have a queue of its own."""
+    """Create one queue for all ranks. Without ``@shared``, each rank would create its own."""
     return mp_context.SimpleQueue()
 
 

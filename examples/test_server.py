@@ -1,4 +1,4 @@
-"""A real HTTP server and three clients in one group."""
+"""Runs a real HTTP server and three clients in one group, and checks that the server stops cleanly."""
 
 import http.client
 import signal
@@ -30,5 +30,6 @@ def test_the_server_stops_gracefully(mp_context):
         group["client", replica].join()
 
     group["server"].send_signal(signal.SIGTERM)
-    assert group.join()  # so it has exited with 0
+    assert group.join()  # This would raise if the server had not exited with code 0.
+    # The server is rank 0, and its result is the list of paths that it served. The clients are ranks 1 to 3.
     assert group.results == [["/1", "/2", "/3"], "hello /1", "hello /2", "hello /3"]

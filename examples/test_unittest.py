@@ -1,4 +1,4 @@
-"""A suite in the style of torch.multiprocessing's users. It needs no marker and no fixture."""
+"""A unittest suite that calls ``spawn`` as it would with torch.multiprocessing, with no marker or fixture."""
 
 import sys
 import unittest
