@@ -1,4 +1,8 @@
-"""The pytest entry point: the options, the marker and the fixtures. It is cheap to import."""
+"""The pytest entry point, which declares the options, the marker and the fixtures.
+
+pytest imports this module in every session, in the controller and in ranks, even if no test uses the harness.
+It must be cheap to import, so the heavy modules are imported inside the functions that need them.
+"""
 
 from __future__ import annotations
 
@@ -38,10 +42,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
-    _explicit_settings(config)  # so that a wrong value is a usage error
+    # Read the settings at start-up, so that an invalid value is reported as a usage error.
+    _explicit_settings(config)
     config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
     config.pluginmanager.register(notes.Summary(), "mpharness-notes")
-    if (count := config.getoption("mp_durations")) is not None:
+    count = config.getoption("mp_durations")
+    if count is not None:
         from ._plugin.durations import Durations
 
         if count < 0:
@@ -62,23 +68,46 @@ def pytest_report_header(config: pytest.Config) -> str:
 
 @pytest.fixture(scope="session")
 def mp_rank(pytestconfig: pytest.Config) -> int:
-    """The number of this rank, from 0, in a test marked with @pytest.mark.mp."""
-    _insist_on_a_rank(pytestconfig, "mp_rank")
+    """Return the number of the current rank, counted from 0. Use it in a test marked ``@pytest.mark.mp``.
+
+    It is an error to request this fixture outside the ranks of a rank test. A fixture that depends on it runs
+    in each rank, whatever its scope.
+
+    Returns:
+        An integer from 0 to ``nprocs - 1``.
+    """
+    _require_rank(pytestconfig, "mp_rank")
     return pytestconfig.stash[RANK]
 
 
 @pytest.fixture(scope="session")
 def mp_world(pytestconfig: pytest.Config) -> World:
-    """The ranks of a test marked with @pytest.mark.mp: barrier(), broadcast(), all_reduce() and their kin."""
+    """Return the object through which the ranks of a ``@pytest.mark.mp`` test wait and exchange values.
+
+    It is an error to request this fixture outside the ranks of a rank test. A fixture that depends on it runs
+    in each rank, whatever its scope.
+
+    Returns:
+        The rank's ``World``, which has collectives such as ``barrier()``, ``broadcast()`` and
+            ``all_reduce()``.
+    """
     from ._rank.world import current_world
 
-    _insist_on_a_rank(pytestconfig, "mp_world")
+    _require_rank(pytestconfig, "mp_world")
     return current_world()
 
 
 @pytest.fixture(scope="session")
 def mp_torch(mp_world: World) -> Iterator[Any]:
-    """An initialised default torch.distributed process group in each rank. The value is its torch.device."""
+    """Initialise the default ``torch.distributed`` process group in each rank, and return the rank's device.
+
+    The ini key ``mp_torch_backend`` selects the backend, which is gloo by default. The test is skipped if the
+    backend needs a GPU for each rank and the machine has too few. It is an error to request this fixture
+    outside the ranks of a rank test.
+
+    Returns:
+        The ``torch.device`` that this rank should use.
+    """
     from ._plugin import compat
     from ._rank.torch_distributed import TooFewGpus, leave_to_the_exit, torch_process_group
 
@@ -92,21 +121,35 @@ def mp_torch(mp_world: World) -> Iterator[Any]:
 
 @pytest.fixture
 def mp_start_method(request: pytest.FixtureRequest) -> str:
-    """The test's start method. A test that uses it runs once for each selected method."""
+    """Return the test's start method. A test that uses this fixture runs once for each selected method.
+
+    Returns:
+        ``"fork"``, ``"spawn"`` or ``"forkserver"``.
+    """
     method: str = lifecycle.planning().run_of(request.node).options.start_method
     return method
 
 
 @pytest.fixture
 def mp_context(request: pytest.FixtureRequest) -> Iterator[Context]:
-    """A multiprocessing context for the test's start method, with start_processes(), launch() and
-    executor(). The body of a test that takes it runs once, and what these start is gone afterwards.
+    """Return a multiprocessing context that launches processes with the test's start method.
+
+    A test that takes this fixture is a driver test by default: its body runs once, in the controller. Any
+    process that the context has started is stopped when the test ends. If a group has failed and the test
+    never joined, waited for or cancelled it, that failure is reported for the test.
+
+    Returns:
+        A ``Context``. It has the usual methods of a multiprocessing context, and also ``start_processes()``,
+            ``launch()`` and ``executor()``.
     """
     yield from lifecycle.planning().run_of(request.node).context()
 
 
 def _explicit_settings(config: pytest.Config) -> Settings | None:
-    """Return the settings, or None if no flag or ini key is set. Most runs then import no parser."""
+    """Return the settings, or None if no flag or ini key is set.
+
+    Most sessions set none, and so never import the code that parses them.
+    """
     if not flags.any_is_set(config):
         return None
     from ._plugin.settings import settings_of
@@ -114,11 +157,12 @@ def _explicit_settings(config: pytest.Config) -> Settings | None:
     return settings_of(config)
 
 
-def _insist_on_a_rank(config: pytest.Config, fixture: str) -> None:
+def _require_rank(config: pytest.Config, fixture: str) -> None:
+    """Fail the test that has requested ``fixture``, unless this process is a rank of a rank test."""
     if RANK not in config.stash:
         with pytest_version.checked():
             from ._plugin.driver_run import amend_reports
             from ._plugin.markers import needs_a_rank
 
-        amend_reports(config)
+        amend_reports(config)  # This keeps an xfail marker from hiding the error.
         reject(needs_a_rank(fixture))

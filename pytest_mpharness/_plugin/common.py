@@ -1,6 +1,6 @@
-"""The names of the plugin's parts, and the keys of what it keeps in pytest's stashes.
+"""Names, stash keys and small helpers that several modules of the plugin share.
 
-Ends a test's phase with a message and no traceback.
+Every pytest session imports this module, so it must be cheap to import.
 """
 
 from __future__ import annotations
@@ -13,36 +13,52 @@ if TYPE_CHECKING:
     from .._controller.cleanup_scope import CleanupScope
     from .._util.code_origins import ProjectCode
 
+# These fixtures exist only in the ranks of a rank test.
 RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
+# These fixtures also work in the controller. A test that uses one runs once for each start method.
 CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
-DURATIONS = "mpharness-durations"  # the name of a plugin
-RECORDER_NAME = "mpharness-recorder"  # the name of a plugin
 
-# On the config.
-RANK: pytest.StashKey[int] = pytest.StashKey()  # only in the ranks of a rank test
-IS_RANK_SESSION: pytest.StashKey[bool] = pytest.StashKey()  # in the session of a spawn rank or a template
-# The environment before any test has changed it. A template's imports serve many tests, and see this.
+# These are the names under which two of our plugin objects are registered with pytest.
+DURATIONS = "mpharness-durations"
+RECORDER_NAME = "mpharness-recorder"
+
+# The next three keys are for `config.stash`.
+
+# The number of this rank. The key is present only in the ranks of a rank test.
+RANK: pytest.StashKey[int] = pytest.StashKey()
+# This key is present in a pytest session that a spawn rank or a fork server has started.
+IS_RANK_SESSION: pytest.StashKey[bool] = pytest.StashKey()
+# The environment before any test has changed it. A fork server imports modules in this environment, because
+# its imports serve many tests.
 IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
 
-# On an item: the last of its reports that tells of a rank's failure.
-FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
+# The next two keys are for `item.stash`.
 
-# On an item, from its set-up to its teardown.
-TEST_SCOPE: pytest.StashKey[CleanupScope] = pytest.StashKey()  # owns what the package's functions launch
+# The item's latest report whose text came from its ranks. `--pdb` does not debug that failure again.
+FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
+# The scope that cleans up what the test launches with the package-level functions, such as `start_processes`.
+# The key is present from the item's set-up to its teardown.
+TEST_SCOPE: pytest.StashKey[CleanupScope] = pytest.StashKey()
 
 
 def project_code(config: pytest.Config) -> ProjectCode:
+    """Return the object that distinguishes the code of the user's project from that of libraries."""
     from .._util.code_origins import project_at
 
     return project_at(str(config.rootpath))
 
 
 class InvalidTest(pytest.fail.Exception):  # type: ignore[name-defined, misc]
-    """The test cannot run as it is written. No xfail mark covers that."""
+    """The test cannot run as it is written. An xfail marker does not hide this failure."""
 
-    __module__ = "builtins"  # as pytest's own outcomes do, for a short name in reports
+    # pytest's own outcome exceptions do the same, so that reports show a short class name.
+    __module__ = "builtins"
 
 
 def reject(message: str) -> NoReturn:
-    """Our other frames are hidden, and pytest adds a remark to a failure in which all are."""
+    """Fail the current phase of the test with a message and no traceback.
+
+    This frame is deliberately not hidden with ``__tracebackhide__``. The harness's other frames are hidden,
+    and pytest adds a remark to a failure in which all frames are hidden.
+    """
     raise InvalidTest(message, pytrace=False) from None

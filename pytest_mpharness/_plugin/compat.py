@@ -1,4 +1,12 @@
-"""The use of pytest's and pluggy's private API, from pytest 8.4 on. Plain tests never import this."""
+"""Wraps the private API of pytest and pluggy that the harness uses, for pytest 8.4 and later.
+
+No other module may import ``_pytest``, so a new pytest release should need changes only here. Tests that do
+not use the harness never import this module. ``pytest_version.checked`` turns an AttributeError, ImportError
+or TypeError that is raised here into a message about the pytest version.
+
+The functions run in the controller, in ranks and in fork servers. Many parameters have the type ``Any``,
+because pytest's public types do not declare the private attributes.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +22,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import CodeType, ModuleType
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import _pytest.compat
@@ -40,35 +48,51 @@ from .._util.text import encodable
 if TYPE_CHECKING:
     from pdb import Pdb
 
-Hooks = list[tuple[Any, Any]]  # each a caller, and one implementation that it calls
+# Each pair holds one of pluggy's hook callers, and one implementation that it calls.
+Hooks = list[tuple[Any, Any]]
+# A location is a file's path and a line number, counted from 1.
 Location = tuple[str, int]
-Definitions = Sequence[pytest.FixtureDef[object]]  # of one name. The last overrides those before it
+# These are the definitions of one fixture name. Each overrides those before it.
+Definitions = Sequence[pytest.FixtureDef[object]]
 
-_NO_ORIGINAL = getattr(_pytest.monkeypatch, "notset", _pytest.compat.NOTSET)  # pytest 9.2 has only NOTSET
+# MonkeyPatch records this as the original value of something that did not exist. pytest 9.2 has only NOTSET.
+_NO_ORIGINAL = getattr(_pytest.monkeypatch, "notset", _pytest.compat.NOTSET)
 
-_kept: list[object] = []  # replaced in a forked rank, and not to be finalised there
+# A forked rank puts here the controller's objects that it has replaced. The references keep those objects
+# from being garbage-collected, which would run their cleanup code in the rank.
+_kept_alive: list[object] = []
 
 
 # Settings and parametrisation
 
 
 def each_call(metafunc: Any) -> Iterator[tuple[Sequence[pytest.Mark], Mapping[str, object]]]:
-    """The marks and parameters of each call. Meanwhile ``metafunc.parametrize`` expands that call alone."""
+    """Yield the marks and the parameters of each parameter set that the test has so far.
+
+    In the body of the caller's loop, ``metafunc.parametrize`` expands only the current set. A test with no
+    parameters counts as one empty set. The caller must run the loop to its end.
+    """
     expanded = []
-    for call in list(metafunc._calls) or [None]:
-        metafunc._calls = [] if call is None else [call]
-        yield ((), {}) if call is None else (call.marks, call.params)
+    calls = list(metafunc._calls)
+    if not calls:
+        metafunc._calls = []
+        yield (), {}
+        expanded += metafunc._calls
+    for call in calls:
+        metafunc._calls = [call]
+        yield call.marks, call.params
         expanded += metafunc._calls
     metafunc._calls = expanded
 
 
 def own_arguments(item: Any) -> Sequence[str]:
+    """Return the names of the fixtures in the test function's signature."""
     names: Sequence[str] = item._fixtureinfo.argnames
     return names
 
 
 def skipped_here(reason: str) -> BaseException:
-    """A skip that is reported at the test, and not at the line that raises it."""
+    """Return a skip exception that pytest reports at the test's location, and not where it is raised."""
     return pytest.skip.Exception(reason, _use_item_location=True)
 
 
@@ -76,49 +100,71 @@ def skipped_here(reason: str) -> BaseException:
 
 
 def initial_fixtures(item: Any) -> Sequence[str]:
-    """Those that are autouse, in ``usefixtures`` or in the signature."""
+    """Return the names of the fixtures that are autouse, in ``usefixtures`` or in the test's signature."""
     names: Sequence[str] = item._fixtureinfo.initialnames
     return names
 
 
 def all_fixture_names(item: Any) -> set[str]:
-    """Of every file that has been collected."""
+    """Return the names of all fixtures that pytest has found, in every file that it has collected."""
     manager = item.session._fixturemanager
     tables = [table for name, table in vars(manager).items() if name.startswith("_arg2")]
     return set(item.fixturenames).union(*tables)
 
 
 def has_fixtures(plugin: object) -> bool:
+    """Return whether a plugin defines any fixture. The plugin may be a module, a class or an instance."""
     holder = plugin if isinstance(plugin, ModuleType | type) else type(plugin)
     return any(getfixturemarker(getattr(holder, name, None)) for name in dir(holder))
 
 
 def conftests(node: Any) -> Sequence[ModuleType]:
-    """Those that apply to a node in a file, the outermost first."""
+    """Return the conftest modules that apply to a node in a file, the outermost first."""
     modules: Sequence[ModuleType] = node.config.pluginmanager._getconftestmodules(node.path)
     return modules
 
 
 def definition_finder(item: Any) -> Callable[[str], Definitions]:
-    """It finds pytest's own definitions, also in ``definitions_replaced``."""
+    """Return a function that finds the definitions of a fixture name that apply to the item.
+
+    The function still finds pytest's original definitions if ``definitions_replaced`` is entered later.
+    """
     known = dict(item._fixtureinfo.name2fixturedefs)
     look_up = item.session._fixturemanager.getfixturedefs
-    return functools.cache(lambda name: known.get(name) or look_up(name, item) or ())
+
+    @functools.cache
+    def find(name: str) -> Definitions:
+        definitions: Definitions | None = known.get(name)
+        if not definitions:
+            definitions = look_up(name, item)
+        return definitions or ()
+
+    return find
 
 
 @contextlib.contextmanager
 def definitions_replaced(
     item: Any, originals_of: Callable[[str], Definitions], find: Callable[[str], Definitions]
 ) -> Iterator[None]:
-    manager, known = item.session._fixturemanager, item._fixtureinfo.name2fixturedefs
-    look_up, originals = manager.getfixturedefs, dict(known)
+    """Make the item use other fixture definitions inside the block.
+
+    Args:
+        item: The test.
+        originals_of: Returns pytest's original definitions of a name.
+        find: Returns the replacements for those definitions, in the same order.
+    """
+    manager = item.session._fixturemanager
+    known = item._fixtureinfo.name2fixturedefs
+    look_up = manager.getfixturedefs
+    originals = dict(known)
     known.update({name: find(name) for name in known})
 
     def look_up_replaced(name: str, node: object) -> Definitions | None:
         found: Definitions | None = look_up(name, node)
         if node is not item or not found:
             return found
-        # Plugins such as pytest-bdd define fixtures while the test runs. Those are the rank's own.
+        # Plugins such as pytest-bdd define fixtures while the test runs. Those belong to the rank and have no
+        # replacement, so they are returned unchanged.
         replaced = dict(zip(originals_of(name), find(name), strict=True))
         return tuple(replaced.get(definition, definition) for definition in found)
 
@@ -128,93 +174,121 @@ def definitions_replaced(
         yield
     finally:
         del manager.getfixturedefs
-        known.update(originals)  # which the other parameters of its function share
-        item._initrequest()  # and its values are free to go
+        known.update(originals)  # All items of a parametrised function share this dict.
+        item._initrequest()  # This drops the item's references to the fixture values.
 
 
 def fresh_definition(definition: Any, get: Callable[..., object] | None = None) -> pytest.FixtureDef[object]:
-    """A copy that has not been set up. With ``get``, it needs no fixture, and gives ``get(request)``."""
+    """Return a copy of a fixture definition that has not been set up.
+
+    With ``get``, the copy depends on no other fixture, and its value is ``get(request)``.
+    """
     fresh = copy.copy(definition)
-    fresh.cached_result, fresh._finalizers = None, []
+    fresh.cached_result = None
+    fresh._finalizers = []
     if get is not None:
-        fresh.func, fresh.argnames = get, ("request",)
+        fresh.func = get
+        fresh.argnames = ("request",)
     return fresh  # type: ignore[no-any-return]
 
 
 def cached_values(definition: Any) -> list[object]:
-    """Its value, if it has been set up."""
-    cached = definition.cached_result
-    return [cached[0]] if cached is not None and cached[2] is None else []
+    """Return a list that holds the fixture's value, or an empty list if it has no value."""
+    cached = definition.cached_result  # This is None, or a tuple of the value, the parameter and the error.
+    if cached is None or cached[2] is not None:
+        return []
+    return [cached[0]]
 
 
-def instance_of(definition: Any) -> object:
-    """An object that is another one each time the fixture is set up."""
+def setup_token(definition: Any) -> object:
+    """Return an object whose identity changes each time the fixture is set up."""
     return definition.cached_result
 
 
 def finish(definition: Any, item: Any) -> None:
-    """Tear it down, with the fixtures that need it."""
+    """Tear down a fixture and the fixtures that depend on it. Do nothing if it is not set up."""
     if definition.cached_result is not None:
         definition.finish(item._request)
 
 
 def tear_down_to(item: Any, node: pytest.Collector | None) -> None:
-    """All that is set up, but for ``node`` and its parents."""
+    """Tear down everything that is set up, except for ``node`` and its parents."""
     __tracebackhide__ = True
     item.session._setupstate.teardown_exact(node)
 
 
 def has_cached_parameter(definition: Any) -> bool:
+    """Return whether the fixture is currently set up with a parameter."""
     return definition.cached_result is not None and definition.cached_result[1] is not None
 
 
 def fixture_getter(item: Any) -> Callable[[str, int], Any]:
-    """A request of its own for the item. With a depth, it gets a fixture that others override."""
+    """Return a function ``get(name, depth)`` that sets up one of the item's fixtures and returns its value.
+
+    The function uses a request object of its own. Depth 0 is the definition that the test sees, depth 1 is
+    the one that it overrides, and so on.
+    """
     request = type(item._request)(item, _ispytest=True)
 
     def get(name: str, depth: int) -> Any:
         if depth == 0:
             return request.getfixturevalue(name)
-        below = copy.copy(request)
-        below._arg2fixturedefs = {**request._arg2fixturedefs, name: definition_finder(item)(name)[:-depth]}
-        below._fixture_defs = {other: x for other, x in request._fixture_defs.items() if other != name}
-        return below.getfixturevalue(name)
+        # Use a copy of the request that knows neither the overriding definitions nor their value.
+        restricted = copy.copy(request)
+        overridden = definition_finder(item)(name)[:-depth]
+        restricted._arg2fixturedefs = {**request._arg2fixturedefs, name: overridden}
+        restricted._fixture_defs = dict(request._fixture_defs)
+        restricted._fixture_defs.pop(name, None)
+        return restricted.getfixturevalue(name)
 
     return get
 
 
 def end_test(function: str, reason: str) -> NoReturn:
-    """As ``pytest.skip``, ``xfail`` or ``fail`` in a fixture does."""
+    """End the test as if a fixture had called ``pytest.<function>``: ``skip``, ``xfail`` or ``fail``."""
     if function == "skip":
         raise skipped_here(reason)
     raise getattr(pytest, function).Exception(reason, pytrace=False)
 
 
 def set_up_without_fixtures(item: Any) -> None:
-    """What other plugins need ``item.setup`` to have done. Missing values are None."""
+    """Make the item look as if ``item.setup`` had run, which other plugins rely on.
+
+    No fixture is run. Each fixture that has no value yet gets the value None.
+    """
     for name in item.fixturenames:
-        if name not in item.funcargs and (definitions := item._fixtureinfo.name2fixturedefs.get(name)):
-            blank = item._request._fixture_defs[name] = fresh_definition(definitions[-1])
-            blank.cached_result = (None, None, None)
-        item.funcargs.setdefault(name, None)
+        if name in item.funcargs:
+            continue
+        definitions = item._fixtureinfo.name2fixturedefs.get(name)
+        if definitions:
+            placeholder: Any = fresh_definition(definitions[-1])
+            placeholder.cached_result = (None, None, None)
+            item._request._fixture_defs[name] = placeholder
+        item.funcargs[name] = None
 
 
 def prepare_for_teardown(item: Any) -> None:
-    """That of a TestCase needs these, and ``item.setup`` may never get to set them."""
+    """Set the attributes that a TestCase item's teardown needs, since ``item.setup`` may never set them."""
     item._instance = item.instance
     item._explicit_tearDown = None
 
 
 def end_case(item: Any) -> bool:
-    """Tear down the item's function fixtures. False if that fails: its own teardown then raises the error."""
+    """Tear down the item's function-scoped fixtures between two cases, and return whether that succeeded.
+
+    If it failed, the error is raised later, in the item's own teardown phase.
+    """
     state = item.session._setupstate
-    item.stash.setdefault(tmppath_result_key, {})  # which tmp_path's teardown reads, and a report sets
+    # The teardown of tmp_path reads this key. pytest sets it only when it makes a report.
+    item.stash.setdefault(tmppath_result_key, {})
     call = pytest.CallInfo.from_call(
         lambda: state.teardown_exact(item.parent), "teardown", (KeyboardInterrupt, pytest.exit.Exception)
     )
-    if call.excinfo is not None:
-        state.stack[item] = [functools.partial(_raise, call.excinfo.value)], None
-    return call.excinfo is None
+    if call.excinfo is None:
+        return True
+    finalizers = [functools.partial(_raise, call.excinfo.value)]
+    state.stack[item] = (finalizers, None)
+    return False
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -223,6 +297,7 @@ def _raise(error: BaseException) -> NoReturn:
 
 
 def begin_case(item: Any) -> None:
+    """Set up the item again for its next case, after ``end_case``."""
     __tracebackhide__ = True
     item._initrequest()
     prepare_for_teardown(item)
@@ -230,12 +305,18 @@ def begin_case(item: Any) -> None:
 
 
 def unittest_errors(item: Any) -> list[pytest.ExceptionInfo[BaseException]]:
-    """A TestCase records its failures and skips in this list, where other tests raise theirs."""
+    """Return the list in which a TestCase item records its failures and skips. Other tests raise theirs.
+
+    A list that is not empty is pytest's own, so removing an entry keeps it out of the report.
+    """
     return getattr(item, "_excinfo", None) or []
 
 
 def wrap_test_method(item: Any, around: Callable[[], AbstractContextManager[object]]) -> None:
-    """Of a TestCase, whose ``runtest`` also holds setUp and tearDown."""
+    """Run a TestCase's test method inside the context manager ``around()``.
+
+    Wrapping ``item.runtest`` would not do, because that also calls ``setUp`` and ``tearDown``.
+    """
     call = item.instance._callTestMethod
 
     def call_wrapped(method: object) -> None:
@@ -247,12 +328,13 @@ def wrap_test_method(item: Any, around: Callable[[], AbstractContextManager[obje
 
 
 def base_temp(config: Any) -> Path:
+    """Return the base folder of ``tmp_path_factory``."""
     path: Path = config._tmp_path_factory.getbasetemp()
     return path
 
 
 def use_base_temp(config: Any, path: Path) -> None:
-    """Unlike ``--basetemp``, this does not empty the folder."""
+    """Set the base folder of ``tmp_path_factory``. Unlike ``--basetemp``, this does not empty the folder."""
     config._tmp_path_factory._basetemp = path
 
 
@@ -260,40 +342,52 @@ def use_base_temp(config: Any, path: Path) -> None:
 
 
 def count_patches(patch: Any) -> tuple[int, int]:
+    """Return how many attributes and how many items a MonkeyPatch has patched so far."""
     return len(patch._setattr), len(patch._setitem)
 
 
 def patches_since(
     patch: Any, counts: tuple[int, int], *, missing: object
 ) -> list[tuple[Any, Any, object, bool]]:
-    """Return the owner, the key and the original value of each newer patch, and whether it is of an item."""
-    newer = [(*entry, False) for entry in patch._setattr[counts[0] :]]
-    newer += [(*entry, True) for entry in patch._setitem[counts[1] :]]
-    return [
-        (owner, key, missing if old is _NO_ORIGINAL else old, is_item) for owner, key, old, is_item in newer
-    ]
+    """Return the patches that a MonkeyPatch has made since ``count_patches`` returned ``counts``.
+
+    Each tuple holds the patched object, the name or key, the original value, and whether an item was patched
+    rather than an attribute. The original value is ``missing`` if there was none.
+    """
+    attribute_count, item_count = counts
+    newer = [(*entry, False) for entry in patch._setattr[attribute_count:]]
+    newer += [(*entry, True) for entry in patch._setitem[item_count:]]
+    patches = []
+    for owner, key, original, is_item in newer:
+        patches.append((owner, key, missing if original is _NO_ORIGINAL else original, is_item))
+    return patches
 
 
 # pytest in a rank
 
 
 def parse_config(args: list[str], plugins: list[object]) -> pytest.Config:
+    """Load the plugins and parse the arguments, as ``pytest.main`` does first."""
     return _pytest.config._prepareconfig(args, plugins)
 
 
 def configure(config: pytest.Config) -> pytest.Session:
-    """``pytest.main`` from the parsed options up to ``pytest_sessionstart``."""
+    """Do what ``pytest.main`` does after parsing, up to but not including ``pytest_sessionstart``."""
     session = pytest.Session.from_config(config)
     config._do_configure()
     return session
 
 
 def allow_imported_plugins(patch: pytest.MonkeyPatch) -> None:
-    """pytest would warn of a plugin that a template has imported, since it cannot rewrite its asserts."""
+    """Turn off pytest's warning that it cannot rewrite the asserts of a plugin that is already imported.
+
+    A fork server may have imported a plugin before its pytest session starts.
+    """
     patch.setattr(rewrite.AssertionRewritingHook, "_warn_already_imported", lambda *args: None)
 
 
 def load_conftests(config: Any, folder: Path) -> None:
+    """Import the conftest files that apply to ``folder``."""
     config.pluginmanager._loadconftestmodules(
         folder,
         config.getoption("importmode"),
@@ -303,13 +397,18 @@ def load_conftests(config: Any, folder: Path) -> None:
 
 
 def rewrite_initial_paths(session: Any) -> None:
-    """pytest rewrites the asserts of a file that it is given, whatever its name, but looks only once."""
+    """Make pytest's import hook read the session's initial paths again.
+
+    pytest rewrites the asserts of any file that it is asked to collect, whatever the file's name. But the
+    hook reads those paths only once.
+    """
     hook = session.config.pluginmanager.rewrite_hook
     if hasattr(hook, "set_session"):
         hook.set_session(session)
 
 
 def rename(item: Any, name: str, nodeid: str) -> None:
+    """Change the item's name and node id. Where the id is stored depends on the version of pytest."""
     item.name = name
     if hasattr(item, "_id"):
         item._id = type(item._id).parse(nodeid)
@@ -318,31 +417,36 @@ def rename(item: Any, name: str, nodeid: str) -> None:
 
 
 def hooks_of(config: pytest.Config, plugin: object | None = None, hook: str | None = None) -> Hooks:
-    """A plugin's hooks, a hook's plugins, or one hook of one plugin."""
+    """Return the hook implementations of a plugin, those of a named hook, or those that match both."""
     callers: Any = [getattr(config.hook, hook)] if hook else config.pluginmanager.get_hookcallers(plugin)
-    return [
-        (caller, impl)
-        for caller in callers or ()
-        for impl in caller.get_hookimpls()
-        if plugin is None or impl.plugin is plugin
-    ]
+    hooks: Hooks = []
+    for caller in callers or ():
+        for impl in caller.get_hookimpls():
+            if plugin is None or impl.plugin is plugin:
+                hooks.append((caller, impl))
+    return hooks
 
 
 def unhook(hooks: Hooks) -> None:
-    """Stop calling them. Their plugins stay registered."""
+    """Stop pluggy from calling these hook implementations. Their plugins stay registered."""
     for caller, impl in hooks:
         if impl in caller.get_hookimpls():
             caller._remove_plugin(impl.plugin)
 
 
 def hook_up(hooks: Hooks) -> None:
+    """Make pluggy call these hook implementations again, after ``unhook``."""
     for caller, impl in hooks:
         caller._add_hookimpl(impl)
 
 
 @contextlib.contextmanager
 def report_hooks_replaced(config: pytest.Config, replace: Callable[..., object]) -> Iterator[None]:
-    """In the block, other plugins' ``pytest_runtest_makereport`` hooks are what ``replace`` makes of them."""
+    """Replace the ``pytest_runtest_makereport`` hooks of other plugins inside the block.
+
+    Each hook function is replaced by ``replace(function, is_wrapper=...)``. The hooks of pytest itself and of
+    the harness are left alone.
+    """
     with contextlib.ExitStack() as stack:
         for _, impl in hooks_of(config, hook="pytest_runtest_makereport"):
             if not str(impl.function.__module__).startswith(("_pytest.", "pytest_mpharness.")):
@@ -352,25 +456,30 @@ def report_hooks_replaced(config: pytest.Config, replace: Callable[..., object])
 
 
 def forget_controller(item: Any) -> None:
-    """In a forked rank: drop the controller's finalizers, and what it has captured."""
+    """Drop the finalizers and the captured output that a forked rank has inherited from the controller."""
     stack = item.session._setupstate.stack
-    _kept.append(dict(stack))
+    _kept_alive.append(dict(stack))
     stack.clear()
-    if cleanups := getattr(item.cls, "_class_cleanups", None):  # a TestCase's
-        _kept.append(list(cleanups))
+    cleanups = getattr(item.cls, "_class_cleanups", None)  # `TestCase.addClassCleanup` fills this list.
+    if cleanups:
+        _kept_alive.append(list(cleanups))
         cleanups.clear()
     item._report_sections.clear()
     forget_captures(item.config)
 
 
 def warning_filters_of(item: pytest.Item) -> AbstractContextManager[object]:
+    """Return a context manager that applies the item's warning filters, as pytest does while it runs."""
     if not item.config.pluginmanager.has_plugin("warnings"):
         return contextlib.nullcontext()
     return catch_warnings_for_item(item.config, item.ihook, "runtest", item)
 
 
 def warn_of_unhandled_exceptions(config: pytest.Config) -> None:
-    """Do for those of threads and finalizers what pytest does after each phase. A filter may raise."""
+    """Warn about unhandled exceptions in threads and finalizers, as pytest does after each phase.
+
+    This raises an exception if a filter turns such a warning into an error.
+    """
     __tracebackhide__ = True
     with contextlib.ExitStack() as stack:
         if config.pluginmanager.has_plugin("unraisableexception"):
@@ -380,23 +489,27 @@ def warn_of_unhandled_exceptions(config: pytest.Config) -> None:
 
 
 def wrap_finalizers(item: Any, wrap: Callable[[Callable[[], object]], Callable[[], object]]) -> None:
-    """Of the nodes that are set up, and of the item's fixtures."""
-    of_nodes = [finalizers for finalizers, _ in item.session._setupstate.stack.values()]
-    of_fixtures = [each._finalizers for each in item._request._fixture_defs.values()] if item._request else []
-    for finalizers in (*of_nodes, *of_fixtures):
-        finalizers[:] = map(wrap, finalizers)
+    """Apply ``wrap`` to each finalizer of the nodes that are set up, and of the item's fixtures."""
+    finalizer_lists = [finalizers for finalizers, _ in item.session._setupstate.stack.values()]
+    if item._request:
+        finalizer_lists += [definition._finalizers for definition in item._request._fixture_defs.values()]
+    for finalizers in finalizer_lists:
+        finalizers[:] = [wrap(finalizer) for finalizer in finalizers]
 
 
 # Capture, logs and the debugger
 
 
 class LogHandlers(NamedTuple):
-    report: logging.Handler
-    outlets: list[logging.Handler]  # the live log and the log file, where they are on
-    root_level: int  # the most that the root logger may have while tests run
+    """The handlers of pytest's logging plugin."""
+
+    report: logging.Handler  # This handler collects the "Captured log" section of a report.
+    outlets: list[logging.Handler]  # The handlers of the live log and the log file, if they are turned on.
+    root_level: int  # The highest level that the root logger may have while tests run.
 
 
 def log_handlers(config: pytest.Config) -> LogHandlers | None:
+    """Return the handlers of pytest's logging plugin, or None if that plugin is disabled."""
     plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
     if plugin is None:
         return None
@@ -408,12 +521,15 @@ def log_handlers(config: pytest.Config) -> LogHandlers | None:
 
 
 def logging_to(handler: logging.Handler) -> AbstractContextManager[object]:
-    """Every record that pytest's own handlers get."""
+    """Return a context manager in which ``handler`` gets every record that pytest's own handlers get."""
     return catching_logs(handler)
 
 
 def detach_log_outlets(config: pytest.Config) -> None:
-    """In a forked rank, where they would write to the controller's terminal and file."""
+    """Remove the handlers of the live log and the log file from all loggers.
+
+    A forked rank calls this, because those handlers would write to the controller's terminal and file.
+    """
     handlers = log_handlers(config)
     if handlers is None or not handlers.outlets:
         return
@@ -423,26 +539,34 @@ def detach_log_outlets(config: pytest.Config) -> None:
 
 
 def stop_recording(config: pytest.Config) -> None:
-    """In a forked rank that makes no report: what pytest would keep for one goes to stderr."""
+    """Send log records and unhandled exceptions to stderr, instead of letting pytest keep them for a report.
+
+    This is for a forked rank that runs a launched function, and so never makes a report.
+    """
     detach_log_outlets(config)
-    if handlers := log_handlers(config):
+    handlers = log_handlers(config)
+    if handlers is not None:
         vars(handlers.report)["stream"] = sys.stderr
     for module, name in ((threading, "excepthook"), (sys, "unraisablehook")):
-        if getattr(getattr(module, name), "func", print).__module__.startswith("_pytest."):
+        hook = getattr(module, name)
+        # pytest installs its hooks as functools.partial objects. Python keeps the defaults in `__<name>__`.
+        if hasattr(hook, "func") and hook.func.__module__.startswith("_pytest."):
             setattr(module, name, getattr(module, f"__{name}__"))
 
 
 def forget_captures(config: pytest.Config) -> None:
-    """In a forked rank, whose streams are no longer those that pytest captures."""
+    """Turn off pytest's capturing in a forked rank, whose streams are not the ones that pytest captures."""
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     if capture is not None:
-        _kept.append((capture._global_capturing, capture._capture_fixture))
-        capture._method, capture._capture_fixture = "no", None
+        _kept_alive.append((capture._global_capturing, capture._capture_fixture))
+        capture._method = "no"
+        capture._capture_fixture = None
         capture._global_capturing = MultiCapture(None, None, None)
 
 
 @contextlib.contextmanager
 def uncaptured(config: pytest.Config, *, stdin: bool = False) -> Iterator[None]:
+    """Suspend pytest's capturing of output inside the block. With ``stdin``, also restore standard input."""
     capture: Any = config.pluginmanager.get_plugin("capturemanager")
     with contextlib.ExitStack() as stack:
         if capture is not None:
@@ -455,16 +579,18 @@ def uncaptured(config: pytest.Config, *, stdin: bool = False) -> Iterator[None]:
 
 
 def pytest_debugger(**options: Any) -> Pdb:
+    """Return the debugger that ``pytest.set_trace`` would use."""
     debugger: Pdb = pytestPDB._init_pdb("set_trace", **options)  # type: ignore[no-untyped-call]
     return debugger
 
 
 def is_worth_debugging(call: pytest.CallInfo[Any], report: pytest.TestReport) -> bool:
+    """Return whether pytest would call ``pytest_exception_interact`` for this phase."""
     return check_interactive_exception(call, report)
 
 
 def post_mortem(node: Any, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
-    """What ``--pdb`` does."""
+    """Open the post-mortem debugger on a failure, as ``--pdb`` does."""
     PdbInvoke().pytest_exception_interact(node, call, report)
 
 
@@ -476,40 +602,65 @@ def location(item: pytest.Item) -> Location:
 
 
 def escape_for_xml(value: object) -> str:
-    """pytest does this for a property's value, but not for its name."""
+    """Escape the characters that are illegal in JUnit XML.
+
+    pytest does this for the value of a property, but not for its name.
+    """
     return bin_xml_escape(value)
 
 
 def safe_repr(value: object) -> str:
+    """Return a ``repr`` of limited length, even if the value's ``__repr__`` raises."""
     return saferepr(value)
 
 
 def portable_failure(longrepr: object) -> object:
-    """A report's ``longrepr``, in a form that pickles."""
-    return longrepr if longrepr is None or isinstance(longrepr, ExceptionRepr | tuple) else str(longrepr)
+    """Return a report's ``longrepr`` in a form that can be pickled."""
+    if longrepr is None or isinstance(longrepr, ExceptionRepr | tuple):
+        return longrepr
+    return str(longrepr)
 
 
 def failure_message(longrepr: object) -> str | None:
-    """What the short summary shows."""
+    """Return the message that pytest's short summary shows for a failure, or None if there is none."""
     crash = getattr(longrepr, "reprcrash", None)
     if crash is not None:
         return str(crash.message)
-    return next((line[1:].strip() for line in str(longrepr).splitlines() if line.startswith("E ")), None)
+    for line in str(longrepr).splitlines():
+        if line.startswith("E "):
+            return line.removeprefix("E").strip()
+    return None
 
 
 def compose_failure(
     preface: str, longrepr: object, message: str, location: Location, sections: Iterable[tuple[str, str]]
 ) -> object:
-    """``longrepr`` under a preface, in the one form that xdist and every reporter understand."""
+    """Return a new ``longrepr`` that shows a preface, then the given failure, and then extra sections.
+
+    The result is an ExceptionChainRepr, the one form that xdist and every reporter understand.
+
+    Args:
+        preface: The text to show first.
+        longrepr: The failure, as a report's ``longrepr`` or as text.
+        message: The message for pytest's short summary.
+        location: The location to report if ``longrepr`` has none of its own.
+        sections: The title and the text of each extra section.
+    """
     if isinstance(longrepr, ExceptionChainRepr):
-        *chain, (last, crash, _) = longrepr.chain
+        causes = longrepr.chain[:-1]
+        last_traceback, crash, _ = longrepr.chain[-1]
     elif isinstance(longrepr, ExceptionRepr):
-        chain, last, crash = [], longrepr.reprtraceback, longrepr.reprcrash
+        causes = []
+        last_traceback = longrepr.reprtraceback
+        crash = longrepr.reprcrash
     else:
-        chain, last, crash = [], ReprTracebackNative([f"\n{longrepr}\n"]), None
-    crash = ReprFileLocation(*((crash.path, crash.lineno) if crash else location), message)
+        causes = []
+        last_traceback = ReprTracebackNative([f"\n{longrepr}\n"])
+        crash = None
+    path, line = (crash.path, crash.lineno) if crash else location
+    crash = ReprFileLocation(path, line, message)
     top = ReprTracebackNative([f"{preface}\n"])
-    composed = ExceptionChainRepr([(top, None, None), *chain, (last, crash, None)])
+    composed = ExceptionChainRepr([(top, None, None), *causes, (last_traceback, crash, None)])
     composed.sections += getattr(longrepr, "sections", ())
     for title, text in sections:
         composed.addsection(title, text)
@@ -517,7 +668,10 @@ def compose_failure(
 
 
 def make_encodable(part: Any) -> Any:
-    """Return a part of a report without the lone surrogates that xdist cannot send."""
+    """Return a part of a report without the lone surrogates that xdist cannot send.
+
+    Lists and tuples are copied. Dataclasses are changed in place.
+    """
     if isinstance(part, str):
         return encodable(part)
     if type(part) in (list, tuple):
@@ -531,17 +685,23 @@ def make_encodable(part: Any) -> Any:
 
 
 def rewritten_code(path: Path) -> CodeType:
+    """Return a module's code with its asserts rewritten. Use pytest's cached bytecode if it is up to date."""
     cached = rewrite.get_cache_dir(path) / (path.stem + rewrite.PYC_TAIL)
-    no_config: Any = None
-    return rewrite._read_pyc(path, cached) or rewrite._rewrite_test(path, no_config)[1]
+    code = rewrite._read_pyc(path, cached)
+    if code is None:
+        no_config: Any = None
+        _, code = rewrite._rewrite_test(path, no_config)
+    return code
 
 
 def explain_comparisons() -> None:
-    """Give failed asserts the diffs that they have in a session."""
-    util._reprcompare = util._reprcompare or _explain
+    """Make failed asserts show the same diffs as they do in a pytest session."""
+    if util._reprcompare is None:
+        util._reprcompare = _explain
 
 
 def explain_inequality(left: object, right: object) -> list[str]:
+    """Return the lines that a failed ``assert left == right`` would show."""
     explain_comparisons()
     assert util._reprcompare is not None
     text = util._reprcompare("==", left, right)
@@ -549,19 +709,31 @@ def explain_inequality(left: object, right: object) -> list[str]:
 
 
 def _explain(op: str, left: object, right: object) -> str | None:
+    """Explain a failed comparison in pytest's internal format, or return None if that is not possible.
+
+    In that format, a newline followed by ``~`` separates the lines, and ``%`` is doubled.
+    """
     try:
         config = _bare_config()
         explanations = config.hook.pytest_assertrepr_compare(config=config, op=op, left=left, right=right)
-        lines = next(filter(None, explanations))
-        if hasattr(truncate, "truncate_if_required"):  # newer versions truncate in the hook
-            lines = truncate.truncate_if_required(lines, type("Item", (), {"config": config}))
+        lines = next(filter(None, explanations), None)
+        if lines is None:
+            return None
+        # Newer versions of pytest lack this function, because they truncate in the hook.
+        if hasattr(truncate, "truncate_if_required"):
+            fake_item: Any = SimpleNamespace(config=config)
+            lines = truncate.truncate_if_required(lines, fake_item)
     except Exception:
-        return None  # the assert still shows its values
+        return None  # The assert still shows its values, only without a diff.
     return "\n~".join(line.replace("\n", "\\n") for line in lines).replace("%", "%%")
 
 
 @functools.cache
 def _bare_config() -> pytest.Config:
+    """Return a minimal configuration, with no ini file, conftest files or third-party plugins.
+
+    pytest's code for explaining comparisons needs a configuration and a terminal reporter.
+    """
     config = _pytest.config.get_config()
     args = ["-s", "--noconftest", "--disable-plugin-autoload", "--assert=plain", "--color=no", "-c"]
     config.parse([*args, os.devnull], addopts=False)

@@ -1,6 +1,14 @@
-"""A test that uses the harness, on its way through its cases. As it stands, a driver test.
+"""Runs a test that uses the harness, and amends its reports.
 
-Lets a test's run have its say in the test's reports. A session with no such test is spared the hook.
+``DriverRun`` replaces the item's ``setup`` and ``runtest`` methods, and leaves the rest of pytest's protocol
+alone. Fixtures are therefore torn down as usual, and other plugins see an ordinary test. The class itself
+runs a driver test in the controller. One subclass runs the controller's part of a rank test, and another runs
+the test inside each rank.
+
+A *case* is one combination of a start method and a number of ranks. An item normally has one case. An item
+that pytest cannot parametrise, such as a ``TestCase`` method, runs several cases in turn.
+
+The hook that amends reports is registered on first use, so a session without such tests does not pay for it.
 """
 
 from __future__ import annotations
@@ -24,12 +32,13 @@ from .driver_timeout import BodyLimit, SetUpLimit
 
 __tracebackhide__ = True
 
-_LIVE = ("no", "tee-sys")
+# With these values of --capture, the output of ranks is shown as it is written.
+_LIVE_CAPTURE_MODES = ("no", "tee-sys")
 _SKIPS_AND_XFAILS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.SkipTest)
 
 
 class DriverRun:
-    """It stands in for the item's ``setup`` and ``runtest``, so pytest's own protocol goes on around it."""
+    """The state of one test that uses the harness, from its set-up to its teardown."""
 
     def __init__(
         self,
@@ -37,45 +46,63 @@ class DriverRun:
         cases: Sequence[Options],
         *,
         must_launch: bool = False,
-        is_bounded: bool = False,
+        has_time_limit: bool = False,
     ) -> None:
+        """Create the run. It takes effect when ``wrap_item`` is called.
+
+        Args:
+            item: The test.
+            cases: The options of each case.
+            must_launch: Whether to warn if the test starts no process.
+            has_time_limit: Whether the ``timeout`` option also limits the test's own set-up and body.
+        """
         self.item = item
-        self.options = cases[0]
+        self.options = cases[0]  # The options of the current case.
         self.live_output: LiveOutput = (
-            "labelled" if item.config.getoption("capture", "no") in _LIVE else "off"
+            "labelled" if item.config.getoption("capture", "no") in _LIVE_CAPTURE_MODES else "off"
         )
-        self.may_raise = False  # an expectation may excuse its failure, and drop that report
+        # This is true in a rank that is expected to raise or exit. The controller may then discard the rank's
+        # failed report, so no other failure may be reported only there.
+        self.may_raise = False
         self._cases = cases
         self._must_launch = must_launch
-        self._is_bounded = is_bounded
+        self._has_time_limit = has_time_limit
         self._limit: BodyLimit | None = None
-        self._scope = CleanupScope()
-        self._groups_shown = 0
-        self._is_between_cases = False
-        self._set_up, self._run_body = item.setup, item.runtest
+        self._scope = CleanupScope()  # This scope owns what `mp_context` launches in the current case.
+        self._groups_shown = 0  # How many of the scope's groups have had their output shown.
+        self._is_between_cases = False  # This is true while the fixtures of a later case are set up.
+        self._original_setup = item.setup
+        self._original_runtest = item.runtest
         self._patch = pytest.MonkeyPatch()
 
     def wrap_item(self) -> None:
+        """Replace the item's ``setup`` and ``runtest`` methods with those of this run."""
         self._patch.setitem(vars(self.item), "setup", self.set_up)
         self._patch.setitem(vars(self.item), "runtest", self._runtest)
 
     def restore_item(self) -> None:
+        """Undo ``wrap_item``, and free the disk space that the output of the test's groups takes."""
         self._patch.undo()
         for group in self._scope.groups:
             group.shrink_output()
 
     def set_up(self) -> None:
-        self._run_in_time(self._set_up, SetUpLimit)
+        self._run_with_time_limit(self._original_setup, SetUpLimit)
 
     def run_case(self) -> None:
-        from_fixtures = len(self._scope.groups)
-        self._run_in_time(self._run_body, BodyLimit)
-        if recorded := compat.unittest_errors(self.item):
+        """Run the body for the current case, and raise the failure of any group that it did not join."""
+        fixture_group_count = len(self._scope.groups)
+        self._run_with_time_limit(self._original_runtest, BodyLimit)
+        recorded = compat.unittest_errors(self.item)
+        if recorded:
+            # A TestCase records its skip or xfail. Raise it instead, so that the next case can still run.
             if len(recorded) == 1 and isinstance(recorded[0].value, _SKIPS_AND_XFAILS):
                 raise recorded.pop().value
             return
-        # A fixture may join its own groups in its teardown. Nobody will join the body's.
-        if failure := next(_unseen_failures(self._scope.groups[from_fixtures:]), None):
+        # Check only the groups that the body has launched. A fixture may still join its own in its teardown.
+        body_groups = self._scope.groups[fixture_group_count:]
+        failure = next(_unobserved_failures(body_groups), None)
+        if failure:
             raise failure
         if self._must_launch and self._scope.is_unused() and self.item.stash[TEST_SCOPE].is_unused():
             message = (
@@ -85,30 +112,36 @@ class DriverRun:
             self.item.warn(pytest.PytestWarning(message))
 
     def context(self) -> Iterator[Context]:
-        """The ``mp_context`` fixture."""
+        """Yield the value of the ``mp_context`` fixture, and afterwards clean up what it has launched."""
         scope = self._scope = CleanupScope()
         environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
         yield Context(Launcher(self.launch_defaults(), scope, self.live_output, environ))
         scope.close()
-        failure = next(_unseen_failures(scope.groups), None)
+        failure = next(_unobserved_failures(scope.groups), None)
         scope.report_findings(may_raise=failure is None)
         if failure:
             raise failure
 
     def launch_defaults(self) -> Options:
+        """Return the default options for launches through ``mp_context``."""
         return self.options
 
     def groups(self) -> list[Group]:
         return self._scope.groups
 
-    def has_failed_quietly(self) -> bool:
-        """Whether the case has failed, though it raised nothing."""
+    def has_failed_without_raising(self) -> bool:
+        """Return whether the current case has failed although ``run_case`` raised nothing."""
         return bool(compat.unittest_errors(self.item))
 
     def around_report_hooks(self) -> contextlib.AbstractContextManager[None]:
+        """Return a context manager to hold while the other ``pytest_runtest_makereport`` hooks run."""
         return contextlib.nullcontext()
 
     def before_report(self, call: pytest.CallInfo[None]) -> None:
+        """Add the output of new groups to the item, just before pytest makes the report of a phase.
+
+        Each group's output is added only once, so after a successful set-up it is left for a later report.
+        """
         if call.when != "setup" or call.excinfo is not None:
             for group in self._scope.groups[self._groups_shown :]:
                 self._groups_shown += 1
@@ -116,26 +149,39 @@ class DriverRun:
                 self.show_output(group, suffix)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        """Add what the harness knows about a failure to the report that pytest has made."""
         if self._limit is not None:
             self._limit.amend_report(self.item, call, report)
         if self._is_between_cases and call.when == "call":
-            report.when = "setup"  # a fixture's error is an error in any case, and not only in the first
+            # The fixtures of later cases are set up during pytest's call phase. Report their exceptions as
+            # set-up errors, as for the first case.
+            report.when = "setup"
         if report.failed and len(self._cases) > 1:
             report.sections.insert(0, ("Failing case", self.case_name()))
         if report.failed:
-            if notes := [note for group in self.groups() if (note := group.log_note())]:
-                report.sections.append(("Logs", "\n".join(notes)))
-            # The test's own failure, such as an empty queue, may only follow from a rank's.
-            for failure in () if self.may_raise else _unseen_failures(self._scope.groups):
+            log_notes = []
+            for group in self.groups():
+                log_note = group.log_note()
+                if log_note:
+                    log_notes.append(log_note)
+            if log_notes:
+                report.sections.append(("Logs", "\n".join(log_notes)))
+        if report.failed and not self.may_raise:
+            # The test's own failure, such as an empty queue, may be only a consequence of a rank's failure.
+            for failure in _unobserved_failures(self._scope.groups):
                 text = f"{failure}\n\n{failure.__cause__ or ''}".rstrip()
                 report.sections.insert(0, ("Failure of a group that was not joined", text))
 
     def make_sendable(self, report: pytest.TestReport) -> None:
-        """A rank's text may hold an undecodable file name, on which xdist would end the session."""
+        """Remove from the report the characters that xdist cannot send.
+
+        A rank's text may contain an undecodable file name, which would make xdist end the session.
+        """
         report.longrepr = compat.make_encodable(report.longrepr)
         report.sections = compat.make_encodable(report.sections)
 
     def show_output(self, group: Group, suffix: str = "") -> None:
+        """Add each rank's stdout and stderr to the item's report sections, unless they were shown live."""
         if self.live_output != "off":
             return
         for rank in group.ranks:
@@ -145,17 +191,20 @@ class DriverRun:
     def case_name(self) -> str:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
 
-    def _run_in_time(self, code: Callable[[], object], kind: type[BodyLimit]) -> None:
-        if not self._is_bounded or self.options.timeout is None:
+    def _run_with_time_limit(self, code: Callable[[], object], limit_class: type[BodyLimit]) -> None:
+        """Call ``code``, and raise ProcessTimeoutException if the test's time limit interrupts it."""
+        if not self._has_time_limit or self.options.timeout is None:
             code()
             return
-        limit = self._limit = kind(self.options, lambda: [self._scope, self.item.stash[TEST_SCOPE]])
+        limit = limit_class(self.options, lambda: [self._scope, self.item.stash[TEST_SCOPE]])
+        self._limit = limit
         try:
             limit.run(code)
         except BaseException as error:
             if limit.interruption is None or isinstance(error, KeyboardInterrupt | pytest.exit.Exception):
                 raise
-        if limit.interruption is not None:  # whatever the code has made of it
+        # Report the timeout even if the code has caught the interruption, or has raised something else.
+        if limit.interruption is not None:
             compat.unittest_errors(self.item).clear()
             raise limit.verdict()
 
@@ -164,27 +213,39 @@ class DriverRun:
             self._run_cases()
 
     def _run_cases(self) -> None:
-        """The first failure ends the test. An xfail outranks a pass, and a skip needs every case."""
-        by_case: list[BaseException | None] = []  # by case
+        """Run the cases in turn, and combine their results into one.
+
+        The first failure ends the test. Otherwise the test is an xfail if any case was one, and it is skipped
+        only if every case was skipped.
+        """
+        results: list[
+            BaseException | None
+        ] = []  # Each case adds its skip or xfail, or None if it has passed.
         for options in self._cases:
-            if by_case and not compat.end_case(self.item):
+            is_first = not results
+            if not is_first and not compat.end_case(self.item):
                 break
             self.options = options
-            by_case.append(self._run_next_case(is_first=not by_case))
-            if by_case[-1] is None and self.has_failed_quietly():
+            result = self._run_next_case(is_first=is_first)
+            results.append(result)
+            if result is None and self.has_failed_without_raising():
                 return
-        given = [skip_or_xfail for skip_or_xfail in by_case if skip_or_xfail is not None]
-        xfails = [
-            skip_or_xfail for skip_or_xfail in given if isinstance(skip_or_xfail, pytest.xfail.Exception)
-        ]
-        if xfails or len(given) == len(by_case):
-            raise (xfails or given)[-1]
+        skips_and_xfails = [result for result in results if result is not None]
+        xfails = [result for result in skips_and_xfails if isinstance(result, pytest.xfail.Exception)]
+        if xfails:
+            raise xfails[-1]
+        if len(skips_and_xfails) == len(results):
+            raise skips_and_xfails[-1]
 
     def _run_next_case(self, *, is_first: bool) -> BaseException | None:
-        """Its skip or xfail, if any."""
+        """Run one case, and return its skip or xfail exception, if any.
+
+        pytest has set up the fixtures of the first case. Those of a later case are set up here.
+        """
         try:
             if not is_first:
-                self._groups_shown, self._is_between_cases = 0, True
+                self._groups_shown = 0
+                self._is_between_cases = True
                 compat.begin_case(self.item)
                 self._is_between_cases = False
             self.run_case()
@@ -194,39 +255,50 @@ class DriverRun:
         return None
 
 
-RUN: pytest.StashKey[DriverRun] = pytest.StashKey()  # on an item, from its set-up to its teardown
+# This key of `item.stash` is present from the item's set-up to its teardown.
+RUN: pytest.StashKey[DriverRun] = pytest.StashKey()
 
 
-def _unseen_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
-    """Of the groups that were never joined, waited for or cancelled. It stops their other ranks."""
+def _unobserved_failures(groups: Sequence[Group]) -> Iterator[ProcessException]:
+    """Yield the error of each failed group that was never joined, waited for or cancelled.
+
+    The remaining ranks of such a group are stopped first, and the group then counts as observed.
+    """
     for group in groups:
         group.supervisor.poll()
         if not group.observed and group.failures():
             group.run_to_end()
-            if error := group.unobserved_error():
+            error = group.unobserved_error()
+            if error:
                 yield error
 
 
-_NAME = "mpharness-reports"
+_PLUGIN_NAME = "mpharness-reports"
 
 
 def amend_reports(config: pytest.Config) -> None:
-    """From now on."""
-    if not config.pluginmanager.has_plugin(_NAME):
-        config.pluginmanager.register(_Amender(), _NAME)
+    """Register the hook that amends reports, for the rest of the session. Later calls do nothing."""
+    if not config.pluginmanager.has_plugin(_PLUGIN_NAME):
+        config.pluginmanager.register(_ReportAmender(), _PLUGIN_NAME)
         notes.enable(config)
 
 
-class _Amender:
+class _ReportAmender:
+    """A pytest plugin that lets a test's run amend its reports, and that always fails an invalid test."""
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
-        if run := item.stash.get(RUN, None):
-            run.before_report(call)
-        with run.around_report_hooks() if run else contextlib.nullcontext():
+        run = item.stash.get(RUN, None)
+        if run is None:
             report = yield
+        else:
+            run.before_report(call)
+            with run.around_report_hooks():
+                report = yield
         if call.excinfo is not None and isinstance(call.excinfo.value, InvalidTest):
+            # Undo the effect of any xfail marker.
             report.outcome = "failed"
             vars(report).pop("wasxfail", None)
         if run is not None:
@@ -234,8 +306,10 @@ class _Amender:
                 with pytest_version.checked():
                     run.amend_report(call, report)
                     run.make_sendable(report)
-            except pytest_version.UnsupportedPytest as error:  # which would end the session here
-                report.outcome, report.longrepr = "failed", str(error)
+            except pytest_version.UnsupportedPytest as error:
+                # An exception that left this hook would end the whole session.
+                report.outcome = "failed"
+                report.longrepr = str(error)
             if call.when == "teardown":
                 run.restore_item()
                 del item.stash[RUN]

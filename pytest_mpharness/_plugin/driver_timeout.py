@@ -1,4 +1,10 @@
-"""The time limits of a driver test's set-up and body, and the report of one that has overrun."""
+"""Enforces the time limit on a driver test's set-up and body, and reports a test that exceeds it.
+
+A driver test runs in the controller, so the harness cannot kill it as it would kill a rank. Instead a
+``TimeLimit`` raises an exception in the main thread, from a signal handler. Just before that, the classes
+here record the state of the test's groups, processes and threads, because a rank that has failed or hung is
+often the reason why the test is stuck.
+"""
 
 from __future__ import annotations
 
@@ -27,100 +33,132 @@ from . import compat
 
 __tracebackhide__ = True
 
-_SLACK = 1.0
+_SLACK = 1.0  # These seconds are added to the time that stopping a group should take.
 _POLL_INTERVAL = 0.1
-_PLUMBING_THREADS = ("_feed", "_handle_workers", "_handle_tasks", "_handle_results")  # of queues and pools
+# The background threads of multiprocessing's queues and pools run these functions. The report omits them.
+_HELPER_THREAD_FUNCTIONS = ("_feed", "_handle_workers", "_handle_tasks", "_handle_results")
 
 
 class BodyLimit(TimeLimit):
-    part = "body"
+    """The time limit of a driver test's body."""
+
+    part = "body"  # Messages use this name for the part of the test that is limited.
 
     def __init__(self, options: Options, scopes: Callable[[], Sequence[CleanupScope]]) -> None:
+        """Create the limit. ``scopes`` returns the cleanup scopes that hold what the test has launched."""
         assert options.timeout is not None
         super().__init__(options.timeout, again_after=STACK_TIMEOUT + options.kill_after + _SLACK)
         self.error: ProcessTimeoutException | None = None
         self._began_at = system.now()
         self._scopes = scopes
         self._older_threads = set(threading.enumerate())
-        self._awaited: list[Group] | None = None
-        self._groups: list[Group] = []  # those whose end the test has not seen
-        self._failures: list[tuple[float, str, str]] = []  # the time, a line, and the whole story
-        self._sections: list[tuple[str, str]] = []
+        # These groups postpone the interruption. The value is None until the deadline first passes.
+        self._awaited_groups: list[Group] | None = None
+        self._groups: list[Group] = []  # The test had not seen the end of these groups when it timed out.
+        # Each failure has its time, a one-line summary, and its full text.
+        self._failures: list[tuple[float, str, str]] = []
+        self._sections: list[tuple[str, str]] = []  # Each section of the report has a title and a text.
 
     def expire(self) -> bool:
-        # The body may well expect the exception of a launch that has inherited its timeout.
-        groups = open_groups.every() if self._awaited is None else self._awaited
-        self._awaited = list(filter(self._times_out_with_us, groups))
-        if self._awaited:
+        """Record the test's state and return True, or postpone the deadline and return False.
+
+        ``TimeLimit`` calls this in a signal handler, just before it would first interrupt the test.
+        """
+        # A launch that has inherited the test's timeout expires slightly later than the test does. The body
+        # may expect that launch's exception, so let the launch time out first.
+        groups = open_groups.every() if self._awaited_groups is None else self._awaited_groups
+        self._awaited_groups = list(filter(self._should_wait_for, groups))
+        if self._awaited_groups:
             self.deadline = system.now() + _POLL_INTERVAL
             return False
-        # Now, since the body may stop its processes as it unwinds.
-        self._note_threads()
+        # Record the state before the interruption, because the body may stop its processes as it unwinds.
+        self._record_threads()
         for scope in self._scopes():
-            self._note_processes(scope)
+            self._record_processes(scope)
             self._groups += [group for group in scope.groups if not group.observed]
         for group in self._groups:
             group.time_out(self._seconds)
-        for group in open_groups.every():  # those of wider fixtures run on
+        # The other open groups belong to fixtures of wider scope. They keep running, but their failures are
+        # reported too.
+        for group in open_groups.every():
             if not (group.observed or group.is_ending):
                 group.supervisor.service()
-                self._note_failures(
-                    group, [f for f in group.failures() if f.record.ended_at], " of a fixture"
-                )
+                ended = [failure for failure in group.failures() if failure.record.ended_at]
+                self._record_failures(group, ended, " of a fixture")
         return True
 
     def restart(self) -> None:
-        self._awaited = None
+        self._awaited_groups = None
         super().restart()
 
     def verdict(self) -> ProcessTimeoutException:
-        """Of a body that was interrupted. It ends the groups."""
+        """Cancel the groups of a test that was interrupted, and return the exception that fails the test."""
         assert self.interruption is not None
-        outcomes, who = [], None
+        first_error = None
         for number, group in enumerate(self._groups, 1):
             group.cancel()
-            self._note_failures(
-                group, group.failures(), f" of launch {number}" if len(self._groups) > 1 else ""
-            )
-            if who is None and (error := group.error()):
-                outcomes, who = error.outcomes, (error.error_index, error.pid)
+            suffix = f" of launch {number}" if len(self._groups) > 1 else ""
+            self._record_failures(group, group.failures(), suffix)
+            if first_error is None:
+                first_error = group.error()
         self._failures.sort()
-        texts = [self._summary(), *(text for *_, text in self._failures), *(x for _, x in self._sections)]
-        self.error = ProcessTimeoutException("\n\n".join(texts), *(who or (0, None)))
-        self.error.outcomes, self.error.__context__ = outcomes, self.interruption.__context__
-        return self.error.with_traceback(_for_report(self.interruption.__traceback__))
+        failure_texts = [text for _, _, text in self._failures]
+        section_texts = [text for _, text in self._sections]
+        message = "\n\n".join([self._summary(), *failure_texts, *section_texts])
+        if first_error is None:
+            self.error = ProcessTimeoutException(message, 0, None)
+            self.error.outcomes = []
+        else:
+            self.error = ProcessTimeoutException(message, first_error.error_index, first_error.pid)
+            self.error.outcomes = first_error.outcomes
+        self.error.__context__ = self.interruption.__context__
+        return self.error.with_traceback(_trim_traceback(self.interruption.__traceback__))
 
     def amend_report(self, item: pytest.Item, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
-        """A rank's failure leads, the body's traceback follows, and then come the stacks."""
+        """Make a timeout's report show the ranks' failures, the test's traceback, and then the stacks."""
         if call.excinfo is None or call.excinfo.value is not self.error or not report.failed:
             return
         assert self.error is not None
-        whole, self.error.args = self.error.args, (self._late(),)
-        where = item.repr_failure(call.excinfo)
-        self.error.args = whole
+        # Render the traceback with a short message. The full message would repeat the rest of the report.
+        full_args = self.error.args
+        self.error.args = (self._timeout_message(),)
+        test_traceback = item.repr_failure(call.excinfo)
+        self.error.args = full_args
         intro = f"the test's {self.part} did not end within the timeout of {self._seconds:g} s"
-        preface = "\n\n".join([*(text for *_, text in self._failures), intro])
+        failure_texts = [text for _, _, text in self._failures]
+        preface = "\n\n".join([*failure_texts, intro])
         report.longrepr = compat.compose_failure(  # type: ignore[assignment]
-            preface, where, self._summary(), compat.location(item), self._sections
+            preface, test_traceback, self._summary(), compat.location(item), self._sections
         )
 
     def _summary(self) -> str:
-        return f"{self._failures[0][1]}; then {self._late()}" if self._failures else self._late()
+        """Return one line that names the earliest failure, if there was one, and then the timeout."""
+        if not self._failures:
+            return self._timeout_message()
+        _, first_summary, _ = self._failures[0]
+        return f"{first_summary}; then {self._timeout_message()}"
 
-    def _late(self) -> str:
+    def _timeout_message(self) -> str:
         return f"the test's {self.part} timed out after {self._seconds:g} s"
 
-    def _times_out_with_us(self, group: Group) -> bool:
-        over_at = group.supervisor.deadline + STACK_TIMEOUT + group.options.kill_after + _SLACK
-        is_near = (
+    def _should_wait_for(self, group: Group) -> bool:
+        """Return whether the group's own timeout should reach the test before the test is interrupted.
+
+        That holds for a group which was launched under this limit with the same timeout, if the test is still
+        launching it, is waiting for it, or has already seen it time out. The wait ends when the group has had
+        enough time to stop.
+        """
+        stopped_by = group.supervisor.deadline + STACK_TIMEOUT + group.options.kill_after + _SLACK
+        expires_with_test = (
             group.options.timeout == self._seconds
             and self._began_at < group.launched_at
-            and system.now() < over_at
+            and system.now() < stopped_by
         )
-        has_timed_out = group.observed and any(h.stop_reason == "timeout" for h in group.records)
-        return is_near and (group.launching or group.supervisor.has_waiters() or has_timed_out)
+        has_timed_out = group.observed and any(record.stop_reason == "timeout" for record in group.records)
+        return expires_with_test and (group.launching or group.supervisor.has_waiters() or has_timed_out)
 
-    def _note_failures(self, group: Group, failures: Sequence[Failure], suffix: str) -> None:
+    def _record_failures(self, group: Group, failures: Sequence[Failure], suffix: str) -> None:
+        """Keep a group's failures for the report. Ranks that only timed out go in sections at its end."""
         summary = FailureSummary(group.records, failures, group.timeout)
         for similar in summary.similar_failures:
             record = similar.first.record
@@ -129,11 +167,13 @@ class BodyLimit(TimeLimit):
             else:
                 self._failures.append((record.failed_at, summary.line(similar), summary.text(similar)))
 
-    def _note_processes(self, scope: CleanupScope) -> None:
+    def _record_processes(self, scope: CleanupScope) -> None:
+        """Record which of the scope's ``multiprocessing`` processes have failed or are still running."""
         running = []
         for process in scope.processes:
-            with contextlib.suppress(ValueError):  # the user has closed it
-                if code := process.exitcode:
+            with contextlib.suppress(ValueError):  # A process that the user has closed raises this.
+                code = process.exitcode
+                if code:
                     line = f"{process.name} (pid {process.pid}) {describe_exit(code)}"
                     self._failures.append((system.now(), line, line))
                 elif code is None:
@@ -141,54 +181,83 @@ class BodyLimit(TimeLimit):
         if running:
             self._sections.append(("the context's processes", f"still ran: {', '.join(running)}"))
 
-    def _note_threads(self) -> None:
-        frames = sys._current_frames()
+    def _record_threads(self) -> None:
+        """Record the stack of each thread that was started after this limit was created."""
+        current_frames = sys._current_frames()
         for thread in set(threading.enumerate()) - self._older_threads:
-            if frame := frames.get(thread.ident or 0):
-                stack = [
-                    (f.f_code.co_filename, line, f.f_code.co_name) for f, line in traceback.walk_stack(frame)
-                ]
-                if not any(name in _PLUMBING_THREADS for *_, name in stack):
-                    self._sections.append((f"the test's thread {thread.name}", format_frames(stack)))
+            top_frame = current_frames.get(thread.ident or 0)
+            if top_frame is None:
+                continue
+            stack = [
+                (frame.f_code.co_filename, line, frame.f_code.co_name)
+                for frame, line in traceback.walk_stack(top_frame)
+            ]
+            if not any(name in _HELPER_THREAD_FUNCTIONS for _, _, name in stack):
+                self._sections.append((f"the test's thread {thread.name}", format_frames(stack)))
 
 
 class SetUpLimit(BodyLimit):
-    """It counts from the test's first process: a fixture that starts none may take its time."""
+    """The time limit of a driver test's set-up.
+
+    The time counts from the start of the test's first process, so a fixture that starts no process may take
+    as long as it needs.
+    """
 
     part = "set-up"
-    _has_begun = False
+    _is_counting = False
 
     def expire(self) -> bool:
         scopes = self._scopes()
-        starts = [group.launched_at for scope in scopes for group in scope.groups if not group.observed]
-        if not starts and not any(scope.processes for scope in scopes):
+        launch_times = []
+        for scope in scopes:
+            launch_times += [group.launched_at for group in scope.groups if not group.observed]
+        if not launch_times and not any(scope.processes for scope in scopes):
+            # The test has no process to wait for. Check again after another full period.
             self.deadline = system.now() + self._seconds
-        elif not self._has_begun:
-            self._has_begun, self.deadline = True, min(starts, default=system.now()) + self._seconds
-        else:
-            return super().expire()
-        return False
+            return False
+        if not self._is_counting:
+            self._is_counting = True
+            self.deadline = min(launch_times, default=system.now()) + self._seconds
+            return False
+        return super().expire()
 
 
-def _for_report(entry: TracebackType | None) -> TracebackType | None:
-    """Up to the user's call into the harness or the standard library."""
-    entries, has_met_user = [], False
-    while entry is not None and not (has_met_user and is_harness_file(entry.tb_frame.f_code.co_filename)):
-        has_met_user |= _is_users(entry.tb_frame.f_code.co_filename)
+def _trim_traceback(entry: TracebackType | None) -> TracebackType | None:
+    """Return a copy of a traceback that ends at the user's call into the harness or the standard library."""
+    entries = []
+    has_seen_user_code = False
+    while entry is not None:
+        filename = entry.tb_frame.f_code.co_filename
+        if has_seen_user_code and is_harness_file(filename):
+            break
+        if _is_user_file(filename):
+            has_seen_user_code = True
         entries.append(entry)
         entry = entry.tb_next
     while len(entries) > 1 and is_standard(entries[-1].tb_frame.f_code.co_filename):
         entries.pop()
-    entry = None
-    for old in reversed(entries):
-        # A signal can land on the jump at a loop's end, which has no line. pytest crashes on such an entry.
-        code = old.tb_frame.f_code
-        before = [line for start, _, line in code.co_lines() if line and start <= old.tb_lasti]
-        line = old.tb_lineno or (before[-1] if before else code.co_firstlineno)
-        entry = TracebackType(entry, old.tb_frame, old.tb_lasti, line)
-    return entry
+    trimmed = None
+    for original in reversed(entries):
+        trimmed = TracebackType(trimmed, original.tb_frame, original.tb_lasti, _line_number(original))
+    return trimmed
 
 
-def _is_users(filename: str) -> bool:
-    """Other plugins' wrappers come between our own frames."""
+def _line_number(entry: TracebackType) -> int:
+    """Return the line number of a traceback entry or, if it has none, that of the code just before it.
+
+    A signal can interrupt the jump at the end of a loop, which has no line number. pytest crashes on such an
+    entry.
+    """
+    if entry.tb_lineno:
+        return entry.tb_lineno
+    code = entry.tb_frame.f_code
+    earlier_lines = [line for start, _, line in code.co_lines() if line and start <= entry.tb_lasti]
+    return earlier_lines[-1] if earlier_lines else code.co_firstlineno
+
+
+def _is_user_file(filename: str) -> bool:
+    """Return whether a file holds the user's own code.
+
+    Installed packages do not count, because the hook wrappers of other plugins run between our own frames.
+    """
     return not is_internal_file(filename) and "site-packages" not in filename and not is_standard(filename)

@@ -1,4 +1,8 @@
-"""Declares the command line's options and the ini file's keys. ``settings`` reads them, if any is set."""
+"""Declares the plugin's command-line flags and ini keys.
+
+Every pytest session imports this module. The values are parsed in ``settings``, which is imported only if a
+value is set or a test uses the harness.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,8 @@ def _help(option: Option) -> str:
     return f"{option.ini_help} (default: {default})"
 
 
-# By the name that follows "mp_": what --help calls the value of the flag, or None without a flag, and the help text.
+# Each key is the name of a setting without the prefix "mp_". Each value holds the flag's metavar and the help
+# text. The metavar is None for a setting that has an ini key but no flag.
 DECLARED: dict[str, tuple[str | None, str]] = {
     "start_methods": (
         "LIST",
@@ -38,10 +43,12 @@ def declare(parser: pytest.Parser) -> None:
 
 
 def flag(name: str) -> str:
+    """Return the command-line flag of a setting, such as ``--mp-start-methods`` for ``start_methods``."""
     return f"--mp-{name.replace('_', '-')}"
 
 
 def any_is_set(config: pytest.Config) -> bool:
+    """Return whether any setting in ``DECLARED`` is given on the command line or in the ini file."""
     keys = [f"mp_{name}" for name in DECLARED]
     return any(
         pytest_version.raw_ini(config, key) is not None or config.getoption(key, None) is not None

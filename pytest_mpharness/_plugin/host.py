@@ -1,4 +1,8 @@
-"""pytest as the host of the core: its capture, its debugger and our hook."""
+"""Connects the lower layers of the harness to pytest's capture, debugger, warnings and hooks.
+
+The lower layers do not import pytest. They call the current ``Host`` instead, and each pytest session
+installs a ``PytestHost``. The base class documents what each method is for.
+"""
 
 from __future__ import annotations
 
@@ -23,18 +27,27 @@ __tracebackhide__ = True
 
 
 class PytestHost(Host):
+    """The ``Host`` of a process that runs a pytest session."""
+
     def __init__(
         self,
         config: pytest.Config,
         prepare_launch: Callable[[pytest.Item, str], None],
         command_variables: Callable[[pytest.Item, Mapping[str, str]], dict[str, str]],
     ) -> None:
+        """Create the host. The two callbacks come from subpackages that this module may not import.
+
+        Args:
+            config: The session's configuration.
+            prepare_launch: Called with the test and the start method, when a test launches a function.
+            command_variables: Returns the environment variables to add for a command that a test launches.
+        """
         super().__init__()
         self._prepare_launch = prepare_launch
         self._command_variables = command_variables
         self._config = config
-        self.item: pytest.Item | None = None  # the test that runs
-        self._hook_errors: list[BaseException] = []
+        self.item: pytest.Item | None = None  # The test that is running.
+        self._hook_errors: list[BaseException] = []  # What `pytest_mp_group_finished` has raised for it.
 
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
         from . import compat
@@ -46,7 +59,10 @@ class PytestHost(Host):
 
     @contextlib.contextmanager
     def debugging(self) -> Iterator[None]:
-        """These hooks stop the timers of pytest-timeout and of faulthandler."""
+        """Call pytest's debugger hooks around the block, in which a rank is at a debugger's prompt.
+
+        Those hooks stop the timers of pytest-timeout and of faulthandler.
+        """
         import pdb
 
         debugger = pdb.Pdb(readrc=False)
@@ -80,6 +96,7 @@ class PytestHost(Host):
         return str(self._config.rootpath)
 
     def note(self, text: str, *, is_detail: bool = False) -> None:
+        """Add a note to the terminal summary. A detail is shown only under ``-v`` or ``--mp-durations``."""
         config = self._config
         if not is_detail or config.get_verbosity() > 0 or config.pluginmanager.has_plugin(DURATIONS):
             notes.add(config, text)
@@ -102,22 +119,30 @@ class PytestHost(Host):
             self.item.warn(category(encodable(message)))
 
     def group_finished(self, group: Group) -> None:
+        """Record the group's timing and call ``pytest_mp_group_finished``, except inside a rank."""
         if self.item is not None and RANK not in self._config.stash:
             from .._api.process_group import process_group_of
 
-            if durations := self._config.pluginmanager.get_plugin(DURATIONS):
+            durations = self._config.pluginmanager.get_plugin(DURATIONS)
+            if durations is not None:
                 durations.add(group)
             try:
                 self.item.ihook.pytest_mp_group_finished(item=self.item, group=process_group_of(group))
             except (Exception, pytest.fail.Exception) as error:
-                self._hook_errors.append(error)  # a group may finish where nothing can fail, as in a report
+                # A group may finish at a point where the test cannot fail, such as while its report is being
+                # made. So `end_test` raises the error later.
+                self._hook_errors.append(error)
 
     def end_test(self) -> None:
-        errors, self._hook_errors, self.item = self._hook_errors, [], None
+        """Forget the current test, and raise the first error of ``pytest_mp_group_finished``, if any."""
+        errors = self._hook_errors
+        self._hook_errors = []
+        self.item = None
         if errors:
             raise errors[0]
 
     def leave(self) -> None:
+        """Stop pytest from capturing output, logs and warnings in a forked rank that runs a function."""
         with pytest_version.checked():
             from . import compat
 
@@ -134,5 +159,5 @@ def print_warning(
     file: TextIO | None = None,
     line: str | None = None,
 ) -> None:
-    """What Python does where no pytest records."""
+    """Print a warning, as ``warnings.showwarning`` does by default when pytest is not recording warnings."""
     (file or sys.stderr).write(warnings.formatwarning(message, category, filename, lineno, line))

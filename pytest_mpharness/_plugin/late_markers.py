@@ -1,4 +1,11 @@
-"""Rejects an ``mp`` marker that cannot act, so that a body does not run once where many ranks were meant."""
+"""Rejects an ``mp`` marker that can have no effect.
+
+A marker has no effect if it is added after the test's set-up has begun, or if it is on an item that is not a
+test function. Ignoring it would run the body once, where the user meant it to run in many ranks. So the
+harness records how many markers it has read, and fails the test if it finds more later.
+
+The check runs for every test, in the controller and in ranks, so it must be fast.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +16,16 @@ from .common import reject
 
 __tracebackhide__ = True
 
-_KNOWN: pytest.StashKey[int] = pytest.StashKey()  # on an item: how many markers have decided how it runs
+# This key of `item.stash` holds the number of markers that were read to decide how the item runs.
+_ACCEPTED_COUNT: pytest.StashKey[int] = pytest.StashKey()
 
 
 def count(item: pytest.Item) -> int:
     """Return how many ``mp`` markers apply to the item."""
     found = 0
     node: pytest.Item | pytest.Collector | None = item
-    while node is not None:  # iter_markers would take five times as long, in every plain test
+    # `item.iter_markers` would take five times as long, and this runs even for tests without the marker.
+    while node is not None:
         for mark in node.own_markers:
             if mark.name == "mp":
                 found += 1
@@ -25,20 +34,20 @@ def count(item: pytest.Item) -> int:
 
 
 def accept_present(item: pytest.Item) -> None:
-    """Call it when the item's markers have been read."""
-    item.stash[_KNOWN] = count(item)
+    """Record that the item's current markers have been read, so that ``check`` accepts them."""
+    item.stash[_ACCEPTED_COUNT] = count(item)
 
 
 def check(item: pytest.Item) -> None:
-    """Fail, once, if the item has a marker that was not accepted."""
+    """Fail the test if it has a marker that was not accepted. Each such marker causes only one failure."""
     found = count(item)
-    if not found or found <= item.stash.get(_KNOWN, 0):
+    if not found or found <= item.stash.get(_ACCEPTED_COUNT, 0):
         return
     accept_present(item)
     with pytest_version.checked():
         from .driver_run import amend_reports
 
-    amend_reports(item.config)  # so that no xfail mark covers the error
+    amend_reports(item.config)  # This keeps an xfail marker from hiding the error.
     if isinstance(item, pytest.Function):
         reject(
             f"{item.name} was given an mp marker as it ran, which is too late to decide how it runs.\n"

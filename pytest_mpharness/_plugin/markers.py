@@ -1,4 +1,8 @@
-"""Reads ``@pytest.mark.mp``: the options of a test, and what kind of test it is."""
+"""Reads ``@pytest.mark.mp``, which gives a test its options and decides whether it is a rank test.
+
+The marker can be on a module, a class, a function or a ``pytest.param``. For each option, the marker that is
+closest to the test wins.
+"""
 
 from __future__ import annotations
 
@@ -11,58 +15,65 @@ import pytest
 from .._model.options import check_option, check_options
 from . import compat
 from .common import RANK_FIXTURES
-from .fixture_options import PLACEMENTS, FixtureLists, check_lists, overridden, parse_names
+from .fixture_options import PLACEMENTS, FixtureLists, check_lists, merge_lists, parse_names
 from .settings import parse_methods
 
-_FLAGS = ("driver", "reuse")
+_BOOLEAN_OPTIONS = ("driver", "reuse")
 
 
 @dataclass
 class Markers:
-    """All the markers of a test, merged so that the closest wins."""
+    """The merged options of all ``mp`` markers of a test. None means that no marker gives the option."""
 
-    present: bool = False
+    present: bool = False  # Whether the test has any `mp` marker.
     driver: bool | None = None
     reuse: bool | None = None
-    methods: tuple[str, ...] | None = None
-    nprocs: int | tuple[int, ...] | None = None
-    fixtures: FixtureLists = field(default_factory=dict)
-    options: dict[str, Any] = field(default_factory=dict)
+    methods: tuple[str, ...] | None = None  # The option `start_method`.
+    nprocs: int | tuple[int, ...] | None = None  # With a tuple, the test runs once for each number.
+    fixtures: FixtureLists = field(default_factory=dict)  # The options `shared` and `per_rank`.
+    options: dict[str, Any] = field(default_factory=dict)  # All other options, already validated.
 
 
-def read_markers(node: pytest.Item, closer: Iterable[pytest.Mark] = ()) -> Markers:
-    """Raises TypeError or ValueError for a wrong option."""
+def read_markers(node: pytest.Item, parameter_marks: Iterable[pytest.Mark] = ()) -> Markers:
+    """Validate and merge the ``mp`` markers of a test. Raise TypeError or ValueError for an invalid option.
+
+    ``parameter_marks`` are the marks of one ``pytest.param``, for a test whose items do not exist yet.
+    """
     merged = Markers()
-    for place, mark in _farthest_first(node, closer):
+    for place, mark in _outermost_first(node, parameter_marks):
         source = f"@pytest.mark.mp on {place}"
         if mark.args:
             raise TypeError(f"{source}: options go by name. Did you mean nprocs={mark.args[0]!r}?")
         merged.present = True
         given = dict(mark.kwargs)
-        for name in _FLAGS:
-            if (flag := given.pop(name, None)) is not None:
+        for name in _BOOLEAN_OPTIONS:
+            flag = given.pop(name, None)
+            if flag is not None:
                 if not isinstance(flag, bool):
                     raise TypeError(f"{source}: {name}={flag!r}: give True or False.")
                 setattr(merged, name, flag)
-        if (methods := given.pop("start_method", None)) is not None:
+        methods = given.pop("start_method", None)
+        if methods is not None:
             merged.methods = parse_methods(methods, f"{source}: start_method={methods!r}")
-        if (nprocs := given.pop("nprocs", None)) is not None:
+        nprocs = given.pop("nprocs", None)
+        if nprocs is not None:
             merged.nprocs = _parse_nprocs(nprocs, f"{source}: nprocs={nprocs!r}")
-        listed = {
-            placement: names for placement in PLACEMENTS if (names := given.pop(placement, None)) is not None
-        }
-        lists = {
-            placement: parse_names(names, f"{source}: {placement}={names!r}")
-            for placement, names in listed.items()
-        }
+        lists = {}
+        for placement in PLACEMENTS:
+            names = given.pop(placement, None)
+            if names is not None:
+                lists[placement] = parse_names(names, f"{source}: {placement}={names!r}")
         check_lists(lists, source)
-        merged.fixtures = overridden(merged.fixtures, lists)
-        merged.options.update(check_options(given, source, also=[*_FLAGS, *PLACEMENTS]))
+        merged.fixtures = merge_lists(merged.fixtures, lists)
+        merged.options.update(check_options(given, source, also=[*_BOOLEAN_OPTIONS, *PLACEMENTS]))
     return merged
 
 
 def is_rank_test(item: pytest.Function, markers: Markers) -> bool:
-    """Raises TypeError where the test does not say, or contradicts itself."""
+    """Return whether the test's body runs in every rank, rather than once in the controller.
+
+    Raise TypeError if the test's markers and fixtures leave that unclear, or contradict each other.
+    """
     rank_fixture = next((name for name in RANK_FIXTURES if name in item.fixturenames), None)
     if rank_fixture and not markers.present:
         raise TypeError(needs_a_rank(rank_fixture))
@@ -84,6 +95,7 @@ def is_rank_test(item: pytest.Function, markers: Markers) -> bool:
 
 
 def needs_a_rank(fixture: str) -> str:
+    """Return the error message for a test that requests ``fixture`` outside a rank."""
     return (
         f"fixture {fixture!r} exists only in the ranks of a rank test.\n"
         "Put @pytest.mark.mp(nprocs=2) above the test to run its body in every rank. "
@@ -91,13 +103,21 @@ def needs_a_rank(fixture: str) -> str:
     )
 
 
-def _farthest_first(node: pytest.Item, closer: Iterable[pytest.Mark]) -> Iterator[tuple[str, pytest.Mark]]:
+def _outermost_first(
+    node: pytest.Item, parameter_marks: Iterable[pytest.Mark]
+) -> Iterator[tuple[str, pytest.Mark]]:
+    """Yield each ``mp`` marker with the name of the node that has it. The closest marker comes last."""
     for parent in node.listchain():
-        yield from ((parent.name, mark) for mark in parent.own_markers if mark.name == "mp")
-    yield from ((node.name, mark) for mark in closer if mark.name == "mp")
+        for mark in parent.own_markers:
+            if mark.name == "mp":
+                yield parent.name, mark
+    for mark in parameter_marks:
+        if mark.name == "mp":
+            yield node.name, mark
 
 
 def _parse_nprocs(value: object, origin: str) -> int | tuple[int, ...]:
+    """Validate a number of ranks, or a sequence of such numbers, from which duplicates are removed."""
     if not isinstance(value, list | tuple | range):
         size: int = check_option("nprocs", value, origin)
         return size

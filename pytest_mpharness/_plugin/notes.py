@@ -1,7 +1,8 @@
-"""The ``mpharness`` section of the terminal summary, for findings that are no fault of a test.
+"""Prints notes in the ``mpharness`` section of the terminal summary.
 
-A note is not a Python warning, so it fails no suite that has ``-W error``. It travels on a test's report,
-which is how it gets from an xdist worker to the terminal.
+A note reports something that is not the fault of a test. It is not a Python warning, so it does not fail a
+suite that has ``-W error``. The controller attaches each note to a test report, which is how the note gets
+from an xdist worker to the terminal.
 """
 
 from __future__ import annotations
@@ -12,17 +13,17 @@ from typing import NamedTuple
 
 import pytest
 
-_FIELD = "mp_notes"  # of a report
+_REPORT_ATTRIBUTE = "mp_notes"
 
 
 class Note(NamedTuple):
-    """A rank sends this to have the controller add a note."""
+    """The message with which a rank asks the controller to add a note."""
 
     text: str
 
 
 class _Outbox:
-    """A pytest plugin that puts the notes which have been added since the last report on the next one."""
+    """A pytest plugin that attaches newly added notes to the next test report."""
 
     def __init__(self) -> None:
         self._seen: set[str] = set()
@@ -31,13 +32,15 @@ class _Outbox:
     def add(self, text: str) -> None:
         if text not in self._seen:
             self._seen.add(text)
+            # Escape lone surrogates, which xdist cannot send.
             self._pending.append(text.encode(errors="backslashreplace").decode())
 
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(self) -> Generator[None, pytest.TestReport, pytest.TestReport]:
         report = yield
         if self._pending:
-            vars(report)[_FIELD], self._pending = self._pending, []
+            vars(report)[_REPORT_ATTRIBUTE] = self._pending
+            self._pending = []
         return report
 
 
@@ -45,14 +48,14 @@ _OUTBOX: pytest.StashKey[_Outbox] = pytest.StashKey()
 
 
 def enable(config: pytest.Config) -> None:
-    """Register the outbox. Call this ahead of a report whose hooks may add a note."""
+    """Register the outbox. Call this before pytest makes a report whose hooks may add a note."""
     if _OUTBOX not in config.stash:
         config.stash[_OUTBOX] = _Outbox()
         config.pluginmanager.register(config.stash[_OUTBOX], "mpharness-note-outbox")
 
 
 def add(config: pytest.Config, text: str) -> None:
-    """Show ``text`` at the end of the session, once however often it is added."""
+    """Show ``text`` at the end of the session. It is shown only once, even if it is added several times."""
     enable(config)
     config.stash[_OUTBOX].add(text)
 
@@ -61,10 +64,10 @@ class Summary:
     """A pytest plugin that collects the notes from reports, and prints them."""
 
     def __init__(self) -> None:
-        self._texts: dict[str, None] = {}
+        self._texts: dict[str, None] = {}  # The dict serves as an ordered set.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for text in getattr(report, _FIELD, ()):
+        for text in getattr(report, _REPORT_ATTRIBUTE, ()):
             self._texts[text] = None
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:

@@ -1,7 +1,10 @@
 """Keeps a change in pytest's private API from breaking tests that do not use the harness.
 
-``internals`` is imported only for tests that do. If a name that it needs is gone, those tests get an error
-that says so. The three private names that every session needs are read here, and each may be missing.
+``compat`` holds the uses of the private API, and is imported only for tests that use the harness. If a name
+that it needs has changed, ``checked`` gives those tests an error that says so.
+
+Every session needs three private attributes. They are read here, by code that still works if they are
+missing.
 """
 
 from __future__ import annotations
@@ -25,12 +28,13 @@ class UnsupportedPytest(InvalidTest):
 
 @contextlib.contextmanager
 def checked() -> Iterator[None]:
-    """Raise UnsupportedPytest in place of an error that ``internals`` meets in the block."""
+    """Raise UnsupportedPytest if the block fails inside ``compat`` in a way that suggests an API change."""
     try:
         yield
     except (AttributeError, ImportError, TypeError) as error:
-        *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-        if frame.f_globals.get("__name__") != f"{__package__}.compat":
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        raising_module = frames[-1].f_globals.get("__name__")
+        if raising_module != f"{__package__}.compat":
             raise
         message = (
             f"pytest-mpharness cannot run this test with pytest {pytest.__version__}, whose private API has "
@@ -40,7 +44,11 @@ def checked() -> Iterator[None]:
 
 
 def raw_ini(config: Any, name: str) -> object:
-    """Return the value as written. pytest 9 would refuse a TOML value of any but one declared type."""
+    """Return the value of an ini key as the user wrote it, or None if the key is not set.
+
+    ``config.getini`` in pytest 9 rejects a TOML value unless it has the key's one declared type. Our keys
+    accept several types.
+    """
     if not hasattr(config, "_inicfg"):
         return config.getini(name)
     entry = config._inicfg.get(name)
@@ -48,9 +56,11 @@ def raw_ini(config: Any, name: str) -> object:
 
 
 def has_marked_call(metafunc: Any, name: str) -> bool:
-    """Return whether one of the parameter sets so far has this marker."""
-    calls = getattr(metafunc, "_calls", ())
-    return any(mark.name == name for call in calls for mark in getattr(call, "marks", ()))
+    """Return whether any parameter set that the test has so far carries the marker ``name``."""
+    for call in getattr(metafunc, "_calls", ()):
+        if any(mark.name == name for mark in getattr(call, "marks", ())):
+            return True
+    return False
 
 
 def rewritten_modules(config: Any) -> Mapping[str, Path]:

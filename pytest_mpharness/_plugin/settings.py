@@ -1,4 +1,7 @@
-"""Reads and checks the command line and the ini file."""
+"""Reads and validates the plugin's settings from the command line and the ini file.
+
+A flag overrides the ini key of the same name. ``flags`` declares both.
+"""
 
 from __future__ import annotations
 
@@ -19,17 +22,21 @@ from .flags import DECLARED, flag
 
 @light_dataclass
 class Settings:
+    """The session's settings, which a test's markers can override."""
+
     defaults: Options
-    methods: tuple[str, ...]
-    methods_are_a_filter: bool  # they came from the command line, and so skip a marker's others
-    fixtures: FixtureLists
+    methods: tuple[str, ...]  # The start methods of a test whose markers name none.
+    # This is true if `methods` came from the command line. Any other method that a marker names is skipped.
+    methods_are_a_filter: bool
+    fixtures: FixtureLists  # The ini keys `mp_shared_fixtures` and `mp_per_rank_fixtures`.
 
 
-SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()  # on the config, once they have been needed
+# `settings_of` caches the settings under this key of `config.stash`.
+SETTINGS: pytest.StashKey[Settings] = pytest.StashKey()
 
 
 def settings_of(config: pytest.Config) -> Settings:
-    """Raises UsageError."""
+    """Return the session's settings, which are read on first use. Raise UsageError for an invalid value."""
     if SETTINGS not in config.stash:
         config.stash[SETTINGS] = _read_settings(config)
     return config.stash[SETTINGS]
@@ -40,11 +47,13 @@ def _read_settings(config: pytest.Config) -> Settings:
     ini_name = config.inipath.name if config.inipath else "ini setting"
     try:
         for name in DECLARED:
-            # An ini value is checked even where the command line hides it.
-            if (raw := pytest_version.raw_ini(config, f"mp_{name}")) not in (None, ""):
-                values[name] = _parse(name, raw, f"{ini_name}: mp_{name} = {raw!r}")
-            if (raw := config.getoption(f"mp_{name}", None)) is not None:
-                values[name] = _parse(name, raw, f"{flag(name)}={raw}")
+            # An ini value is validated even if the command line overrides it.
+            ini_value = pytest_version.raw_ini(config, f"mp_{name}")
+            if ini_value not in (None, ""):
+                values[name] = _parse(name, ini_value, f"{ini_name}: mp_{name} = {ini_value!r}")
+            flag_value = config.getoption(f"mp_{name}", None)
+            if flag_value is not None:
+                values[name] = _parse(name, flag_value, f"{flag(name)}={flag_value}")
         for name, option in OPTIONS.items():
             if option.parser == "folder" and values.get(name):
                 values[name] = _absolute_folder(config, name, values[name], ini_name)
@@ -53,19 +62,28 @@ def _read_settings(config: pytest.Config) -> Settings:
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
     methods = values.pop("start_methods", (DEFAULTS.start_method,))
-    usable = next((method for method in methods if method in AVAILABLE_START_METHODS), DEFAULTS.start_method)
-    defaults = replace(Options(), start_method=usable, **values)
-    return Settings(defaults, methods, config.getoption("mp_start_methods") is not None, fixtures)
+    available = [method for method in methods if method in AVAILABLE_START_METHODS]
+    default_method = available[0] if available else DEFAULTS.start_method
+    defaults = replace(Options(), start_method=default_method, **values)
+    methods_are_a_filter = config.getoption("mp_start_methods") is not None
+    return Settings(defaults, methods, methods_are_a_filter, fixtures)
 
 
 def parse_methods(value: object, origin: str) -> tuple[str, ...]:
-    """A list of start methods, in any case, with any commas, and with the quotes that TOML would have."""
+    """Return the distinct start methods that a string, or a list of strings, names.
+
+    The names may be in upper or lower case, and may have commas and TOML's quotes around them. ``all`` stands
+    for every method. ``origin`` says where the value was written, for error messages.
+    """
     methods: list[str] = []
-    for part in value if isinstance(value, list | tuple) else [value]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    for part in parts:
         words = split_words(part) if isinstance(part, str) else [part]
         for word in words:
-            is_all = isinstance(word, str) and word.lower() == "all"
-            methods += START_METHODS if is_all else [check_option("start_method", word, origin)]
+            if isinstance(word, str) and word.lower() == "all":
+                methods.extend(START_METHODS)
+            else:
+                methods.append(check_option("start_method", word, origin))
     if not methods:
         raise ValueError(f"{origin}: name a start method: {', '.join(START_METHODS)} or all.")
     return tuple(dict.fromkeys(methods))
@@ -80,10 +98,15 @@ def _parse(name: str, raw: object, origin: str) -> object:
 
 
 def _absolute_folder(config: pytest.Config, name: str, path: str, ini_name: str) -> str:
-    """Resolve the path of a flag or an ini key now, because tests change the working directory."""
+    """Return the absolute form of a setting's path. This is done early, because tests change directory.
+
+    A flag's path is relative to the folder in which pytest was started. An ini key's path is relative to the
+    folder of the ini file.
+    """
     base = config.invocation_params.dir
     if config.getoption(f"mp_{name}", None) is None:
-        # pytest leaves a trailing comment in the value. Other keys then fail to parse, but any text is a path.
+        # pytest leaves a trailing comment in an ini value. Other keys then fail to parse, but any text is a
+        # valid path, so this key needs a check of its own.
         if not ini_name.endswith(".toml") and re.search(r"\s[#;]", path):
             raise ValueError(f"{ini_name}: mp_{name} = {path!r}: put the comment on a line of its own.")
         if config.inipath is not None:

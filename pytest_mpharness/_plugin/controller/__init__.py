@@ -1,5 +1,5 @@
 """Plans a rank test, launches it, and merges the results of its ranks into one report.
 
-Runs in: the controller. ``lifecycle`` has the hooks of every pytest session, so it runs in ranks too.
+Runs in: the controller. ``lifecycle`` holds hooks that every pytest session needs, so it runs in ranks too.
 May import: every other package, and pytest.
 """

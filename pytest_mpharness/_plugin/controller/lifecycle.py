@@ -1,4 +1,12 @@
-"""The hooks around every test. A test that does not use the harness loads no more of it than this."""
+"""The pytest hooks that run around every test, whether or not it uses the harness.
+
+Each test, and each fixture of wider scope, gets a cleanup scope that owns whatever it launches with the
+package-level functions. For a test that has the ``mp`` marker or one of our fixtures, the hooks also call
+``planning``, which decides how the test runs.
+
+Every pytest session loads this module, including the sessions of ranks. The rest of the harness is imported
+only when a test needs it, so that other tests stay fast.
+"""
 
 from __future__ import annotations
 
@@ -34,31 +42,36 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 _OUR_FIXTURES = frozenset((*CONTROLLER_FIXTURES, *RANK_FIXTURES))
-_OPEN_GROUPS = "pytest_mpharness._controller.open_groups"  # loaded by the first test that needs it
+# The hooks look this module up in `sys.modules`. If no test has imported it, no group has been launched.
+_OPEN_GROUPS = "pytest_mpharness._controller.open_groups"
 
 
 class Lifecycle:
+    """The pytest plugin that connects the harness to one session."""
+
     def __init__(self, config: pytest.Config) -> None:
-        # pytester runs sessions inside sessions, so each puts back what it found.
-        self._outer_scopes = cleanup_scope.depth()
+        # pytester runs one session inside another, so `pytest_unconfigure` restores these three values.
+        self._outer_scope_depth = cleanup_scope.depth()
         self._outer_host = host.current
         self._outer_rewriter = host.rewriter
         host.set_rewriter(AssertRewriter(pytest_version.rewritten_modules(config)))
         self._host = PytestHost(config, _prepare_launch, registry.command_variables)
         host.set_host(self._host)
-        self._reuse_manager: ReuseManager | None = None  # from the first test that reuses ranks
+        self._reuse_manager: ReuseManager | None = None  # The first test that reuses ranks creates it.
+        # This maps the current item to the next one, which pytest does not pass to the set-up hook.
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._has_parametrized = False
-        self._prompts = contextlib.ExitStack()
-        self._interruption = contextlib.ExitStack()
+        self._debugger_pause = contextlib.ExitStack()  # This pauses timeouts while a debugger is open.
+        self._ctrl_c_handler = contextlib.ExitStack()  # This holds the handler for a second Ctrl-C.
 
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
-        result = yield  # the others first: their parameters may carry markers
-        if _uses_us(metafunc.definition, metafunc.fixturenames) or pytest_version.has_marked_call(
-            metafunc, "mp"
-        ):
-            # The test's set-up meets the same error, and reports it without costing the file's other tests.
+        # Let the other hooks run first, because the parameters that they add may carry `mp` markers.
+        result = yield
+        function_uses_harness = _uses_harness(metafunc.definition, metafunc.fixturenames)
+        if function_uses_harness or pytest_version.has_marked_call(metafunc, "mp"):
+            # An error here would fail the collection of the whole file. The test's set-up gets the same error
+            # and reports it, while the file's other tests still run.
             with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
                 from ..parametrize import parametrize
                 from ..settings import settings_of
@@ -76,9 +89,11 @@ class Lifecycle:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
-        # Now, since a plain test may set up the fixtures whose effects a later test of ours needs.
+        # Prepare before any test runs. An ordinary test may set up a wide fixture whose patches a later rank
+        # test needs, and those patches must be recorded.
         if any(
-            isinstance(item, pytest.Function) and _uses_us(item, item.fixturenames) for item in session.items
+            isinstance(item, pytest.Function) and _uses_harness(item, item.fixturenames)
+            for item in session.items
         ):
             with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
                 planning().prepare_session(session)
@@ -92,20 +107,21 @@ class Lifecycle:
         self._host.item = item
         scope = item.stash[TEST_SCOPE] = cleanup_scope.CleanupScope()
         cleanup_scope.enter(scope)
-        if RANK in item.config.stash or not (
-            isinstance(item, pytest.Function) and _uses_us(item, item.fixturenames)
-        ):
-            result = yield
-        else:
-            # Planning may fail or skip, and must come after the skip marks have had their say.
+        is_in_rank = RANK in item.config.stash
+        if not is_in_rank and isinstance(item, pytest.Function) and _uses_harness(item, item.fixturenames):
+            # Planning may fail or skip the test, so it must come after pytest has evaluated the skip markers.
+            # Do it inside `item.setup`, which pytest calls after that.
             with pytest.MonkeyPatch.context() as patch:
                 set_up = functools.partial(self._plan_and_set_up, item, patch)
                 patch.setitem(vars(item), "setup", set_up)
                 result = yield
+        else:
+            result = yield
         late_markers.check(item)
         return result
 
     def _plan_and_set_up(self, item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
+        """Put back the item's real ``setup`` method, and then plan the test and set it up."""
         patch.undo()
         with pytest_version.checked():
             planning().plan_and_set_up(item, self._next_items.get(item), self._get_reuse_manager)
@@ -118,18 +134,22 @@ class Lifecycle:
         return self._reuse_manager
 
     def _own_reuse_manager(self, config: pytest.Config) -> ReuseManager | None:
-        """A forked rank inherits its controller's, and must leave that alone."""
+        """Return the reuse manager, if any. A forked rank gets None, since its copy is the controller's."""
         return None if RANK in config.stash else self._reuse_manager
 
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
-        late_markers.check(item)  # the body may have added one
+        late_markers.check(item)  # The body may have added a marker.
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
+        """End the test in reused ranks, let pytest tear it down, and then close the test's cleanup scope."""
         try:
             reuse_manager = self._own_reuse_manager(item.config)
-            if not (error_text := reuse_manager and reuse_manager.end_test(item, nextitem)):
+            error_text = None
+            if reuse_manager is not None:
+                error_text = reuse_manager.end_test(item, nextitem)
+            if not error_text:
                 return (yield)
             try:
                 yield
@@ -138,43 +158,50 @@ class Lifecycle:
                 raise
             reject(error_text)
         finally:
-            self._prompts.close()  # a debugger does not always say that it has been left
+            self._debugger_pause.close()  # A debugger does not always call `pytest_leave_pdb`.
             try:
-                if scope := item.stash.get(TEST_SCOPE, None):
+                scope = item.stash.get(TEST_SCOPE, None)
+                if scope is not None:
                     del item.stash[TEST_SCOPE]
                     cleanup_scope.leave(scope)
-                    _close(scope)
+                    _close_scope(scope)
             finally:
                 self._host.end_test()
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_keyboard_interrupt(self) -> None:
+        """After a first Ctrl-C, make a second one kill the ranks at once."""
         if _OPEN_GROUPS in sys.modules:
             from ..._controller.interrupts import expecting_ctrl_c
 
-            self._interruption.enter_context(expecting_ctrl_c())
+            self._ctrl_c_handler.enter_context(expecting_ctrl_c())
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        if reuse_manager := self._own_reuse_manager(session.config):
-            reuse_manager.shut_down()  # left by Ctrl-C
+        reuse_manager = self._own_reuse_manager(session.config)
+        if reuse_manager is not None:
+            reuse_manager.shut_down()  # Ctrl-C can leave reused ranks alive until this point.
 
     def pytest_enter_pdb(self) -> None:
-        if open_groups := sys.modules.get(_OPEN_GROUPS):
-            self._prompts.enter_context(open_groups.pausing_timeouts())
+        open_groups = sys.modules.get(_OPEN_GROUPS)
+        if open_groups is not None:
+            self._debugger_pause.enter_context(open_groups.pausing_timeouts())
 
     def pytest_leave_pdb(self) -> None:
-        self._prompts.close()
+        self._debugger_pause.close()
 
     @pytest.hookimpl(wrapper=True)
     def pytest_fixture_setup(
         self, fixturedef: pytest.FixtureDef[object], request: pytest.FixtureRequest
     ) -> Generator[None, object, object]:
-        """What a fixture of wider scope launches lives as long as that fixture, and not its first test."""
+        """Give a fixture of wider scope its own cleanup scope.
+
+        What the fixture launches then lives as long as the fixture, and does not end with its first test.
+        """
         if fixturedef.scope == "function":
             return (yield)
         scope = cleanup_scope.CleanupScope()
-        request.addfinalizer(functools.partial(_close, scope))
+        request.addfinalizer(functools.partial(_close_scope, scope))
         cleanup_scope.enter(scope)
         try:
             return (yield)
@@ -184,18 +211,23 @@ class Lifecycle:
     def pytest_unconfigure(self) -> None:
         host.set_host(self._outer_host)
         host.set_rewriter(self._outer_rewriter)
-        with self._interruption:
-            cleanup_scope.close_down_to(self._outer_scopes)  # Ctrl-C leaves scopes open
-        if open_groups := sys.modules.get(_OPEN_GROUPS):
+        with self._ctrl_c_handler:
+            cleanup_scope.close_down_to(self._outer_scope_depth)  # Ctrl-C can leave scopes open.
+        open_groups = sys.modules.get(_OPEN_GROUPS)
+        if open_groups is not None:
             open_groups.stop_helpers()
 
 
-def _uses_us(item: pytest.Function, fixtures: list[str]) -> bool:
+def _uses_harness(item: pytest.Function, fixtures: list[str]) -> bool:
+    """Return whether the test has an ``mp`` marker or uses one of the harness's fixtures."""
     return late_markers.count(item) > 0 or not _OUR_FIXTURES.isdisjoint(fixtures)
 
 
 def _prepare_launch(item: pytest.Item, start_method: str) -> None:
-    """Called when a test launches a function, before plugins are asked to prepare its ranks."""
+    """Activate the integrations, and add notes about patches that a launched function will not get.
+
+    The host calls this when a test launches a function, before it calls ``pytest_mp_prepare_rank``.
+    """
     config = item.config
     registry.activate(config)
     is_recording = config.pluginmanager.has_plugin(RECORDER_NAME) and RANK not in config.stash
@@ -204,13 +236,20 @@ def _prepare_launch(item: pytest.Item, start_method: str) -> None:
 
 
 def planning() -> Any:
-    """Return the module through which a test of ours enters the rest of the harness."""
+    """Import and return the ``planning`` module, which loads most of the harness.
+
+    ``import_part`` makes the import work whatever a test has patched.
+    """
     with pytest_version.checked():
         return unpatched.import_part(f"{__package__}.planning")
 
 
-def _close(scope: cleanup_scope.CleanupScope) -> None:
-    """Groups of the package's functions. As in torch.multiprocessing, only ``join`` raises for them."""
+def _close_scope(scope: cleanup_scope.CleanupScope) -> None:
+    """Close a scope that holds what the package-level functions have launched, and report its leaks.
+
+    The failure of a group that was never joined is only logged. As in ``torch.multiprocessing``, only
+    ``join`` raises it.
+    """
     if scope.is_unused() and not scope.afterwards:
         return
     scope.close()

@@ -1,4 +1,7 @@
-"""Decides, at a test's set-up, how it runs: as a driver, or in ranks."""
+"""Decides at a test's set-up whether it is a driver test or a rank test, and creates its run.
+
+``lifecycle`` imports this module only in a session that has a test which uses the harness.
+"""
 
 from __future__ import annotations
 
@@ -26,7 +29,7 @@ __tracebackhide__ = True
 
 
 def prepare_session(session: pytest.Session) -> None:
-    """Register the plugins that only a session with a test of ours needs. Later calls do nothing."""
+    """Register the plugins that are needed only if a test uses the harness. Later calls do nothing."""
     config = session.config
     if RECORDER in config.stash:
         return
@@ -41,6 +44,7 @@ def prepare_session(session: pytest.Session) -> None:
 def plan_and_set_up(
     item: pytest.Function, nextitem: pytest.Item | None, get_reuse_manager: Callable[[], ReuseManager]
 ) -> None:
+    """Create the test's run, install it on the item, and set the test up. Invalid options fail the test."""
     prepare_session(item.session)
     amend_reports(item.config)
     compat.prepare_for_teardown(item)
@@ -54,14 +58,21 @@ def plan_and_set_up(
 
 
 def note_launch_without_patches(item: pytest.Item) -> None:
-    """Called when a test launches a function by a start method that inherits no patch."""
+    """Add a note for each wide fixture whose patches a launched function will not get.
+
+    This is called when a test launches a function with a start method other than ``fork``.
+    """
     if isinstance(item, pytest.Function) and item.config.stash[RECORDER].has_changes():
         placement_options = _placement_options(read_markers(item), settings_of(item.config))
         findings.note_launch_without_patches(FixturePlan(item, placement_options))
 
 
 def run_of(item: pytest.Function) -> DriverRun:
-    """Also for a test that only asks for our fixtures through ``getfixturevalue``."""
+    """Return the test's run.
+
+    A test that gets our fixtures only through ``getfixturevalue`` was never planned, so it gets a run with
+    the default options here.
+    """
     if RUN not in item.stash:
         amend_reports(item.config)
         item.stash[RUN] = DriverRun(item, [settings_of(item.config).defaults])
@@ -71,13 +82,14 @@ def run_of(item: pytest.Function) -> DriverRun:
 def _plan(
     item: pytest.Function, nextitem: pytest.Item | None, get_reuse_manager: Callable[[], ReuseManager]
 ) -> DriverRun:
+    """Return a DriverRun or a RankRun for the test. Raise TypeError or ValueError for invalid options."""
     markers = read_markers(item)
     in_ranks = is_rank_test(item, markers)
     settings = settings_of(item.config)
     cases = cases_of(item, markers, settings)
     if not in_ranks:
-        is_bounded = markers.present or "mp_context" in item.fixturenames
-        return DriverRun(item, cases, must_launch=markers.present, is_bounded=is_bounded)
+        has_time_limit = markers.present or "mp_context" in item.fixturenames
+        return DriverRun(item, cases, must_launch=markers.present, has_time_limit=has_time_limit)
     source = f"@pytest.mark.mp on {item.name}"
     for case in cases:
         if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
@@ -90,7 +102,7 @@ def _plan(
 
 
 def _placement_options(markers: Markers, settings: Settings) -> PlacementOptions:
-    """A marker's list replaces the ini file's."""
+    """Return the test's lists of fixtures. A marker's list replaces the ini file's list of the same kind."""
     configured = {
         placement: names
         for placement, names in settings.fixtures.items()

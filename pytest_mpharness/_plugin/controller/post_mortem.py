@@ -13,7 +13,11 @@ __tracebackhide__ = True
 
 
 class PostMortemFilter:
-    """Under ``--pdb``. What has failed in a rank was debugged there, and has no frames in the controller."""
+    """A pytest plugin that takes over the post-mortem hook of pytest's ``--pdb`` plugin.
+
+    It opens the debugger for every failure except one that happened in a rank. Such a failure has already
+    been debugged in the rank, and has no frames in the controller.
+    """
 
     def __init__(self, config: pytest.Config) -> None:
         self._config = config

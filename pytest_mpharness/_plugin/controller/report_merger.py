@@ -1,4 +1,10 @@
-"""Merges what the ranks of a test said, and how they ended, into one result for each phase."""
+"""Merges the results of a rank test's ranks into one result for the controller to report.
+
+There are two sources. Each rank's pytest sends a ``PhaseReport`` for the set-up, the body and the teardown.
+The supervisor keeps a ``RankRecord`` of how each process ended, which also covers crashes and timeouts that
+pytest could not report. The merged result shows the first failure in full, and mentions identical failures
+only once.
+"""
 
 from __future__ import annotations
 
@@ -21,16 +27,22 @@ from ..forwarding.phases import PhaseReport, is_strict_xpass
 
 @light_dataclass
 class MergedResult:
+    """The result of all ranks together. The first four fields are those of ``pytest.TestReport``."""
+
     when: str
     outcome: Any
     longrepr: Any
     wasxfail: str | None = None
-    # Set where no rank's pytest saw the failure, so that the controller's xfail marks must judge it.
+    # This is set if pytest did not see the failure in any rank, as with a crash or a timeout. The xfail
+    # markers must then be applied to it in the controller.
     error: ProcessException | None = None
-    raised: RemoteError | None = None
+    raised: RemoteError | None = None  # The exception of the rank that failed first.
 
     def exception(self) -> BaseException | None:
-        """What a test in one process would have raised. Plugins go by its type, as for reruns."""
+        """Return the exception that the test would have raised in a single process, or None if it would not.
+
+        Other plugins look at the exception's type, for example to decide whether to rerun the test.
+        """
         if self.error is not None:
             return self.error
         if self.outcome == "passed" or is_strict_xpass(self.longrepr):
@@ -39,7 +51,7 @@ class MergedResult:
             return pytest.xfail.Exception(self.wasxfail)
         if self.outcome == "skipped":
             return pytest.skip.Exception(str(self.longrepr))
-        original = self.raised and self.raised.rebuild()
+        original = None if self.raised is None else self.raised.rebuild()
         if isinstance(original, Exception) and not isinstance(original, pytest.exit.Exception):
             return original
         return pytest.fail.Exception(str(self.longrepr), pytrace=False)
@@ -47,72 +59,123 @@ class MergedResult:
 
 @light_dataclass
 class ReportMerger:
+    """Builds merged results from the records and the phase reports of one group."""
+
     records: Sequence[RankRecord]
-    phases: Mapping[int, Sequence[PhaseReport]]  # by rank
+    phases: Mapping[int, Sequence[PhaseReport]]  # The keys are the ranks.
     timeout: float | None
-    location: compat.Location
+    location: compat.Location  # The test's location, for a failure that has none of its own.
 
     def verdict(
         self, failures: Sequence[Failure], subtests: Mapping[int, Sequence[PhaseReport]]
     ) -> MergedResult | None:
-        """None for a plain pass. A failure outranks an expected failure, and that outranks a skip."""
+        """Return the result of the test's set-up and body, or None if the test has simply passed.
+
+        A failure takes precedence over an expected failure, which takes precedence over a skip.
+
+        Args:
+            failures: The group's failures, with the root cause first.
+            subtests: The reports of the subtests, by rank.
+        """
+        # A rank that skips or xfails may leave its peers in a collective. Their lost-peer errors then do not
+        # count.
         causes = [failure for failure in failures if not failure.has_lost_a_peer]
-        has_skipped = any(h.result and h.result.kind == "skipped" for h in self.records)
+        has_skipped = any(record.result and record.result.kind == "skipped" for record in self.records)
         if has_skipped or any(map(self._is_xfail, causes)):
             failures = causes
-        if real := [failure for failure in failures if not self._is_xfail(failure)]:
-            return self._failure(FailureSummary(self.records, real, self.timeout))
-        if quiet := self.merge_failed_phases(_chosen(self.phases, _failed_quietly)):
-            return quiet
-        if failed := _chosen(subtests, lambda phase: phase.outcome == "failed"):
-            return self._failed_subtests(failed)
-        if failures:
+
+        unexpected = [failure for failure in failures if not self._is_xfail(failure)]
+        if unexpected:
+            return self._failure(FailureSummary(self.records, unexpected, self.timeout))
+        without_exception = self.merge_failed_phases(_filter_phases(self.phases, _failed_without_raising))
+        if without_exception is not None:
+            return without_exception
+        failed_subtests = _filter_phases(subtests, lambda phase: phase.outcome == "failed")
+        if failed_subtests:
+            return self._failed_subtests(failed_subtests)
+
+        if failures:  # Only expected failures are left.
             phase = self._raising_phase(failures[0].record)
             assert phase is not None
-            return _as_it_stands(phase)
+            return _result_from_phase(phase)
         for record in self.records:
             if record.result and record.result.kind == "skipped":
-                return _as_it_stands(next(phase for phase in self.phases[record.rank] if phase.raised))
-        if unfinished := [h.rank for h in self.records if h.stop_reason == "skip" and _was_cut_off(h)]:
+                return _result_from_phase(next(phase for phase in self.phases[record.rank] if phase.raised))
+
+        # The stop reason "skip" is also used after a failed teardown. No rank has skipped, so that is the
+        # cause.
+        unfinished = [
+            record.rank
+            for record in self.records
+            if record.stop_reason == "skip" and _was_stopped_early(record)
+        ]
+        if unfinished:
             message = (
                 f"{name_ranks(unfinished)}: stopped before the body's end, since a peer's teardown failed"
             )
             return MergedResult("call", "failed", message)
-        if skipped := _chosen(self.phases, _was_skipped_by_plugin):
-            return _as_it_stands(next(iter(skipped.values()))[0])
-        xpasses = (phase for phases in self.phases.values() for phase in phases if _is_xpass(phase))
-        return next(map(_as_it_stands, xpasses), None)
+
+        for is_wanted in (_was_skipped_by_plugin, _is_xpass):
+            phase = self._first_phase(is_wanted)
+            if phase is not None:
+                return _result_from_phase(phase)
+        return None
+
+    def _first_phase(self, is_wanted: Callable[[PhaseReport], bool]) -> PhaseReport | None:
+        """Return the first matching phase of the lowest rank that has one."""
+        for rank_phases in self.phases.values():
+            for phase in rank_phases:
+                if is_wanted(phase):
+                    return phase
+        return None
 
     def teardown_error(self, *, has_failed: bool) -> MergedResult | None:
-        """After a failure or a skip, it is no news that a peer is lost."""
-        # A stop that cuts a fixture's set-up short may well break its teardown.
-        results = {record.rank: record.result for record in self.records if record.result}
-        cut_short = {rank for rank, r in results.items() if (r.kind, r.stage) == ("interrupted", "setup")}
-        failed = _chosen(
-            self.phases,
-            lambda p: (
-                p.when == "teardown" and p.outcome == "failed" and not (has_failed and p.has_lost_a_peer)
-            ),
-        )
-        return self.merge_failed_phases(
-            {rank: phases for rank, phases in failed.items() if rank not in cut_short}
-        )
+        """Return the merged error of the ranks' teardown, or None if there was none.
+
+        Pass ``has_failed=True`` if the test has failed or was skipped. A lost peer is then to be expected, so
+        that error is ignored.
+        """
+
+        def is_error(phase: PhaseReport) -> bool:
+            if has_failed and phase.has_lost_a_peer:
+                return False
+            return phase.when == "teardown" and phase.outcome == "failed"
+
+        failed = _filter_phases(self.phases, is_error)
+        # Ignore a rank that was stopped during set-up. Interrupting a fixture can easily break its teardown.
+        for record in self.records:
+            result = record.result
+            if result and result.kind == "interrupted" and result.stage == "setup":
+                failed.pop(record.rank, None)
+        return self.merge_failed_phases(failed)
 
     def interruption(self, reason: str) -> MergedResult:
-        """Another plugin's time limit has ended the test, and the ranks were stopped as at our own."""
-        late = {h.rank: [h.stacks] for h in self.records if h.kind == "timed_out"}
+        """Return the result of a test that another plugin's time limit has ended.
+
+        The ranks have been stopped as for the harness's own timeout, so the result includes their stacks.
+        """
+        stacks_by_rank = {
+            record.rank: [record.stacks] for record in self.records if record.kind == "timed_out"
+        }
         stacks = [
             f"Python stack of {name_ranks(ranks)} (most recent call last):\n{text}"
-            for text, ranks in group_across_ranks(late, key=str)
+            for text, ranks in group_across_ranks(stacks_by_rank, key=str)
             if text
         ]
-        preface = f"{name_ranks(late)} of {len(self.records)} still ran" if late else "all ranks had ended"
+        if stacks_by_rank:
+            preface = f"{name_ranks(stacks_by_rank)} of {len(self.records)} still ran"
+        else:
+            preface = "all ranks had ended"
         composed = compat.compose_failure(preface, "\n\n".join([reason, *stacks]), reason, self.location, ())
         return MergedResult("call", "failed", composed)
 
     def tripwire(self, used: Mapping[int, Sequence[str]], verdict: MergedResult | None) -> MergedResult:
-        """Ranks have used tripwires. ``verdict`` stands if it is that failure, and else follows it."""
-        (message, ranks), *_ = group_across_ranks(used, key=str)
+        """Return the failure of a test whose ranks have used tripwires.
+
+        ``used`` holds the tripwires' messages by rank. If ``verdict`` already shows the tripwire's error, its
+        text is kept. If it is another failure, it is shown after the tripwire.
+        """
+        message, ranks = group_across_ranks(used, key=str)[0]
         summary = first_line(message)
         has_failed = verdict is not None and verdict.outcome == "failed"
         if verdict is not None and has_failed and summary[:100] in str(verdict.longrepr):
@@ -125,13 +188,14 @@ class ReportMerger:
         return MergedResult("call", "failed", composed)
 
     def leak(self, error: ProcessException) -> MergedResult:
+        """Return the failure of a test that has passed but has leaked processes, under ``leaks="fail"``."""
         preface = 'the body passed, but leaks is set to "fail"'
         summary = first_line(str(error)).removesuffix(":")
         composed = compat.compose_failure(preface, str(error), summary, self.location, ())
         return MergedResult("call", "failed", composed, error=error)
 
     def _failed_subtests(self, failed: Mapping[int, Sequence[PhaseReport]]) -> MergedResult:
-        """Each has a report of its own."""
+        """Return a failure that only counts the failed subtests, since each has a report of its own."""
         count = max(map(len, failed.values()))
         message = f"{name_ranks(failed)}: contains {count} failed subtest{'s' if count > 1 else ''}"
         preface = f"{name_ranks(failed)} of {len(self.records)} failed"
@@ -140,6 +204,7 @@ class ReportMerger:
         )
 
     def _failure(self, summary: FailureSummary) -> MergedResult:
+        """Return a result that shows the first failure in full, and each different later one in a section."""
         lead, *later = summary.similar_failures
         record = lead.first.record
         phase = self._raising_phase(record)
@@ -149,52 +214,77 @@ class ReportMerger:
             message = f"{lead.name}: {compat.failure_message(longrepr) or lead.first.summary}"
         elif phase is not None:
             preface += f"\n\n{message}"
-        sections = [(f"{each.name} {_verb(each)}", self._text(summary, each)) for each in later]
+        sections = [(f"{each.name} {_verb(each)}", self._section_text(summary, each)) for each in later]
         composed = compat.compose_failure(preface, longrepr, message, self.location, sections)
-        in_a_fixture = record.failed_in == "setup" and record.kind != "timed_out"
-        when = phase.when if phase else "setup" if in_a_fixture else "call"
-        is_judged = phase is not None and record.exit_code_matches_result and not lead.first.is_miss
-        return MergedResult(
-            when, "failed", composed, error=None if is_judged else summary.exception(), raised=record.error
-        )
+        if phase is not None:
+            when = phase.when
+        elif record.failed_in == "setup" and record.kind != "timed_out":
+            when = "setup"
+        else:
+            when = "call"
+        # The rank's own report is final, unless the rank then crashed or hung, or missed its expectation.
+        was_judged_in_rank = phase is not None and record.exit_code_matches_result and not lead.first.is_miss
+        error = None if was_judged_in_rank else summary.exception()
+        return MergedResult(when, "failed", composed, error=error, raised=record.error)
 
-    def _text(self, summary: FailureSummary, similar: SimilarFailures) -> str:
+    def _section_text(self, summary: FailureSummary, similar: SimilarFailures) -> str:
+        """Return the text of a later failure, with pytest's traceback if the rank has sent one."""
         phase = self._raising_phase(similar.first.record)
         if phase is None:
             return summary.text(similar)
         return f"{summary.line(similar)}\n\n{phase.longrepr}"
 
     def merge_failed_phases(self, failed: Mapping[int, Sequence[PhaseReport]]) -> MergedResult | None:
-        """The failed phases that the supervisor knows nothing of."""
-        pairs = [(rank, phase) for rank, phases in failed.items() for phase in phases]
+        """Merge failed phases, given by rank, into one result. Return None if there are none.
+
+        This is for failures that the supervisor does not know about, such as those of a subtest or a
+        teardown. Phases that have the same message are shown once.
+        """
+        pairs: list[tuple[int, PhaseReport]] = []
+        for rank, phases in failed.items():
+            pairs += [(rank, phase) for phase in phases]
         if not pairs:
             return None
-        (text, lead, ranks), *others = [
-            (message, group[0][1], {rank for rank, _ in group})
-            for message, group in group_by(pairs, key=lambda pair: _message_of(pair[1])).items()
-        ]
+        distinct = []  # Each entry holds a message, the first phase that has it, and all ranks that have it.
+        for text, same_message in group_by(pairs, key=lambda pair: _message_of(pair[1])).items():
+            _, first_phase = same_message[0]
+            distinct.append((text, first_phase, {rank for rank, _ in same_message}))
+        text, lead, ranks = distinct[0]
         where = " in teardown" if lead.when == "teardown" else ""
         preface = f"{name_ranks(ranks)} of {len(self.records)} failed{where}"
         message = f"{name_ranks(ranks)}: {text}"
-        sections = [(f"{name_ranks(who)} also failed", str(other.longrepr)) for _, other, who in others]
+        sections = [
+            (f"{name_ranks(other_ranks)} also failed", str(other.longrepr))
+            for _, other, other_ranks in distinct[1:]
+        ]
         composed = compat.compose_failure(preface, lead.longrepr, message, self.location, sections)
         return MergedResult(lead.when, "failed", composed)
 
     def _raising_phase(self, record: RankRecord) -> PhaseReport | None:
-        """The phase whose exception ended the rank's test."""
+        """Return the set-up or call phase whose exception ended the rank's test, if there is one."""
         if record.kind not in ("raised", "exited") or not record.result or record.result.success:
             return None
-        return next((p for p in self.phases[record.rank] if p.raised and p.when != "teardown"), None)
+        for phase in self.phases[record.rank]:
+            if phase.raised and phase.when != "teardown":
+                return phase
+        return None
 
     def _is_xfail(self, failure: Failure) -> bool:
+        """Return whether the rank's pytest expected this failure, and the rank then exited normally."""
         phase = self._raising_phase(failure.record)
         return phase is not None and phase.wasxfail is not None and failure.record.exit_code_matches_result
 
 
-def _chosen(
-    phases: Mapping[int, Sequence[PhaseReport]], wanted: Callable[[PhaseReport], bool]
+def _filter_phases(
+    phases: Mapping[int, Sequence[PhaseReport]], is_wanted: Callable[[PhaseReport], bool]
 ) -> dict[int, list[PhaseReport]]:
-    return {rank: found for rank, own in phases.items() if (found := list(filter(wanted, own)))}
+    """Return the matching phases by rank. Ranks that have none are left out."""
+    by_rank = {}
+    for rank, rank_phases in phases.items():
+        matching = [phase for phase in rank_phases if is_wanted(phase)]
+        if matching:
+            by_rank[rank] = matching
+    return by_rank
 
 
 def _message_of(phase: PhaseReport) -> str:
@@ -205,17 +295,19 @@ def _verb(similar: SimilarFailures) -> str:
     return "timed out" if similar.first.record.kind == "timed_out" else "failed later"
 
 
-def _failed_quietly(phase: PhaseReport) -> bool:
+def _failed_without_raising(phase: PhaseReport) -> bool:
+    """Return whether a plugin or a subtest has failed a set-up or a body that raised no exception."""
     is_failure = phase.outcome == "failed" and not is_strict_xpass(phase.longrepr)
     return is_failure and not phase.raised and phase.when != "teardown"
 
 
 def _was_skipped_by_plugin(phase: PhaseReport) -> bool:
-    """Return whether a plugin, such as pytest-check, has made a skip or an xfail of a phase that passed."""
+    """Return whether a plugin, such as pytest-check, has turned a passing phase into a skip or an xfail."""
     return phase.outcome == "skipped" and not phase.raised and phase.when != "teardown"
 
 
-def _was_cut_off(record: RankRecord) -> bool:
+def _was_stopped_early(record: RankRecord) -> bool:
+    """Return whether the harness stopped the rank before the end of the test's body."""
     return record.kind == "stopped" and record.failed_in in ("load", "setup", "body")
 
 
@@ -223,5 +315,5 @@ def _is_xpass(phase: PhaseReport) -> bool:
     return is_strict_xpass(phase.longrepr) or (phase.outcome == "passed" and phase.wasxfail is not None)
 
 
-def _as_it_stands(phase: PhaseReport) -> MergedResult:
+def _result_from_phase(phase: PhaseReport) -> MergedResult:
     return MergedResult(phase.when, phase.outcome, phase.longrepr, phase.wasxfail)

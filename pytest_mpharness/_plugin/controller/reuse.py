@@ -1,4 +1,10 @@
-"""The controller's side of ``reuse=True``: which tests share ranks, and the end of those ranks."""
+"""Implements ``reuse=True`` in the controller: decides which tests share ranks, and shuts those ranks down.
+
+Consecutive rank tests share ranks if they have the same ``_ReuseKey``. Before each test, the manager looks at
+the next item and tells the ranks how much to keep set up for it. After the last such test, or after a test
+that did not end cleanly, the ranks get a ``TearDownJob`` and exit. Errors in that job are reported in the
+teardown of the test.
+"""
 
 from __future__ import annotations
 
@@ -35,7 +41,7 @@ __tracebackhide__ = True
 
 
 class _ReuseKey(NamedTuple):
-    """What tests must agree on to share ranks."""
+    """The values that must be equal for two tests to share ranks."""
 
     module: pytest.Module
     options: dict[str, object]
@@ -43,103 +49,135 @@ class _ReuseKey(NamedTuple):
 
 
 class ReuseManager:
-    """Holds the session's lasting ranks between tests."""
+    """Keeps the session's persistent ranks between tests, and tracks what those ranks have set up."""
 
     def __init__(self) -> None:
         self.ranks = PersistentRanks()
-        self.last_test_was_clean = (
-            False  # the last test in these ranks has passed or skipped, and torn down well
-        )
-        self._key: _ReuseKey | None = None
-        self._upcoming: tuple[pytest.Item | None, _ReuseKey | None] = None, None
-        self._item: pytest.Function
-        self._options: Options  # the last test's, with the longest timeout of all
+        # This is true if the last test in these ranks passed or was skipped, and its teardown succeeded.
+        self.last_test_was_clean = False
+        self._key: _ReuseKey | None = None  # The key of the tests that may use these ranks.
+        # `_key_of` caches its latest item and result here.
+        self._key_cache: tuple[pytest.Item | None, _ReuseKey | None] = None, None
+        self._item: pytest.Function  # The last test that ran in these ranks.
+        # These are the last test's options, but with the longest timeout of all tests in these ranks. They
+        # apply when the ranks tear down.
+        self._options: Options
         self._live_output: LiveOutput
-        self._depth = 0  # how many classes the ranks have not torn down
-        self._held: dict[pytest.FixtureDef[object], object] = {}  # which instance of each they have
-        self.held_changes: tuple[int, ...] = ()  # the serial numbers of the fixtures' changes that they have
-        self._errors: list[str] = []
+        self._class_depth = 0  # How many nested classes the ranks still have set up.
+        # For each fixture whose value the ranks have, this holds the `compat.setup_token` of that value.
+        self._sent_fixtures: dict[pytest.FixtureDef[object], object] = {}
+        # These are the serial numbers of the wide fixtures' changes that the ranks have applied.
+        self.held_changes: tuple[int, ...] = ()
+        self._errors: list[str] = []  # These errors of a `TearDownJob` have not been reported yet.
 
     def prepare(self, item: pytest.Function) -> None:
-        """Retire ranks that this test cannot have."""
-        if self.ranks.has_idle_ranks() and not (
-            self.ranks.can_be_reused() and self._key_of(item) == self._key
-        ):
-            self.shut_down()
-            if self._errors:  # this test is not to blame
-                item.warn(pytest.PytestWarning(self._errors.pop()))
+        """Shut down the idle ranks if this test cannot use them."""
+        if not self.ranks.has_idle_ranks():
+            return
+        if self.ranks.can_be_reused() and self._key_of(item) == self._key:
+            return
+        self.shut_down()
+        if self._errors:
+            # This test did not cause the error, so it gets only a warning.
+            item.warn(pytest.PytestWarning(self._errors.pop()))
 
     def missing(self, plan: FixturePlan) -> list[Fixture]:
-        """The fixtures whose values the resting ranks need, and do not have."""
-        definitions = {fixture: plan.definition(fixture) for fixture in plan.sent}
-        return [f for f, each in definitions.items() if self._held.get(each) is not compat.instance_of(each)]
+        """Return the fixtures that the test needs, and whose current values the idle ranks do not have."""
+        fixtures = []
+        for fixture in plan.sent:
+            definition = plan.definition(fixture)
+            if self._sent_fixtures.get(definition) is not compat.setup_token(definition):
+                fixtures.append(fixture)
+        return fixtures
 
     def begin_test(
         self, plan: FixturePlan, options: Options, live_output: LiveOutput, nextitem: pytest.Item | None
     ) -> KeepSetUp | None:
-        """Note that the test is about to run in the ranks. Returns how they stay, if they do."""
+        """Record that a test is about to run in the ranks.
+
+        Return what the ranks should keep set up after the test, or None if they should exit.
+        """
         item = plan.item
         if self.ranks.has_idle_ranks() and options.timeout is not None:
-            options = replace(
-                options, timeout=self._options.timeout and max(self._options.timeout, options.timeout)
-            )
-        self._item, self._options, self._live_output, self.last_test_was_clean = (
-            item,
-            options,
-            live_output,
-            False,
-        )
+            longest_timeout = self._options.timeout  # None means no limit, and so counts as the longest.
+            if longest_timeout:
+                longest_timeout = max(longest_timeout, options.timeout)
+            options = replace(options, timeout=longest_timeout)
+        self._item = item
+        self._options = options
+        self._live_output = live_output
+        self.last_test_was_clean = False
         self._key = self._key_of(item)
-        self._held |= {d: compat.instance_of(d) for d in map(plan.definition, plan.sent)}
+        for fixture in plan.sent:
+            definition = plan.definition(fixture)
+            self._sent_fixtures[definition] = compat.setup_token(definition)
         keep = self._what_to_keep(item, nextitem)
-        if self.ranks.has_idle_ranks():
-            # What earlier tests have left must not fall under this one's marks and timeout.
-            keep = keep or KeepSetUp(0, ())
-        self._depth = keep.depth if keep else 0
+        if keep is None and self.ranks.has_idle_ranks():
+            # This is the last of several tests. Keep the module set up anyway, and tear it down in a job of
+            # its own. This test's markers and timeout must not apply to what earlier tests have set up.
+            keep = KeepSetUp(0, ())
+        self._class_depth = keep.depth if keep else 0
         return keep
 
     def end_test(self, item: pytest.Item, nextitem: pytest.Item | None) -> str | None:
-        """Before the controller's teardown, whose fixtures the ranks' may need. Returns what went wrong."""
+        """Tear down in the ranks what the next test does not need, and return the text of any errors.
+
+        Call this before the controller's own teardown, because the ranks' fixtures may depend on the
+        controller's.
+        """
         self.ranks.cancel_running_job()
-        keep = (
-            self._what_to_keep(item, nextitem)
-            if self.last_test_was_clean and self.ranks.can_be_reused()
-            else None
-        )
+        keep = None
+        if self.last_test_was_clean and self.ranks.can_be_reused():
+            keep = self._what_to_keep(item, nextitem)
         if keep is None:
             self.shut_down(item)
-        elif keep.depth < self._depth:  # the last test of a class has not reached the ranks
-            self._depth = keep.depth
+        elif keep.depth < self._class_depth:
+            # The last test of a class never ran in the ranks, for example because it was skipped. So they
+            # still have that class set up.
+            self._class_depth = keep.depth
             self._tear_down(keep, item)
             if self._errors:
                 self.shut_down(item)
-        errors, self._errors = self._errors, []
+        errors = self._errors
+        self._errors = []
         return "\n\n".join(errors) or None
 
     def shut_down(self, item: pytest.Item | None = None) -> None:
+        """Make the ranks tear down their fixtures and exit, and kill any that remain.
+
+        Their output and warnings are reported for ``item``, or by default for the last test that they ran.
+        """
         try:
             self.ranks.cancel_running_job()
             if self.ranks.has_idle_ranks() and not interrupts.must_force_kill():
                 self._tear_down(None, item)
         finally:
-            self._held.clear()
+            self._sent_fixtures.clear()
             self.ranks.kill_idle_ranks()
 
     def _what_to_keep(self, item: pytest.Item, nextitem: pytest.Item | None) -> KeepSetUp | None:
+        """Return what should stay set up for ``nextitem``, or None if that test cannot use these ranks."""
         if nextitem is None or self._key is None or self._key_of(nextitem) != self._key:
             return None
         classes = [node for node in item.listchain() if isinstance(node, pytest.Class)]
-        own, coming = (getattr(getattr(each, "callspec", None), "params", {}) for each in (item, nextitem))
-        changing = tuple(name for name in own.keys() & coming.keys() if own[name] is not coming[name])
-        return KeepSetUp(sum(node in nextitem.listchain() for node in classes), changing)
+        common_classes = [node for node in classes if node in nextitem.listchain()]
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        next_params = nextitem.callspec.params if hasattr(nextitem, "callspec") else {}
+        common_names = params.keys() & next_params.keys()
+        changing = tuple(name for name in common_names if params[name] is not next_params[name])
+        return KeepSetUp(len(common_classes), changing)
 
     def _key_of(self, item: pytest.Item) -> _ReuseKey | None:
-        if self._upcoming[0] is not item:
-            self._upcoming = item, _read_key(item)
-        return self._upcoming[1]
+        cached_item, key = self._key_cache
+        if cached_item is not item:
+            key = _read_key(item)
+            self._key_cache = item, key
+        return key
 
     def _tear_down(self, keep: KeepSetUp | None, item: pytest.Item | None) -> None:
-        options, signalled = self.ranks.shutdown_options(self._options), self.ranks.signalled()
+        """Make the idle ranks tear down everything except ``keep``. If that is None, they also exit."""
+        options = self.ranks.shutdown_options(self._options)
+        signalled = self.ranks.signalled()
         job_spec = JobSpec(TearDownJob(keep), PickledValues({}))
         group = self.ranks.launch(
             job_spec,
@@ -159,19 +197,29 @@ class ReuseManager:
         self._report(group, item or self._item, signalled)
 
     def _report(self, group: Group, item: pytest.Item, signalled: set[int]) -> None:
+        """Add the output and warnings of a ``TearDownJob`` to ``item``, and store its errors in ``_errors``.
+
+        ``signalled`` holds the ranks that were sent a signal when the last test was stopped. They may still
+        die of that signal, so their failures are ignored.
+        """
         setup_show.show_actions(item.config, group.messages(setup_show.FixtureAction), setup=False)
-        for rank in group.ranks if self._live_output == "off" else ():
-            for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
-                item.add_report_section(f"rank {rank.record.rank} as it shut down", name, stream.excerpt())
+        if self._live_output == "off":
+            for rank in group.ranks:
+                title = f"rank {rank.record.rank} as it shut down"
+                for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
+                    item.add_report_section(title, name, stream.excerpt())
         rank_warnings.replay(item, group.messages(rank_warnings.WarningSent))
         merger = ReportMerger(
             group.records, group.messages(PhaseReport), group.timeout, compat.location(self._item)
         )
-        result = merger.teardown_error(has_failed=not self.last_test_was_clean)
+        teardown_error = merger.teardown_error(has_failed=not self.last_test_was_clean)
         failures = [failure for failure in group.failures() if failure.record.rank not in signalled]
-        if not self.last_test_was_clean:  # they may be stuck on a peer that is gone
+        if not self.last_test_was_clean:
+            # After a failed test, a rank may time out only because it waits for a peer that has gone.
             failures = [failure for failure in failures if failure.record.kind != "timed_out"]
-        result = merger.verdict(failures, {}) or result
+        result = merger.verdict(failures, {})
+        if result is None:
+            result = teardown_error
         if result is not None:
             summary = first_line(compat.failure_message(result.longrepr) or "")
             self._errors.append(f"{summary} (in reused ranks, after their last test)\n\n{result.longrepr}")
@@ -182,12 +230,15 @@ class ReuseManager:
 
 
 def _read_key(item: pytest.Item) -> _ReuseKey | None:
+    """Return the item's reuse key, or None if it is not a rank test that can reuse ranks."""
     module = item.getparent(pytest.Module)
     if module is None or not isinstance(item, pytest.Function):
         return None
-    with contextlib.suppress(TypeError, ValueError, pytest.skip.Exception):  # its own set-up will say so
+    # The item's own set-up reports an invalid option or a skip.
+    with contextlib.suppress(TypeError, ValueError, pytest.skip.Exception):
         markers = read_markers(item)
         if markers.reuse and is_rank_test(item, markers):
+            # A test with several cases cannot reuse ranks. The unpacking then raises ValueError.
             [case] = cases_of(item, markers, settings_of(item.config))
             return _ReuseKey(module, case.reuse_key(), markers.fixtures)
     return None
