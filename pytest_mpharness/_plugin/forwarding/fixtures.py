@@ -1,8 +1,14 @@
-"""What the controller's fixtures give a rank: their values, their changes, and what plugins add.
+"""Gives the ranks of a rank test the values and patches of the fixtures that run in the controller.
 
-The controller's side of fixtures: it sets up its own, and sends the values that ranks ask for.
+In the controller, ``FixtureProvider`` sets up the fixtures that belong there. At the launch it builds a
+``FixturePayload`` with the values that the ranks are known to need, the changes that wide fixtures have made
+(see ``patches``) and the functions that plugins want each rank to call. While the ranks run, it answers their
+requests for further fixtures, which come from ``request.getfixturevalue``.
 
-A rank's side of fixtures. Its own start afresh, and each of the controller's gets a stand-in.
+In a rank, ``FixtureProxies`` replaces the test's fixture definitions. A fixture that runs in the controller
+becomes a proxy, which returns the controller's value and asks for it if necessary. Every other fixture
+becomes a copy that has not been set up, so that a forked rank reuses nothing that an earlier test has left
+cached in the controller.
 """
 
 from __future__ import annotations
@@ -43,26 +49,34 @@ __tracebackhide__ = True
 
 @light_dataclass
 class BuiltInRank:
-    """Stands for a fixture's value where a plugin builds the rank's own, in ``pytest_mp_fixture_value``."""
+    """Replaces a fixture's value when a plugin's ``pytest_mp_fixture_value`` hook builds one in each rank."""
 
     build: Callable[[pytest.FixtureRequest], object]
 
 
 def value_for_ranks(item: pytest.Item, definition: pytest.FixtureDef[object], value: object) -> object:
+    """Return a ``BuiltInRank`` if a plugin wants to build this fixture's value in each rank, or the value."""
     build = item.ihook.pytest_mp_fixture_value(fixturedef=definition, value=value)
     return value if build is None else BuiltInRank(build)
 
 
 @light_dataclass
 class FixturePayload:
+    """The fixture values, changes and plugin preparations that a rank gets at a launch or in a reply."""
+
     fixtures: tuple[Fixture, ...]
-    pickled: PickledValues  # the values of the changes, and then those of the fixtures
+    # This holds the values of the changes, then those of `fixtures`, and then those of `parameters`.
+    pickled: PickledValues
     changes: PackedChanges
     preparations: Preparations
-    parameters: tuple[str, ...] = ()  # those that hold shared tensors. Their values come last
+    parameters: tuple[str, ...] = ()  # the names of the test's parameters that hold tensors in shared memory
 
     def unpack(self, applied: AppliedChanges, item: pytest.Function) -> dict[Fixture, object]:
-        """In a rank: make the changes, and return the values of the fixtures."""
+        """Run the preparations in this rank, apply the changes, and return the values of the fixtures.
+
+        If a patch cannot be unpickled, the fixtures' values are lost too, because they are in the same
+        pickle. The result is then empty, and the rank asks for each fixture when it needs it.
+        """
         self.preparations.run()
         applied.undo_outdated(self.changes)
         try:
@@ -70,80 +84,104 @@ class FixturePayload:
         except Exception:
             patches = applied.load_one_by_one(self.changes)
             if patches is None:
-                raise
+                raise  # Every patch loads, so some other value has caused the error.
             applied.apply(self.changes, patches)
-            return {}  # the rank asks for each fixture as it needs it
+            return {}
         for name in reversed(self.parameters):
             item.callspec.params[name] = values.pop()
-        count = len(values) - len(self.fixtures)
-        applied.apply(self.changes, dict(enumerate(values[:count])))
-        return dict(zip(self.fixtures, values[count:], strict=True))
+        patch_count = len(values) - len(self.fixtures)
+        applied.apply(self.changes, dict(enumerate(values[:patch_count])))
+        return dict(zip(self.fixtures, values[patch_count:], strict=True))
 
 
 @light_dataclass
 class WantFixture(Request):
-    """From ``getfixturevalue``. Answered with a Supplied, an Ending or a RemoteError."""
+    """A rank's request for a fixture whose value it does not have, as after a call of ``getfixturevalue``.
+
+    The reply is a ``ProvidedFixture``, a ``FixtureOutcome`` or a ``RemoteError``.
+    """
 
     fixture: Fixture
-    held: frozenset[int]  # the serial numbers of the controller's changes that the rank has
-    unloadable: frozenset[int]  # those of them that must not be sent again
+    held: frozenset[int]  # the serial numbers of the controller's changes that the rank already has
+    unloadable: frozenset[int]  # the ones that the rank could not unpickle, which must not be sent again
 
 
 @light_dataclass
 class WantBaseTemp(Request):
-    """Answered with the folder of the controller's ``tmp_path_factory``."""
+    """A rank's request for the base folder of the controller's ``tmp_path_factory``."""
 
 
 @light_dataclass
 class ProvidedFixture:
+    """The reply to a ``WantFixture`` when the fixture has been set up and its value can be sent."""
+
     payload: FixturePayload
-    # What the fixtures that ranks have asked for have changed since the launch.
+    # These two hold all changes to the controller's environment and resource limits since the first request,
+    # so they cover every fixture that any rank has asked for.
     environ: dict[str, str | None]
     changed_limits: resource_limits.Limits
 
 
 @light_dataclass
 class FixtureOutcome:
-    """The fixture called ``pytest.skip``, ``xfail`` or ``fail``, whose exceptions do not pickle."""
+    """A reply that makes the rank skip, xfail or fail its test.
 
-    function: str
+    The exceptions of ``pytest.skip``, ``xfail`` and ``fail`` cannot be pickled, so the rank raises a new one.
+    """
+
+    function: str  # "skip", "xfail" or "fail"
     reason: str
 
 
 class FixtureProvider:
+    """Sets up the controller's fixtures for one rank test, and sends their values to the ranks."""
+
     def __init__(self, plan: FixturePlan, start_method: str) -> None:
         self._plan = plan
         self._item = plan.item
         self._start_method = start_method
-        self._get = compat.fixture_getter(plan.item)
+        self._get_fixture = compat.fixture_getter(plan.item)
         self._values: dict[Fixture, object] = {}
-        self._environ: dict[str, str] = {}  # before the first question
-        self._limits: resource_limits.Limits = {}
-        self._line: deque[tuple[RankHandle, WantFixture]] = deque()
-        self.listeners: dict[type, Listener] = {WantFixture: self._queue, WantBaseTemp: self._give_base_temp}
+        # These two are recorded just before the first request for a fixture is answered.
+        self._initial_environ: dict[str, str] = {}
+        self._initial_limits: resource_limits.Limits = {}
+        self._requests: deque[tuple[RankHandle, WantFixture]] = deque()  # The first one is being answered.
+        self.listeners: dict[type, Listener] = {
+            WantFixture: self._queue_request,
+            WantBaseTemp: self._send_base_temp,
+        }
 
     def set_up(self, before_function_fixtures: Callable[[FixturePlan], None]) -> None:
+        """Set up the fixtures that run in the controller. This takes the place of ``item.setup``."""
         plan, item = self._plan, self._item
-        _check_names(plan)
+        _check_fixture_names(plan)
         # Wide fixtures come first, so that Django's databases can be prepared before a function fixture runs.
         for fixture in plan.in_controller:
             if plan.definition(fixture).scope != "function":
-                self._get(*fixture)
+                self._get_fixture(fixture.name, fixture.depth)
         before_function_fixtures(plan)
-        values = self._values = {fixture: self._get(*fixture) for fixture in plan.in_controller}
-        item.funcargs.update({f.name: value for f, value in values.items() if f.depth == 0})
+        self._values = {
+            fixture: self._get_fixture(fixture.name, fixture.depth) for fixture in plan.in_controller
+        }
+        for fixture, value in self._values.items():
+            if fixture.depth == 0:
+                item.funcargs[fixture.name] = value
         compat.set_up_without_fixtures(item)
         findings.note_lost_effects(plan)
 
     def inherited_payload(self) -> FixturePayload:
-        """For ranks that are about to be forked, and so have the values and the changes already."""
+        """Return the payload for ranks that are about to be forked, and so inherit the values and changes."""
         preparations = self._preparations("fork")
-        return FixturePayload(
-            (), PickledValues({}), ChangePacker(self._plan, "fork").inherited(), preparations
-        )
+        changes = ChangePacker(self._plan, "fork").inherited()
+        return FixturePayload((), PickledValues({}), changes, preparations)
 
     def pack(self, fixtures: Sequence[Fixture], held: Collection[int] = ()) -> FixturePayload | None:
-        """Return None if something cannot be pickled, and fresh ranks would inherit it."""
+        """Return a pickled payload with ``fixtures``, for ranks that already have the changes in ``held``.
+
+        Under ``fork`` this is needed only for reused ranks. There the result is None if a value or a patch
+        cannot be pickled, because newly forked ranks would inherit it. Under the other start methods, a
+        fixture value that cannot be pickled makes the test invalid.
+        """
         values = {fixture: self._values[fixture] for fixture in fixtures}
         try:
             payload = self._pack(values, held, self._start_method)
@@ -156,8 +194,10 @@ class FixtureProvider:
             reject(
                 f"{error.label} cannot be sent to {self._start_method} ranks: {error.explanation}.\n{advice}"
             )
-        has_tripwires = any(change.reason for change in payload.changes.new)
-        return None if has_tripwires and self._start_method == "fork" else payload
+        has_tripwires = any(change.tripwire_reason for change in payload.changes.new)
+        if has_tripwires and self._start_method == "fork":
+            return None
+        return payload
 
     def _pack(
         self,
@@ -166,15 +206,22 @@ class FixtureProvider:
         ranks_description: str,
         unloadable: Collection[int] = (),
     ) -> FixturePayload:
+        """Pickle the changes, the values and the shared tensor parameters together, or raise ``Unsendable``.
+
+        ``ranks_description`` is the word that messages put before "ranks". The start method that is passed on
+        is always "spawn", because "fork" would turn the pickling off.
+        """
         plan, item = self._plan, self._item
         preparations = self._preparations("spawn")
         packer = ChangePacker(plan, ranks_description)
         changes = packer.pack(held, [plan.definition(fixture) for fixture in values], unloadable)
+        # The labels name a value in error messages. `FixturePayload.unpack` relies only on the order.
         labelled = {f"patch {number}": value for number, value in enumerate(packer.values, 1)}
         for fixture, value in values.items():
             labelled[plan.describe(fixture)] = value_for_ranks(item, plan.definition(fixture), value)
-        parameters = _with_shared_tensors(item)
-        labelled |= {f"the parameter {name!r}": item.callspec.params[name] for name in parameters}
+        parameters = _parameters_with_shared_tensors(item)
+        for name in parameters:
+            labelled[f"the parameter {name!r}"] = item.callspec.params[name]
         pickled = PickledValues.pack(
             labelled,
             "spawn",
@@ -186,36 +233,50 @@ class FixtureProvider:
         return FixturePayload(tuple(values), pickled, changes, preparations, parameters)
 
     def _preparations(self, start_method: str) -> Preparations:
+        """Collect and pack the functions that plugins want each rank to call."""
         functions = self._item.ihook.pytest_mp_prepare_rank(item=self._item, is_rank_test=True)
         return Preparations.pack(functions, start_method)
 
     def _advice(self, error: Unsendable, fixtures: Collection[Fixture], alternative: str) -> str:
+        """Return a sentence that tells the user what to do about a value that cannot be pickled.
+
+        The error's own advice wins, since it concerns a lock, which must not be built in each rank.
+        """
         plan = self._plan
         for fixture in fixtures:
             if error.advice is None and plan.describe(fixture) == error.label:
-                move = plan.advice(plan.definition(fixture), "per_rank")
-                return f"{move} to build one in each rank{alternative}."
+                how_to_move = plan.advice(plan.definition(fixture), "per_rank")
+                return f"{how_to_move} to build one in each rank{alternative}."
         return error.advice or "Use plain data in its place."
 
-    def _queue(self, rank: RankHandle, request: WantFixture) -> None:
-        """In turn: a fixture that waits on processes lets the supervisor hand over the next question."""
-        self._line.append((rank, request))
-        if len(self._line) > 1:
+    def _queue_request(self, rank: RankHandle, request: WantFixture) -> None:
+        """Answer requests for fixtures one at a time, in the order of their arrival.
+
+        A fixture that waits for processes runs the supervisor, which may then call this method again with the
+        next request. That nested call only queues its request, and the outer call answers it.
+        """
+        self._requests.append((rank, request))
+        if len(self._requests) > 1:
             return
-        while self._line:
+        while self._requests:
+            next_rank, next_request = self._requests[0]
             try:
-                self._reply(*self._line[0])
+                self._reply(next_rank, next_request)
             finally:
-                self._line.popleft()
+                self._requests.popleft()
 
     def _reply(self, rank: RankHandle, request: WantFixture) -> None:
+        """Set up the requested fixture, and send the rank its value or the reason why there is none."""
         if not rank.running or rank.record.stop_reason == "cancel":
             return
         fixture = request.fixture
-        self._environ = self._environ or environment.current()
-        self._limits = self._limits or resource_limits.current()
+        if not self._initial_environ:
+            self._initial_environ = environment.current()
+        if not self._initial_limits:
+            self._initial_limits = resource_limits.current()
         try:
-            payload = self._pack({fixture: self._get(*fixture)}, request.held, "running", request.unloadable)
+            value = self._get_fixture(fixture.name, fixture.depth)
+            payload = self._pack({fixture: value}, request.held, "running", request.unloadable)
             findings.note_lost_effects(self._plan)
         except pytest.exit.Exception:
             raise
@@ -236,42 +297,54 @@ class FixtureProvider:
         except Exception as error:
             rank.reply(request, RemoteError.capture(error))
         else:
-            changes = environment.changes_in(environment.current(), self._environ)
-            new_limits = resource_limits.changed_since(self._limits)
-            rank.reply(request, ProvidedFixture(payload, changes, new_limits), payload.pickled.fds)
+            environ_changes = environment.changes_in(environment.current(), self._initial_environ)
+            new_limits = resource_limits.changed_since(self._initial_limits)
+            rank.reply(request, ProvidedFixture(payload, environ_changes, new_limits), payload.pickled.fds)
 
-    def _give_base_temp(self, rank: RankHandle, request: WantBaseTemp) -> None:
+    def _send_base_temp(self, rank: RankHandle, request: WantBaseTemp) -> None:
         rank.reply(request, compat.base_temp(self._item.config))
 
 
-def _with_shared_tensors(item: pytest.Function) -> tuple[str, ...]:
-    """Return the names of such parameters. A rank copies other plain data, or collects its own."""
+def _parameters_with_shared_tensors(item: pytest.Function) -> tuple[str, ...]:
+    """Return the names of the test's parameters that are plain data with a tensor in shared memory.
+
+    Only these go into the payload. A rank gets a copy of other plain data, and collects the rest itself.
+    """
     if "torch" not in sys.modules or not hasattr(item, "callspec"):
         return ()
-    return tuple(name for name, x in item.callspec.params.items() if is_plain(x) and holds_shared_tensor(x))
+    parameters = item.callspec.params
+    return tuple(name for name, value in parameters.items() if is_plain(value) and holds_shared_tensor(value))
 
 
-def _check_names(plan: FixturePlan) -> None:
-    """A misspelt name would leave a lock in each rank, and its test would pass."""
+def _check_fixture_names(plan: FixturePlan) -> None:
+    """Reject or warn about names in the ``shared`` and ``per_rank`` lists that are not fixtures.
+
+    A misspelt name could otherwise leave each rank with its own lock, and a test of that lock would pass.
+    """
     item, placement_options = plan.item, plan.placement_options
     if not any(placement_options.marked.values()) and not any(placement_options.configured.values()):
         return
     known = compat.all_fixture_names(item)
     for placement, names in placement_options.marked.items():
-        for name in _unknown(names, known):
+        for name in _unknown_names(names, known):
             hint = suggest(name, [fixture.name for fixture in plan.used] or known)
             reject(
                 f"@pytest.mark.mp on {item.name}: {placement} lists {name!r}, which is not a fixture. {hint}"
             )
-    # The ini file may name fixtures of folders that this run has not collected.
+    # The ini file may name fixtures of folders that this run has not collected. An unknown name there gets
+    # only a warning, and only if it resembles a fixture that the test uses.
     for placement, names in placement_options.configured.items():
-        for name in _unknown(names, known):
-            if meant := nearest(name, [fixture.name for fixture in plan.used]):
-                text = f"mp_{placement}_fixtures lists {name!r}, which is not a fixture here. Did you mean {meant!r}?"
+        for name in _unknown_names(names, known):
+            similar_name = nearest(name, [fixture.name for fixture in plan.used])
+            if similar_name:
+                text = (
+                    f"mp_{placement}_fixtures lists {name!r}, which is not a fixture here. "
+                    f"Did you mean {similar_name!r}?"
+                )
                 item.warn(pytest.PytestWarning(text))
 
 
-def _unknown(names: Sequence[str], known: set[str]) -> list[str]:
+def _unknown_names(names: Sequence[str], known: set[str]) -> list[str]:
     return [name for name in names if name not in known]
 
 
@@ -281,69 +354,95 @@ _TEMP_FACTORIES = ("tmp_path_factory", "tmpdir_factory")
 
 
 class FixtureProxies:
-    """They serve one test after another, so that a fixture of wider scope lives on in a reused rank."""
+    """Replaces a test's fixture definitions in a rank with proxies and with copies that are not set up.
+
+    One instance serves all tests of a rank and keeps its copies between them. That lets a per-rank fixture of
+    wider scope stay set up in a reused rank.
+    """
 
     def __init__(self, connection: ControllerConnection, changes: AppliedChanges) -> None:
         self._changes = changes
-        self.plan: FixturePlan  # of the test that runs
+        self.plan: FixturePlan  # the plan of the current test
         self._connection = connection
         self._is_first_test = True
-        self._values: dict[Definition, object] = {}
-        self._copies: dict[tuple[Definition, bool], Definition] = {}  # and whether it stands in
-        self._fixtures: dict[Definition, Fixture] = {}
-        self._environ: set[tuple[str, str | None]] = set()  # taken over already, and now the test's to change
-        self.own: dict[Definition, Fixture] = {}  # those that run in this rank
+        self._values: dict[Definition, object] = {}  # the values that came with the jobs, by original
+        # The key is the original definition, and whether the copy is a proxy. That may differ between tests.
+        self._copies: dict[tuple[Definition, bool], Definition] = {}
+        self._fixtures: dict[Definition, Fixture] = {}  # by original definition
+        # These changes to the controller's environment have been applied during the current test. Later
+        # replies repeat them, but they are not applied again, since the test may have changed the variables.
+        self._applied_environ: set[tuple[str, str | None]] = set()
+        self.own: dict[Definition, Fixture] = {}  # the copies that really run in this rank
 
     @contextlib.contextmanager
     def installed(self, plan: FixturePlan, values: Mapping[Fixture, object]) -> Iterator[None]:
-        self.plan, item = plan, plan.item
-        self._values |= {plan.definition(fixture): value for fixture, value in values.items()}
-        self._environ.clear()
-        with compat.definitions_replaced(
-            item, lambda name: plan.definitions(name)[::-1], functools.cache(self._definitions)
-        ):
-            # pytest sets up no fixture that has an entry here.
+        """Make the plan's test use the replaced definitions in the block. ``values`` came with its job."""
+        self.plan = plan
+        item = plan.item
+        for fixture, value in values.items():
+            self._values[plan.definition(fixture)] = value
+        self._applied_environ.clear()
+        with compat.definitions_replaced(item, self._originals, functools.cache(self._replacements)):
+            # pytest does not set up a fixture that already has an entry in `funcargs`. An entry of None
+            # therefore keeps it from setting up the fixtures that only the controller needs.
             wanted = {*plan.in_ranks, *plan.sent}
-            item.funcargs.update({f.name: None for f in plan.used if f.depth == 0 and f not in wanted})
+            for fixture in plan.used:
+                if fixture.depth == 0 and fixture not in wanted:
+                    item.funcargs[fixture.name] = None
             yield
         self._is_first_test = False
 
     def finish(self, names: Container[str]) -> None:
+        """Tear down this rank's fixtures with these names, and the fixtures that depend on them."""
         for definition in self._copies.values():
             if definition.argname in names:
                 compat.finish(definition, self.plan.item)
 
     def before_set_up(self, definition: Definition) -> None:
+        """Switch to the controller's base temporary folder before a fixture such as ``tmp_path_factory``."""
         if definition.argname in _TEMP_FACTORIES:
-            compat.use_base_temp(self.plan.item.config, self._connection.ask(WantBaseTemp())[0])
+            base_temp, _ = self._connection.ask(WantBaseTemp())
+            compat.use_base_temp(self.plan.item.config, base_temp)
 
-    def _definitions(self, name: str) -> Sequence[Definition]:
+    def _originals(self, name: str) -> Sequence[Definition]:
+        """Return a name's original definitions in pytest's order, where the last overrides the others."""
+        return list(reversed(self.plan.definitions(name)))
+
+    def _replacements(self, name: str) -> Sequence[Definition]:
+        """Return the replacements for ``_originals(name)``, in the same order."""
         depths = reversed(range(len(self.plan.definitions(name))))
-        return tuple(self._definition(Fixture(name, depth)) for depth in depths)
+        return tuple(self._replacement(Fixture(name, depth)) for depth in depths)
 
-    def _definition(self, fixture: Fixture) -> Definition:
+    def _replacement(self, fixture: Fixture) -> Definition:
+        """Return the definition that this rank uses for a fixture, and create it if it is new."""
         original = self.plan.definition(fixture)
         self._fixtures[original] = fixture
-        get: Callable[..., object] | None = properties.relay(original, self._connection)
-        if get is None and self.plan.is_in_controller(fixture):
-            get = functools.partial(self._proxy, original)
-        key = original, get is not None
+        proxy: Callable[..., object] | None = properties.relay(original, self._connection)
+        if proxy is None and self.plan.is_in_controller(fixture):
+            proxy = functools.partial(self._proxy, original)
+        key = (original, proxy is not None)
         if key not in self._copies:
-            self._copies[key] = compat.fresh_definition(original, get)
-        if get is None:
+            self._copies[key] = compat.fresh_definition(original, proxy)
+        if proxy is None:
             self.own[self._copies[key]] = fixture
         return self._copies[key]
 
     def _proxy(self, original: Definition, request: pytest.FixtureRequest) -> object:
+        """Return the value of a controller's fixture. pytest calls this as the fixture's function."""
         value = self._value(original)
         return value.build(request) if isinstance(value, BuiltInRank) else value
 
     def _value(self, original: Definition) -> object:
+        """Return the controller's value of a fixture, and ask for it unless this rank has a current one."""
         fixture = self._fixtures[original]
-        # In a later test, what came earlier is up to date only if the controller has seen to that.
+        # In a reused rank, a value that was sent or inherited for an earlier test may be out of date. The
+        # controller keeps only the fixtures in `plan.sent` up to date.
         if self._is_first_test or fixture in self.plan.sent:
-            for value in [self._values[original]] if original in self._values else self._inherited(fixture):
-                return value
+            if original in self._values:
+                return self._values[original]
+            inherited = self._inherited_values(fixture)
+            if inherited:
+                return inherited[0]
         reply, fds = self._connection.ask(
             WantFixture(fixture, self._changes.serials, self._changes.unloadable)
         )
@@ -353,18 +452,27 @@ class FixtureProxies:
             cause = Details(f"{self.plan.describe(fixture)} failed in the controller\n{reply.traceback}")
             raise reply.rebuild() or RuntimeError(reply.summary) from cause
         pickling.set_received_fds(fds)
-        environment.change({name: x for name, x in reply.environ.items() if (name, x) not in self._environ})
-        self._environ = set(reply.environ.items())
+        new_environ = {
+            name: value for name, value in reply.environ.items() if (name, value) not in self._applied_environ
+        }
+        environment.change(new_environ)
+        self._applied_environ = set(reply.environ.items())
         resource_limits.apply(reply.changed_limits)
         values = reply.payload.unpack(self._changes, self.plan.item)
-        # No values means that a patch failed to unpickle. It is a tripwire now, so ask again without it.
-        return values[fixture] if values else self._value(original)
+        if not values:
+            # A patch could not be unpickled and has become a tripwire. The next reply will leave it out.
+            return self._value(original)
+        return values[fixture]
 
-    def _inherited(self, fixture: Fixture) -> list[object]:
-        """Under fork: the controller's value, unless it was built for another test's parameter."""
+    def _inherited_values(self, fixture: Fixture) -> list[object]:
+        """Return a list with the value that this rank has inherited through ``fork``, or an empty list.
+
+        A value that was built for another test's parameter does not count. The result is a list because None
+        is a valid value.
+        """
         plan = self.plan
-        unused = (each for each in plan.closure([fixture]) if each not in plan.used)
-        if any(compat.has_cached_parameter(plan.definition(each)) for each in unused):
-            return []
+        for needed in plan.closure([fixture]):
+            if needed not in plan.used and compat.has_cached_parameter(plan.definition(needed)):
+                return []
         definition = plan.definition(fixture)
-        return [value_for_ranks(plan.item, definition, x) for x in compat.cached_values(definition)]
+        return [value_for_ranks(plan.item, definition, value) for value in compat.cached_values(definition)]

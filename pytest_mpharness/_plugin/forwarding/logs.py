@@ -1,4 +1,9 @@
-"""A rank's log records go to the controller as they are made, so that they are live and survive a crash."""
+"""Forwards a rank's log records to the controller.
+
+``SendingHandler`` sends each record as soon as it is logged, so that the live log shows it at once and a
+crash does not lose it. In the controller, ``LogReceiver`` stores the text for the test's report, and passes
+the record to pytest's live log and log file.
+"""
 
 from __future__ import annotations
 
@@ -18,39 +23,54 @@ from ..plain_data import is_plain
 
 @light_dataclass
 class LogSent:
-    text: str | None  # for the report; None if it is below the report's level
-    fields: dict[str, object] | None  # of the record; None unless there is a live log or a log file
+    """One log record of a rank."""
+
+    text: str | None  # the text for the report, or None if the record is below the report's level
+    fields: dict[str, object] | None  # the record's attributes, or None if there is no live log or log file
 
 
 class SendingHandler(logging.Handler):
+    """A logging handler in a rank that sends each record to the controller."""
+
     def __init__(
-        self, reporting: logging.Handler, connection: ControllerConnection, *, with_fields: bool
+        self, report_handler: logging.Handler, connection: ControllerConnection, *, with_fields: bool
     ) -> None:
-        """``reporting`` is pytest's handler for the report, whose level and format apply."""
+        """Use the level and format of ``report_handler``, which is pytest's handler for the test's report.
+
+        Pass ``with_fields=True`` if the controller needs whole records, for a live log or a log file.
+        """
         super().__init__()
-        self._reporting = reporting
+        self._report_handler = report_handler
         self._with_fields = with_fields
         self._connection = connection
 
     def handle(self, record: logging.LogRecord) -> bool:
-        """Without the handler's lock: a signal handler that logs would take it after the link's."""
+        """Send the record, without taking the handler's lock as the base class would.
+
+        A signal handler may log while its thread holds the connection's lock. It would then take the two
+        locks in the opposite order to other threads, which could deadlock.
+        """
         try:
-            text = self._reporting.format(record)  # which also fills in `message` and `exc_text`
+            text = self._report_handler.format(record)  # This also sets `record.message` and `exc_text`.
         except Exception:
-            return False  # pytest's own handler raises that in the test
+            return False  # pytest's own handler raises the same error in the test.
         fields = None
         if self._with_fields:
-            merged = {
+            # The message and the traceback are already formatted, so their inputs need not be sent.
+            overrides = {
                 "msg": f"[rank {self._connection.rank}] {record.message}",
                 "args": None,
                 "exc_info": None,
             }
-            fields = {name: _portable(value) for name, value in {**vars(record), **merged}.items()}
-        self._connection.send(LogSent(text if record.levelno >= self._reporting.level else None, fields))
+            attributes = {**vars(record), **overrides}
+            fields = {name: _plain_or_text(value) for name, value in attributes.items()}
+        report_text = text if record.levelno >= self._report_handler.level else None
+        self._connection.send(LogSent(report_text, fields))
         return True
 
 
-def _portable(value: object) -> object:
+def _plain_or_text(value: object) -> object:
+    """Return the value if it is plain data of built-in types, and otherwise its text."""
     try:
         return value if is_plain(value, builtin=True) else str(value)
     except Exception:
@@ -58,21 +78,25 @@ def _portable(value: object) -> object:
 
 
 class LogReceiver:
-    """The controller's side."""
+    """Receives the log records of one group's ranks in the controller."""
 
     def __init__(self, config: pytest.Config) -> None:
         handlers = compat.log_handlers(config)
+        # The outlets are pytest's handlers for the live log and the log file, where those are turned on.
         self._outlets = handlers.outlets if handlers else []
         self.has_outlets = bool(self._outlets)
+        # For each rank that has logged, this holds the stream that stores its text, and the file to write to.
         self._streams: dict[int, tuple[Stream, FileIO]] = {}
 
     def take(self, rank: RankHandle, logged: LogSent) -> None:
+        """Store a record's text for the report, and pass the record to the live log and the log file."""
         index = rank.record.rank
         if logged.text is not None:
             if index not in self._streams:
                 stream = Stream("log", index, "off")
-                self._streams[index] = stream, stream.open()
-            self._streams[index][1].write(f"{logged.text}\n".encode(errors="backslashreplace"))
+                self._streams[index] = (stream, stream.open())
+            _, file = self._streams[index]
+            file.write(f"{logged.text}\n".encode(errors="backslashreplace"))
         if logged.fields is not None:
             record = logging.makeLogRecord(logged.fields)
             for handler in self._outlets:
@@ -80,7 +104,7 @@ class LogReceiver:
                     handler.handle(record)
 
     def close(self) -> dict[int, str]:
-        """What each rank has logged."""
+        """Close the files, and return the text that each rank has logged. Very long text loses its middle."""
         texts = {}
         for index, (stream, file) in sorted(self._streams.items()):
             private_fds.close(file)

@@ -1,4 +1,7 @@
-"""What a rank tells the controller about each phase of its test."""
+"""Defines the messages in which a rank reports the set-up, call and teardown phases of its test.
+
+The controller merges the messages of all ranks into one report for each phase.
+"""
 
 from __future__ import annotations
 
@@ -16,55 +19,64 @@ from . import report_attributes
 
 @light_dataclass
 class PhaseReport:
+    """The parts of a rank's ``TestReport`` that the controller needs, in a form that can be pickled."""
+
     when: str
     outcome: str
     longrepr: object
     wasxfail: str | None
-    raised: bool  # False where a plugin or a subtest failed it with no exception in the test
+    # Whether the phase raised an exception. A plugin or a subtest can fail a phase that has raised none.
+    raised: bool
     duration: float = 0
-    sections: tuple[tuple[str, str], ...] = ()  # those that plugins have added
-    has_lost_a_peer: bool = False
-    attributes: Mapping[str, object] = field(default_factory=dict)  # those that plugins have added
+    sections: tuple[tuple[str, str], ...] = ()  # the report sections that plugins have added
+    has_lost_a_peer: bool = False  # whether the phase raised `PeerLost` and nothing else
+    attributes: Mapping[str, object] = field(default_factory=dict)  # the attributes that plugins have added
 
     @classmethod
     def of(
         cls, report: pytest.TestReport, *, raised: bool, error: BaseException | None = None
     ) -> PhaseReport:
+        # Captured logs are left out, because the rank has already sent each record.
         sections = tuple(section for section in report.sections if not section[0].startswith("Captured log"))
-        longrepr, wasxfail = compat.portable_failure(report.longrepr), getattr(report, "wasxfail", None)
-        is_lost = _is_only_peer_lost(error)
         return cls(
-            report.when,
-            report.outcome,
-            longrepr,
-            wasxfail,
-            raised,
-            report.duration,
-            sections,
-            is_lost,
-            report_attributes.added_attributes(report),
+            when=report.when,
+            outcome=report.outcome,
+            longrepr=compat.portable_failure(report.longrepr),
+            wasxfail=getattr(report, "wasxfail", None),
+            raised=raised,
+            duration=report.duration,
+            sections=sections,
+            has_lost_a_peer=_is_only_peer_lost(error),
+            attributes=report_attributes.added_attributes(report),
         )
 
 
 @light_dataclass
 class EarlyError:
-    """An error of a finalizer or of a TestCase's method, sent ahead of the phase that will report it."""
+    """An error in a finalizer, a thread or a ``TestCase`` method, which a rank sends as soon as it happens.
+
+    pytest reports such an error only at the end of the phase, and the rank may hang or crash before that.
+    """
 
     error: RemoteError
 
 
 def _is_only_peer_lost(error: BaseException | None) -> bool:
-    inner = getattr(error, "exceptions", None)  # the errors of several fixtures come as a group
-    return all(map(_is_only_peer_lost, inner)) if isinstance(inner, tuple) else isinstance(error, PeerLost)
+    """Return whether the error is a ``PeerLost``, or an exception group that holds nothing else."""
+    members = getattr(error, "exceptions", None)  # pytest raises the errors of several fixtures as a group.
+    if isinstance(members, tuple):
+        return all(_is_only_peer_lost(member) for member in members)
+    return isinstance(error, PeerLost)
 
 
 def is_strict_xpass(longrepr: object) -> bool:
+    """Return whether this is the failure that pytest reports when a test with a strict ``xfail`` passes."""
     return isinstance(longrepr, str) and longrepr.startswith("[XPASS(strict)]")
 
 
 @light_dataclass
 class SessionExit:
-    """The rank called ``pytest.exit``."""
+    """A rank's message that it has called ``pytest.exit``."""
 
     reason: str
     returncode: int | None
@@ -72,7 +84,7 @@ class SessionExit:
 
 @light_dataclass
 class SessionStop:
-    """The rank has set ``session.shouldstop`` or ``session.shouldfail``."""
+    """A rank's message that it has set ``session.shouldstop`` or ``session.shouldfail``."""
 
-    flag: str
+    flag: str  # "shouldstop" or "shouldfail"
     reason: bool | str

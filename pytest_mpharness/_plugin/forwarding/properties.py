@@ -1,4 +1,8 @@
-"""What a rank records for the JUnit report is recorded in the controller."""
+"""Forwards the properties that a rank records for the JUnit report to the controller.
+
+Only the controller writes that report. A rank therefore sends each property as a message, and the controller
+records it when the ranks have ended. A property that is the same in several ranks is recorded once.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +17,30 @@ from ..._util.text import encodable
 from .. import compat
 from ..plain_data import is_plain
 
-# pytest's fixtures that write straight to its JUnit plugin, which is silent in ranks.
-_RELAYED = ("record_testsuite_property", "record_xml_attribute")
+# These fixtures of pytest write directly to its JUnit plugin, which writes no report in a rank.
+_RELAYED_FIXTURES = ("record_testsuite_property", "record_xml_attribute")
+
+_CONTROLLER = -1  # This is used in place of a rank's number for the controller's own properties.
 
 
 @dataclass(frozen=True)
 class Property:
+    """A name and a value that a rank has recorded."""
+
     name: str
     value: object
-    fixture: str | None = None  # None for the item's user_properties
+    fixture: str | None = None  # the fixture that recorded it, or None for the item's `user_properties`
 
     @classmethod
     def of(cls, name: str, value: object, fixture: str | None = None) -> Property:
-        is_text = isinstance(value, str) or not is_plain(value, builtin=True)
-        return cls(compat.escape_for_xml(name), encodable(str(value)) if is_text else value, fixture)
+        """Build the message. A value that is not plain data of built-in types is converted to text."""
+        if isinstance(value, str) or not is_plain(value, builtin=True):
+            value = encodable(str(value))
+        return cls(compat.escape_for_xml(name), value, fixture)
 
 
 class SentProperties(list[tuple[str, object]]):
-    """A rank's ``user_properties``. They are sent at once, so that a crash loses none."""
+    """Replaces ``item.user_properties`` in a rank. It sends each new entry at once, so a crash loses none."""
 
     def __init__(self, collected: Iterable[tuple[str, object]], connection: ControllerConnection) -> None:
         super().__init__(collected)
@@ -52,17 +62,27 @@ class SentProperties(list[tuple[str, object]]):
 def relay(
     definition: pytest.FixtureDef[object], connection: ControllerConnection
 ) -> Callable[..., object] | None:
-    """What takes the fixture's place in a rank, if it is one of those."""
-    if definition.argname not in _RELAYED or not definition.func.__module__.endswith(".junitxml"):
+    """Return the function that replaces this fixture in a rank, or None if it is not a JUnit fixture."""
+    if definition.argname not in _RELAYED_FIXTURES or not definition.func.__module__.endswith(".junitxml"):
         return None
-    return lambda request: lambda name, value: connection.send(Property.of(name, value, definition.argname))
+
+    def record(name: str, value: object) -> None:
+        connection.send(Property.of(name, value, definition.argname))
+
+    def fixture_function(request: pytest.FixtureRequest) -> Callable[[str, object], None]:
+        return record
+
+    return fixture_function
 
 
 def replay(item: pytest.Function, sent: Mapping[int, Sequence[Property]]) -> None:
-    # A hook that records runs in the controller too.
-    own = [Property.of(*pair) for pair in item.user_properties]
-    for each, by_rank in group_across_ranks({-1: own, **sent}, key=repr):
-        if each.fixture is not None:
-            compat.fixture_getter(item)(each.fixture, 0)(each.name, each.value)
-        elif -1 not in by_rank:
-            item.user_properties.append((each.name, each.value))
+    """Record in the controller the properties that the ranks have sent."""
+    # A hook that records a property runs in the controller too. Its property must not be added a second time.
+    already_recorded = [Property.of(*pair) for pair in item.user_properties]
+    for entry, by_rank in group_across_ranks({_CONTROLLER: already_recorded, **sent}, key=repr):
+        if entry.fixture is not None:
+            get_fixture = compat.fixture_getter(item)
+            record = get_fixture(entry.fixture, 0)
+            record(entry.name, entry.value)
+        elif _CONTROLLER not in by_rank:
+            item.user_properties.append((entry.name, entry.value))

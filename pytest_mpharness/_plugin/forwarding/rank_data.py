@@ -1,4 +1,8 @@
-"""Data that plugins collect in each rank, for the controller to report."""
+"""Carries the data that plugins collect in each rank to the controller.
+
+A rank sends what ``pytest_mp_collect_rank_data`` returns. The controller passes the data of all ranks to
+``pytest_mp_merge_rank_data``.
+"""
 
 from __future__ import annotations
 
@@ -16,12 +20,16 @@ __tracebackhide__ = True
 
 @light_dataclass
 class RankData:
+    """One named value that a plugin has collected in a rank."""
+
     name: str
-    pickled: bytes  # so that the channel never meets a class that the controller cannot import
+    # The value is pickled separately, so that reading the message from the channel cannot fail on a class
+    # that the controller is unable to import.
+    pickled: bytes
 
 
 def send(item: pytest.Item, connection: ControllerConnection) -> None:
-    """In a rank, after the test's teardown."""
+    """Collect the plugins' data and send it. Call this in a rank, after the test's teardown."""
     for collected in item.ihook.pytest_mp_collect_rank_data(item=item, rank=connection.rank):
         for name, value in collected.items():
             try:
@@ -33,7 +41,7 @@ def send(item: pytest.Item, connection: ControllerConnection) -> None:
 
 
 def merge(item: pytest.Item, sent: Mapping[int, Sequence[RankData]], nprocs: int) -> None:
-    """In the controller, when all ranks have ended."""
+    """Pass the ranks' data to the plugins. Call this in the controller when all ranks have ended."""
     data: dict[str, dict[int, object]] = {}
     for rank, messages in sent.items():
         for message in messages:

@@ -1,4 +1,7 @@
-"""The ranks' subtests are reported by the controller: each once, with its worst outcome."""
+"""Defines the message in which a rank sends the report of a subtest.
+
+The controller reports each subtest once, with the worst outcome that it had in any rank.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +16,14 @@ from .phases import PhaseReport
 
 @light_dataclass
 class Subtest:
-    title: str | None
+    """The result of one subtest in one rank."""
+
+    title: str | None  # The controller matches the subtests of different ranks by this.
     phase: PhaseReport
-    report: dict[str, Any]  # serialised, less its failure
-    context: object  # its message and parameters, which gain quotes each time that they are serialised
+    report: dict[str, Any]  # the serialised report, without its failure, which is in `phase`
+    # The subtest's message and parameters are also sent directly, because pytest adds another pair of quotes
+    # to the parameters each time that it serialises and rebuilds a report.
+    context: object
 
     @classmethod
     def of(cls, config: pytest.Config, report: pytest.TestReport) -> Subtest:

@@ -1,8 +1,15 @@
-"""A rank's side: it makes the controller's changes, and undoes those that the controller has undone."""
+"""Applies the controller's changes in a rank, and undoes them when the controller has undone them.
+
+A rank gets ``PackedChanges`` with each test, and with each fixture that it asks for. It handles them in three
+steps: it calls ``undo_outdated``, unpickles the new values, and calls ``apply``. Each change has a serial
+number, so that the controller need not send a reused rank the changes that it already has.
+
+The public functions at the end of this module are called by the pickles that ``packing`` writes.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from types import CellType, CodeType, FunctionType
 from typing import TYPE_CHECKING
 
@@ -22,27 +29,35 @@ __tracebackhide__ = True
 
 @light_dataclass
 class PackedChange:
+    """One change, in the form in which it is sent to a rank. It is a value, a deletion or a tripwire."""
+
     serial: int
-    route: Route
-    fixture: str  # its description
-    advice: str
-    index: int | None = None  # of its value, among those that come with the fixtures' values
-    alone: PickledValues | None = None  # the same value, in case that joint pickle cannot be loaded
+    route: Route  # the route to the slot that is changed
+    fixture: str  # a description of the fixture that made the change, for messages
+    advice: str  # a sentence that tells the user what to do if the change cannot be applied
+    value_index: int | None = None  # the value's position in the joint pickle of patches and fixture values
+    separate_pickle: PickledValues | None = None  # the same value, in case the joint pickle cannot be loaded
     is_deletion: bool = False
-    reason: str | None = None  # why there is no value, as the end of "The patch ..."
-    switches: Sequence[Route] = ()  # flags that are on in the library that has made the patch
+    # These two are set only if the value could not be pickled. The reason completes "The patch ...". The
+    # flags are those that are True, in the controller, in the libraries that made the patch.
+    tripwire_reason: str | None = None
+    library_flags: Sequence[Route] = ()
 
 
 @light_dataclass
 class PackedChanges:
-    in_force: tuple[int, ...]  # the serial numbers of all, of which the rank may hold some already
-    new: Sequence[PackedChange] = ()
-    modules: Modules | None = None
-    inherited: Sequence[Change] = ()  # only for a fresh fork, whose job is not pickled
+    """Everything that a rank needs to bring its changes up to date with the controller's."""
+
+    in_force: tuple[int, ...]  # the serial numbers of all changes in force, including those that the rank has
+    new: Sequence[PackedChange] = ()  # the changes that the rank must apply, or apply again
+    modules: Modules | None = None  # where to find the modules at which the routes start
+    inherited: Sequence[Change] = ()  # This is set only for a newly forked rank, whose job is not pickled.
 
 
 @light_dataclass
 class _Write:
+    """The record of a write to a slot, which allows the write to be undone."""
+
     slot: Slot
     original: object
     value: object
@@ -51,14 +66,16 @@ class _Write:
 class AppliedChanges:
     """The controller's changes that are in force in this rank. They last from one test to the next."""
 
-    def __init__(self, connection: ControllerConnection, trips: TripLog) -> None:
+    def __init__(self, connection: ControllerConnection, trip_log: TripLog) -> None:
         self._connection = connection
-        self._trips = trips
-        self._writes: dict[int, list[_Write]] = {}  # by the serial number of their change
+        self._trip_log = trip_log
+        # The keys of these two are the serial numbers of changes.
+        self._writes: dict[int, list[_Write]] = {}
         self._load_errors: dict[int, str] = {}
 
     @property
     def serials(self) -> frozenset[int]:
+        """The serial numbers of the changes that this rank has."""
         return frozenset(self._writes)
 
     @property
@@ -67,52 +84,80 @@ class AppliedChanges:
         return frozenset(self._load_errors)
 
     def undo_outdated(self, changes: PackedChanges) -> None:
-        """The first step, which comes before any value is unpickled."""
+        """Undo the changes that are no longer in force or have been sent again, the newest first.
+
+        Call this before any of the values is unpickled, since it also sets up what the unpickling needs.
+        """
         global _current
         _current = self
         kept = set(changes.in_force) - {change.serial for change in changes.new}
-        for serial in reversed([serial for serial in self._writes if serial not in kept]):
+        outdated = [serial for serial in self._writes if serial not in kept]
+        for serial in reversed(outdated):
             for write in reversed(self._writes.pop(serial)):
                 if write.slot.may_hold(write.value):
                     write.slot.write(write.original)
-        # The teardown of a function fixture may have put back what it found before a change came.
-        for write in (write for writes in self._writes.values() for write in writes):
+        # A function-scoped fixture may have saved a slot's value before a change arrived, and restored it in
+        # its teardown. Such a change has to be made again.
+        for write in self._all_writes():
             if write.slot.holds(write.original):
                 write.slot.write(write.value)
         if changes.modules is not None:
             changes.modules.install()
 
     def load_one_by_one(self, changes: PackedChanges) -> dict[int, object] | None:
-        """After the joint pickle has failed, return the values that load by index, or None if all do."""
+        """Unpickle each new change on its own, after the joint pickle has failed to load.
+
+        Return the values that load, by their index. The other changes will become tripwires. Return None if
+        all of them load, which means that no patch has caused the failure.
+        """
         values = {}
         for change in changes.new:
-            if change.index is not None and change.alone is not None:
+            if change.value_index is not None and change.separate_pickle is not None:
                 try:
-                    [values[change.index]] = change.alone.unpack().values()
+                    loaded = list(change.separate_pickle.unpack().values())
+                    values[change.value_index] = loaded[0]
                 except Exception as error:
                     self._load_errors[change.serial] = f"cannot be rebuilt in a rank: {error!r}"
-        return values if any(change.serial in self._load_errors for change in changes.new) else None
+        has_load_error = any(change.serial in self._load_errors for change in changes.new)
+        return values if has_load_error else None
 
     def apply(self, changes: PackedChanges, values: Mapping[int, object]) -> None:
+        """Make the new changes, and record the inherited ones. ``values`` holds the patches by index."""
         for inherited in changes.inherited:
             self._writes[inherited.serial] = [_Write(inherited.slot, inherited.original, inherited.value)]
-        # Import all targets first. A module that is imported under a patch may keep it for good.
-        found = [(change, self._find(change), _slots_that_are_off(change.switches)) for change in changes.new]
-        for change, slot, switches in found:
-            writes = self._writes[change.serial] = []
+        # Find all slots before writing to any, because finding a slot may import modules. A module that is
+        # imported while a patch is in force may keep a reference to the patch permanently.
+        targets = [
+            (change, self._find_slot(change), _disabled_flags(change.library_flags)) for change in changes.new
+        ]
+        for change, slot, flags in targets:
+            writes: list[_Write] = []
+            self._writes[change.serial] = writes
             if slot is not None:
-                writes.append(_write(slot, self._value(change, slot, values)))
-            for route, switch in switches:
-                if switch.holds(False):  # else another patch of the same library has come first
-                    writes.append(_write(switch, self._tripwire(change, switch, route)))
+                writes.append(_write(slot, self._new_value(change, slot, values)))
+            for route, flag in flags:
+                # The flag is a tripwire already if an earlier patch came from the same library.
+                if flag.holds(False):
+                    writes.append(_write(flag, self._make_tripwire(change, flag, route)))
+        # A change that has no route is never sent. It counts as held all the same.
         for serial in changes.in_force:
             self._writes.setdefault(serial, [])
 
     def original_of(self, slot: Slot) -> object:
-        writes = (write for writes in self._writes.values() for write in writes)
-        return next((write.original for write in writes if write.slot.is_same_as(slot)), slot.read())
+        """Return the value that a slot had before any of the controller's changes was applied to it."""
+        current_value = slot.read()
+        for write in self._all_writes():
+            if write.slot.is_same_as(slot):
+                return write.original
+        return current_value
 
-    def _find(self, change: PackedChange) -> Slot | None:
+    def _all_writes(self) -> Iterator[_Write]:
+        """Yield the writes of all changes, the oldest first."""
+        for writes in self._writes.values():
+            yield from writes
+
+    def _find_slot(self, change: PackedChange) -> Slot | None:
+        """Return the change's slot in this rank, or None. Send a note if the slot should have been found."""
         try:
             return change.route.slot()
         except OtherConftest:
@@ -122,46 +167,51 @@ class AppliedChanges:
             self._connection.send(Note(f"{text}\n{change.advice}"))
             return None
 
-    def _value(self, change: PackedChange, slot: Slot, values: Mapping[int, object]) -> object:
+    def _new_value(self, change: PackedChange, slot: Slot, values: Mapping[int, object]) -> object:
+        """Return what to write to the change's slot: ``MISSING``, the unpickled value, or a tripwire."""
         if change.is_deletion:
             return MISSING
-        if change.index is not None and change.index in values:
-            return values[change.index]
-        return self._tripwire(change, slot, change.route)
+        if change.value_index is not None and change.value_index in values:
+            return values[change.value_index]
+        return self._make_tripwire(change, slot, change.route)
 
-    def _tripwire(self, change: PackedChange, slot: Slot, route: Route) -> Tripwire:
-        reason = change.reason or self._load_errors[change.serial]
+    def _make_tripwire(self, change: PackedChange, slot: Slot, route: Route) -> Tripwire:
+        """Return a tripwire for ``slot``, which is the change's own slot or one of its library's flags."""
+        reason = change.tripwire_reason or self._load_errors[change.serial]
         if route is change.route:
             cause = f"patched in the controller alone.\nThe patch {reason}."
         else:
             cause = f"switched on in the controller alone.\nIts patch of {change.route} {reason}."
         message = f"the test used {route}, which {change.fixture} has {cause}\n{change.advice}"
-        return Tripwire(self.original_of(slot), message, self._trips)
+        return Tripwire(self.original_of(slot), message, self._trip_log)
 
 
-_current: AppliedChanges | None = None  # for the functions below, which pickles call
+# This is a global because pickle calls `original_at`, and cannot pass it the rank's `AppliedChanges`.
+_current: AppliedChanges | None = None
 
 
 def _write(slot: Slot, value: object) -> _Write:
+    """Write a value to a slot, and return the record of that write."""
     write = _Write(slot, slot.read(), value)
     slot.write(value)
     return write
 
 
-def _slots_that_are_off(routes: Sequence[Route]) -> list[tuple[Route, Slot]]:
+def _disabled_flags(routes: Sequence[Route]) -> list[tuple[Route, Slot]]:
+    """Return the route and the slot of each of these flags that is False in this rank."""
     found = []
     for route in routes:
         try:
             slot = route.slot()
         except Exception:
-            continue  # the library has made that object as it ran
+            continue  # The library has created the flag's owner while it ran in the controller.
         if slot.holds(False):
             found.append((route, slot))
     return found
 
 
 def original_at(route: Route) -> object:
-    """Return what the slot held before the controller's changes came."""
+    """Return what the route's slot held in this rank before the controller's changes were applied."""
     assert _current is not None
     original = _current.original_of(route.slot())
     if original is MISSING:
@@ -172,11 +222,13 @@ def original_at(route: Route) -> object:
 def make_function(
     code: CodeType, module: Route, finder: Modules, name: str, closure: tuple[CellType, ...] | None
 ) -> FunctionType:
+    """Rebuild a function that was pickled by value, with the globals of this rank's own ``module``."""
     finder.install()
     return FunctionType(code, vars(module.follow()), name, None, closure)
 
 
 def make_cell() -> CellType:
+    """Return an empty closure cell. pickle cannot refer to ``CellType`` itself by name."""
     return CellType()
 
 

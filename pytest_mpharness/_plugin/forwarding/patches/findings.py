@@ -1,4 +1,8 @@
-"""The notes about fixtures whose effects do not reach the ranks."""
+"""Adds notes to the terminal summary about wide fixtures whose effects do not reach the ranks.
+
+This runs in the controller. Each note names the fixture, and says how to choose where it runs. Once the user
+has made that choice, the fixture gets no more notes.
+"""
 
 from __future__ import annotations
 
@@ -6,28 +10,34 @@ from ... import notes
 from ...fixture_placement import FixturePlan
 from .recorder import RECORDER, Change, FixtureRun
 
-_MAX_NAMED = 3
+_MAX_LISTED_GLOBALS = 3  # A note names at most this many globals.
 
 
 def note_lost_effects(plan: FixturePlan) -> None:
-    """At the launch of a rank test."""
+    """Add a note for each active wide fixture that has an effect which the test's ranks will not get.
+
+    This is called before a rank test is launched, and again after a rank has asked for a fixture.
+    """
     for run in plan.item.config.stash[RECORDER].active_fixtures():
-        finding = _lost_effect(run)
-        if (
-            finding
-            and plan.carries_effects_of(run.definition)
-            and not plan.placement_by_plugin(run.definition)
-        ):
-            _note(plan, run, finding)
+        finding = _describe_lost_effect(run)
+        if finding is None:
+            continue
+        if plan.carries_effects_of(run.definition) and not plan.placement_by_plugin(run.definition):
+            _add_note(plan, run, finding)
 
 
 def note_unreachable(plan: FixturePlan, change: Change) -> None:
+    """Add a note about a patch of an object to which no route has been found."""
     patched = f"{change.slot.key!r} of an object of the type {type(change.slot.owner).__name__}"
-    _note(plan, change.fixture, f"It has patched {patched}, which ranks cannot find in any module.")
+    _add_note(plan, change.fixture, f"It has patched {patched}, which ranks cannot find in any module.")
 
 
 def note_launch_without_patches(plan: FixturePlan) -> None:
-    """At the launch of a function that is not forked. Only the ranks of a rank test are sent patches."""
+    """Add a note for each wide fixture whose patches a launched function will not have.
+
+    This is called when a test launches a function by a start method other than ``fork``. The harness sends
+    patches only to the ranks of a rank test.
+    """
     config = plan.item.config
     for change in config.stash[RECORDER].changes_for(plan):
         definition = change.fixture.definition
@@ -40,19 +50,24 @@ def note_launch_without_patches(plan: FixturePlan) -> None:
             )
 
 
-def _lost_effect(run: FixtureRun) -> str | None:
-    # If a fixture gives a value, a cache that it fills is not its purpose, and needs no note.
-    lost = set(run.lost_globals) - set(() if run.gave_none else run.filled_caches)
+def _describe_lost_effect(run: FixtureRun) -> str | None:
+    """Return a sentence about the fixture's effect that the ranks will lack, or None if none is suspected."""
+    lost = set(run.lost_globals)
+    if not run.gave_none:
+        # A fixture that gives a value exists for that value, so a cache that it has filled needs no note.
+        lost -= set(run.filled_caches)
     if lost:
         names = sorted(lost, key=lambda name: (name.startswith("_"), name))
-        listed = ", ".join(names[:_MAX_NAMED]) + (" and others" if len(names) > _MAX_NAMED else "")
+        listed = ", ".join(names[:_MAX_LISTED_GLOBALS])
+        if len(names) > _MAX_LISTED_GLOBALS:
+            listed += " and others"
         return f"It has changed {listed} in a way that cannot be sent to ranks."
     if run.gave_none and not run.has_visible_effect:
         return "It gives no value, and has done nothing that could be seen and sent to ranks."
     return None
 
 
-def _note(plan: FixturePlan, run: FixtureRun, finding: str) -> None:
+def _add_note(plan: FixturePlan, run: FixtureRun, finding: str) -> None:
     definition = run.definition
     notes.add(
         plan.item.config,

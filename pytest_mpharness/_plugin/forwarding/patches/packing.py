@@ -1,7 +1,12 @@
-"""The controller's side of a launch: which recorded changes a rank gets, and in what form.
+"""Decides in the controller which recorded changes a rank needs, and pickles them.
 
 The values of patches go into the same pickle as the values of fixtures. A fixture often gives the test the
-very object that it has patched in, or a list that the patch fills, and the two must stay one object.
+very object that it has patched in, or a list that the patch fills, and those must still be one object in the
+rank.
+
+Each patch is first *probed*, which means that it is pickled on its own. A patch that fails the probe stays
+out of the joint pickle, and becomes a tripwire. The probe's pickle is sent too, so that a rank which cannot
+load the joint pickle can find out which patch is at fault.
 """
 
 from __future__ import annotations
@@ -26,71 +31,96 @@ from .slots import MISSING, Route
 
 __tracebackhide__ = True
 
+# These are copied to a function that is pickled by value, after the rank has built it from its code.
 _FUNCTION_ATTRIBUTES = ("__defaults__", "__kwdefaults__", "__dict__", "__module__", "__qualname__", "__doc__")
 
 
 class ChangePacker:
     """Packs the changes that are in force at one moment, for the ranks of one test."""
 
-    def __init__(self, plan: FixturePlan, start_method: str) -> None:
+    def __init__(self, plan: FixturePlan, ranks_description: str) -> None:
+        """Messages put ``ranks_description`` before the word "ranks". It is a start method, or "running"."""
         self._plan = plan
-        self._start_method = start_method
+        self._ranks_description = ranks_description
         self._recorder = plan.item.config.stash[RECORDER]
         self._changes = self._recorder.changes_for(plan)
-        self._routes: dict[Change, Route] = {}
-        self._in_patches: dict[int, object] = {}  # the functions and cells that patches hold
+        self._routes: dict[Change, Route] = {}  # for the changes that have a route, oldest first
+        # The probes have found these functions and closure cells in patches. The key is the object's id.
+        self._by_value: dict[int, object] = {}
         self._is_probing = False
-        self.values: list[object] = []  # to be pickled with the fixtures', by ``reduce``
+        # `pack` puts the patches' values here. The caller pickles them with the fixtures', using `reduce`.
+        self.values: list[object] = []
 
     def inherited(self) -> PackedChanges:
-        """For ranks that are about to be forked, and so have the changes already."""
+        """Return the changes for ranks that are about to be forked, and so inherit them without pickling."""
         return PackedChanges(tuple(change.serial for change in self._changes), inherited=self._changes)
 
     def pack(
         self,
         held: Collection[int],
-        sent_with: Collection[pytest.FixtureDef[object]],
+        sent_fixtures: Collection[pytest.FixtureDef[object]],
         unloadable: Collection[int],
     ) -> PackedChanges:
-        """For ranks that have the changes whose serial numbers are in ``held``.
+        """Return the changes for ranks that already have the ones whose serial numbers are in ``held``.
 
-        The changes of the fixtures ``sent_with`` go again, since they may share objects with their values.
-        Those in ``unloadable`` never do.
+        ``sent_fixtures`` are the fixtures whose values go into the same pickle. ``unloadable`` holds the
+        serial numbers of the changes that the rank has failed to unpickle, which are never sent again.
         """
         for change in self._changes:
-            if route := self._recorder.route_to(change):
+            route = self._recorder.route_to(change)
+            if route is not None:
                 self._routes[change] = route
             elif change.serial not in held:
                 findings.note_unreachable(self._plan, change)
-        due: list[Change] = []
+        to_send: list[Change] = []
         for change in self._routes:
             if change.serial in unloadable:
                 continue
-            is_new = change.serial not in held
-            lies_on_top = any(change.slot.is_same_as(earlier.slot) for earlier in due if held)
-            if is_new or lies_on_top or (change.fixture.definition in sent_with and self._probe(change)):
-                due.append(change)
-        packed = [self._pack(change) for change in due]
-        names = [route.module for each in packed for route in (each.route, *each.switches)]
+            if change.serial not in held or self._must_resend(change, to_send, sent_fixtures):
+                to_send.append(change)
+        packed = [self._pack_change(change) for change in to_send]
+        module_names = []
+        for packed_change in packed:
+            module_names.append(packed_change.route.module)
+            module_names += [flag.module for flag in packed_change.library_flags]
         serials = tuple(change.serial for change in self._changes)
-        return PackedChanges(serials, packed, Modules.locate(names) if names else None)
+        return PackedChanges(serials, packed, Modules.locate(module_names) if module_names else None)
 
-    def _pack(self, change: Change) -> PackedChange:
+    def _must_resend(
+        self, change: Change, earlier: list[Change], sent_fixtures: Collection[pytest.FixtureDef[object]]
+    ) -> bool:
+        """Return whether a change that the rank has must be sent again. ``earlier`` are being sent."""
+        # An older change to the same slot is being sent, and would otherwise overwrite this one.
+        if any(change.slot.is_same_as(other.slot) for other in earlier):
+            return True
+        # The value of its fixture is being sent, and the two may share objects.
+        return change.fixture.definition in sent_fixtures and self._probe(change) is not None
+
+    def _pack_change(self, change: Change) -> PackedChange:
+        """Pack a change as a deletion, as a value or, if the value cannot be pickled, as a tripwire."""
         definition, route = change.fixture.definition, self._routes[change]
         fixture = self._plan.describe_definition(definition)
         advice = f"{self._plan.advice(definition, 'per_rank')}, so that each rank makes its own patch."
         if change.value is MISSING:
             return PackedChange(change.serial, route, fixture, advice, is_deletion=True)
-        alone = self._probe(change)
-        if alone is not None:
+        separate_pickle = self._probe(change)
+        if separate_pickle is not None:
+            value_index = len(self.values)
             self.values.append(change.value)
-            return PackedChange(change.serial, route, fixture, advice, len(self.values) - 1, alone)
-        reason = f"cannot be sent to {self._start_method} ranks: {change.pickling_error}"
-        switches = [switch for library in change.libraries for switch in _switches_of(library)]
-        return PackedChange(change.serial, route, fixture, advice, reason=reason, switches=switches)
+            return PackedChange(change.serial, route, fixture, advice, value_index, separate_pickle)
+        reason = f"cannot be sent to {self._ranks_description} ranks: {change.pickling_error}"
+        flags: list[Route] = []
+        for library in change.libraries:
+            flags.extend(_enabled_flags_of(library))
+        return PackedChange(
+            change.serial, route, fixture, advice, tripwire_reason=reason, library_flags=flags
+        )
 
     def _probe(self, change: Change) -> PickledValues | None:
-        """Return the change's value in a parcel of its own, or None if it cannot be pickled."""
+        """Return the change's value in a pickle of its own, or None if it cannot be pickled.
+
+        The reason for a failure is stored in ``change.pickling_error``, and that change is not tried again.
+        """
         if change.pickling_error is not None:
             return None
         self._is_probing = True
@@ -104,45 +134,61 @@ class ChangePacker:
             self._is_probing = False
 
     def reduce(self, value: Any) -> Any:
-        """Pickle what a patch has made ambiguous, or return NotImplemented to leave it to cloudpickle.
+        """Return how to pickle an object that patches affect, or NotImplemented to leave it to cloudpickle.
 
-        pickle stores a function or a class by its name. While a patch is in force that name stands for the
-        patch here, and for the original in a rank that has yet to apply it.
+        pickle stores a function, a class or a module by its name. A patch makes that name ambiguous: it means
+        the patch in the controller, and the original in a rank that has not yet applied the patch.
         """
         kind = type(value)
         if self._is_probing and any(base.__name__ == "NonCallableMock" for base in kind.__mro__):
-            # cloudpickle accepts it, but no other process can load it.
+            # cloudpickle accepts a mock, but no other process can load the result.
             raise TypeError("a Mock cannot be pickled")
-        if not self._routes or not (kind is CellType or issubclass(kind, ModuleType) or callable(value)):
+        if not self._routes:
             return NotImplemented
+        if not (kind is CellType or issubclass(kind, ModuleType) or callable(value)):
+            return NotImplemented
+
+        # A patch may refer to the original that it replaces. The rank then uses its own original.
         for change, route in self._routes.items():
-            if value is change.original and _has_name(value, route):
+            if value is change.original and _is_named_like_slot(value, route):
                 return applying.original_at, (route,)
-        takes_a_name = any(value is x.value and _has_name(value, route) for x, route in self._routes.items())
-        goes_by_value = kind is CellType or (kind is FunctionType and (takes_a_name or _is_local(value)))
-        if self._is_probing and goes_by_value:
-            self._in_patches[id(value)] = value
-        if id(value) in self._in_patches:
+
+        # A patch may have the name of the original, as after `functools.wraps`. It must be pickled by value.
+        has_name_of_original = any(
+            value is change.value and _is_named_like_slot(value, route)
+            for change, route in self._routes.items()
+        )
+        # A probe records the functions and cells in a patch that must be pickled by value. The joint pickle
+        # then treats just those in the same way, and leaves the fixtures' other functions to cloudpickle.
+        is_function_by_value = kind is FunctionType and (has_name_of_original or _is_local(value))
+        if self._is_probing and (kind is CellType or is_function_by_value):
+            self._by_value[id(value)] = value
+        if id(value) in self._by_value:
             if kind is CellType:
                 return _reduce_cell(value)
-            if module := self._module_of(value):
+            module = self._module_of(value)
+            if module is not None:
                 return _reduce_function(value, module)
-        if takes_a_name and issubclass(kind, ModuleType):
-            attributes = {name: x for name, x in vars(value).items() if not name.startswith("__")}
+        if has_name_of_original and issubclass(kind, ModuleType):
+            attributes = {name: part for name, part in vars(value).items() if not name.startswith("__")}
             return ModuleType, (value.__name__,), attributes
-        if takes_a_name and issubclass(kind, type | FunctionType):
+        if has_name_of_original and issubclass(kind, type | FunctionType):
             raise TypeError("it has the name of what it replaces, and pickle would store only that name")
         return NotImplemented
 
     def _module_of(self, function: FunctionType) -> ModuleType | None:
-        """Return the module whose globals the function uses, if a rank can import that."""
+        """Return the module whose globals the function uses, or None if a rank could not import it."""
         name = function.__globals__.get("__name__", "__main__")
         candidates = (sys.modules.get(name), *compat.conftests(self._plan.item))
-        found = (x for x in candidates if x is not None and vars(x) is function.__globals__)
-        return None if name == "__main__" else next(found, None)
+        if name == "__main__":
+            return None
+        for module in candidates:
+            if module is not None and vars(module) is function.__globals__:
+                return module
+        return None
 
 
-def _has_name(value: Any, route: Route) -> bool:
+def _is_named_like_slot(value: Any, route: Route) -> bool:
     """Return whether pickle would store ``value`` under the name that ``route`` ends in."""
     with contextlib.suppress(Exception):
         return bool(value.__name__ == route.steps[-1].key)
@@ -150,31 +196,38 @@ def _has_name(value: Any, route: Route) -> bool:
 
 
 def _is_local(function: FunctionType) -> bool:
-    return "<" in function.__qualname__  # a lambda, or one that is defined in a function
+    """Return whether the function is a lambda, or is defined inside another function."""
+    return "<" in function.__qualname__
 
 
 def _reduce_function(function: FunctionType, module: ModuleType) -> Any:
-    """Unlike cloudpickle's copy, this one shares its globals with the rank's own import of its module."""
-    home = Route.to_module(module), Modules.locate([module.__name__])
-    arguments = (function.__code__, *home, function.__name__, function.__closure__)
+    """Return how to pickle a function by value, so that it uses the globals of the rank's own ``module``.
+
+    cloudpickle would give the function a private copy of the globals, which the rank's code could not see.
+    """
+    module_route = Route.to_module(module)
+    finder = Modules.locate([module.__name__])
+    arguments = (function.__code__, module_route, finder, function.__name__, function.__closure__)
     attributes = {name: getattr(function, name) for name in _FUNCTION_ATTRIBUTES}
+    # The last item of a reduce tuple is the function that pickle calls to set the object's state.
     return applying.make_function, arguments, attributes, None, None, applying.set_attributes
 
 
 def _reduce_cell(cell: CellType) -> Any:
-    """Pickle the contents after the cell, since they may refer back to it."""
+    """Return how to pickle a closure cell. Its contents are set afterwards, since they may refer to it."""
     try:
         contents = {"cell_contents": cell.cell_contents}
-    except ValueError:  # it is empty
+    except ValueError:  # The cell is empty.
         return applying.make_cell, ()
     return applying.make_cell, (), contents, None, None, applying.set_attributes
 
 
-def _switches_of(library: str) -> Iterator[Route]:
-    """Yield the flags that are on in a library's globals, and in its own objects among those.
+def _enabled_flags_of(library: str) -> Iterator[Route]:
+    """Yield a route to each flag that is True in a library's globals, or in its own objects among those.
 
-    A library whose patch cannot be sent is at work in the controller alone, and may do more than patch.
-    moto, for one, also sets a flag without which botocore sends its requests to the real server.
+    If a library's patch cannot be sent, the library is active only in the controller, and it may have done
+    more than patch. moto, for example, also sets a flag without which botocore sends its requests to the real
+    server. A rank puts a tripwire in place of each of these flags that is False there.
     """
     for name, module in sys.modules.copy().items():
         if name.partition(".")[0] != library or not issubclass(type(module), ModuleType):
@@ -185,4 +238,5 @@ def _switches_of(library: str) -> Iterator[Route]:
                 yield route.then(key)
             elif str(type(value).__module__).partition(".")[0] == library:
                 flags = [flag for flag, state in stored_attributes(value).items() if state is True]
-                yield from (route.then(key).then(flag) for flag in flags)
+                for flag in flags:
+                    yield route.then(key).then(flag)
