@@ -1,4 +1,14 @@
-"""What the program that launches ranks has a say in. Under pytest, the pytest side takes its place."""
+"""The callbacks through which the lower layers reach pytest without importing it.
+
+The host is the program that launches ranks. Code that needs its output capture, debugger, warnings or hooks
+calls a method of ``current``. The base class ``Host`` serves plain scripts, and ranks that run a launched
+function. During a pytest session the plugin replaces it with a ``PytestHost``.
+
+``rewriter`` gives access to pytest's assertion rewriting in the same way.
+
+Runs in: any process.
+May import: nothing else of the harness.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +24,32 @@ if TYPE_CHECKING:
 
 
 class Rewriter(Protocol):
-    """Knows the modules that were compiled in a special way, and compiles them so in a rank. Pickles."""
+    """Knows which modules had their asserts rewritten in the controller, and rewrites them in a rank too.
 
-    def paths(self) -> Mapping[str, str]: ...
+    An implementation must be picklable, because the controller sends it to its ranks.
+    """
 
-    def loader(self, name: str, path: str) -> Loader: ...
+    def paths(self) -> Mapping[str, str]:
+        """Return the file of each rewritten module, by the module's name."""
+
+    def loader(self, name: str, path: str) -> Loader:
+        """Return a loader that rewrites the asserts of this module."""
 
     def explain(self, left: object, right: object) -> list[str]:
-        """What a failed ``assert left == right`` shows, or nothing."""
+        """Return the lines that a failed ``assert left == right`` would show. The list may be empty."""
 
     def arrive(self, needed: Iterable[str]) -> None:
-        """Called in a rank, before it imports ``needed``."""
+        """Prepare for the modules in ``needed``. A rank calls this before it imports them."""
 
 
 class Host:
+    """The default host, which does not use pytest.
+
+    A rank that runs a launched function creates one with the ``preparations`` that it was given, and so
+    passes them on to any ranks that it launches itself.
+    """
+
     def __init__(self, preparations: Sequence[Callable[[], object]] = ()) -> None:
-        """A rank passes on to its own ranks the ``preparations`` that it was given."""
         self._preparations = preparations
 
     def preparations(self, start_method: str) -> Sequence[Callable[[], object]]:
@@ -41,19 +61,19 @@ class Host:
         return {}
 
     def own_streams(self) -> contextlib.AbstractContextManager[object]:
-        """In the block the standard streams are those that this process was started with."""
+        """Return a context manager that restores the standard streams that this process started with."""
         return contextlib.nullcontext()
 
     def captures_output(self) -> bool:
-        """Whether what this process prints ends up in its memory."""
+        """Return whether the host captures what this process prints, and so keeps it in memory."""
         return False
 
     def debugging(self) -> contextlib.AbstractContextManager[object]:
-        """In the block one of this process's ranks is at a debugger's prompt."""
+        """Return a context manager to hold while one of this process's ranks is at a debugger's prompt."""
         return contextlib.nullcontext()
 
     def debugger(self, header: str | None = None, **options: Any) -> Pdb:
-        """For a breakpoint in this process, which is a rank."""
+        """Return a debugger for a breakpoint in this process, which is a rank."""
         import pdb
 
         if header is not None:
@@ -61,7 +81,7 @@ class Host:
         return pdb.Pdb(**options)
 
     def test_id(self) -> str | None:
-        """Of the test that runs."""
+        """Return the node id of the running test, or None if no test is running."""
         return None
 
     def project_root(self) -> str:
@@ -69,7 +89,11 @@ class Host:
         return sys.path[0] if sys.path else ""
 
     def note(self, text: str, *, is_detail: bool = False) -> None:
-        """Tell the user of a finding that is no fault of theirs. A detail is shown only on request."""
+        """Show the user a note about something that is not their fault. Each text is shown once.
+
+        A note with ``is_detail`` is shown only on request, as with pytest's ``-v``. The default host has no
+        such option, and drops the note.
+        """
         if not is_detail and text not in _logged_notes:
             import logging
 
@@ -80,19 +104,26 @@ class Host:
         warnings.warn(message, stacklevel=1)
 
     def warn_of_exception(self, message: str, *, in_thread: bool) -> None:
-        """A launched function has had an exception in a thread, or else an unraisable one."""
+        """Warn that a launched function had an exception that nothing could catch.
+
+        ``in_thread`` is True if the exception ended a thread, and False if it was unraisable.
+        """
         self.warn(message)
 
     def group_finished(self, group: Any) -> None:
-        """Called once for a ``Group``, when all of its ranks have ended."""
+        """React to the end of a ``Group``. Each group calls this once, when all of its ranks have ended."""
 
     def leave(self) -> None:
-        """In a forked rank that only runs a function: undo what would swallow its output."""
+        """Undo the host's capture of output and warnings.
+
+        A rank calls this before it runs a launched function. If it was forked, it has inherited the capture,
+        which would hide its output from the controller.
+        """
 
 
 _logged_notes: set[str] = set()
 current = Host()
-rewriter: Rewriter | None = None  # a rank takes over its controller's
+rewriter: Rewriter | None = None  # A rank sets this to the rewriter that its controller has sent.
 
 
 def set_host(host: Host) -> None:

@@ -1,4 +1,4 @@
-"""Users' callbacks, whose one argument is optional."""
+"""Calls a user's callback whose one argument is optional, and provides a callback that does nothing."""
 
 from __future__ import annotations
 
@@ -9,12 +9,15 @@ __tracebackhide__ = True
 
 
 def call_with_or_without(function: Callable[..., object], argument: object) -> object:
-    """With ``argument`` only if the function needs one, so that a default such as ``port=port`` stands."""
+    """Call ``function``, and pass it ``argument`` only if it has a required parameter.
+
+    A parameter with a default, as in ``lambda port=port: ...``, therefore keeps its default.
+    """
     try:
         inspect.signature(function).bind()
     except TypeError:
         return function(argument)
-    except ValueError:  # a built-in with no signature
+    except ValueError:  # Some built-in functions have no signature.
         pass
     return function()
 

@@ -1,4 +1,8 @@
-"""Tells the project's own code from the standard library and from installed packages."""
+"""Decides whom a source file belongs to: the user's project, a library, Python, pytest or the harness.
+
+Reports use this to hide internal frames. The fork server and the forwarding of patches use it to treat the
+project's code differently from libraries.
+"""
 
 from __future__ import annotations
 
@@ -11,8 +15,9 @@ from .unpatched import os
 
 PACKAGE_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _PYTEST_FOLDERS = tuple(f"{os.sep}{name}{os.sep}" for name in ("_pytest", "pluggy"))
-_STANDARD_FOLDER = os.path.dirname(contextlib.__file__) + os.sep
-_INSTALLED = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+_STDLIB_FOLDER = os.path.dirname(contextlib.__file__) + os.sep
+# This matches the path of an installed file. Its group is the top-level package or module.
+_INSTALLED_PATH = re.compile(r".*[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 
 
 def is_harness_file(filename: str) -> bool:
@@ -20,35 +25,47 @@ def is_harness_file(filename: str) -> bool:
 
 
 def is_internal_file(filename: str) -> bool:
-    """Whether a frame is the harness's, pytest's, pluggy's or the import system's."""
-    return filename.startswith((PACKAGE_FOLDER, "<frozen importlib")) or any(
-        x in filename for x in _PYTEST_FOLDERS
-    )
+    """Return whether the file belongs to the harness, pytest, pluggy or the import system."""
+    if filename.startswith((PACKAGE_FOLDER, "<frozen importlib")):
+        return True
+    return any(folder in filename for folder in _PYTEST_FOLDERS)
 
 
 def is_standard(file: str) -> bool:
-    return file.startswith("<frozen ") or (file.startswith(_STANDARD_FOLDER) and not _INSTALLED.match(file))
+    """Return whether the file belongs to the standard library."""
+    if file.startswith("<frozen "):
+        return True
+    # site-packages is often inside the standard library's folder.
+    return file.startswith(_STDLIB_FOLDER) and not _INSTALLED_PATH.match(file)
 
 
 class ProjectCode:
-    """Whatever is not standard or installed, and installed copies of packages whose source is in the project.
+    """Recognises the files and modules of the user's project. Get an instance from ``project_at``.
 
-    tox installs the project beside its dependencies, for example.
+    A ``.py`` file is the project's if it is not part of the harness, the standard library or an installed
+    package. An installed file also counts if the project holds its source, because tools such as tox
+    install the project beside its dependencies.
     """
 
     def __init__(self, root: str) -> None:
         self._root = root
-        self._known: dict[str, bool] = {}
+        self._ownership_cache: dict[str, bool] = {}
 
     def __reduce__(self) -> tuple[object, ...]:
+        # The receiving process uses its own instance for this root, with its own cache.
         return project_at, (self._root,)
 
     def is_library(self, module: ModuleType) -> bool:
-        """Return whether it is someone else's code. A namespace package could be anyone's."""
-        origin = getattr(getattr(module, "__spec__", None), "origin", None)
+        """Return whether the module is known to come from outside the project.
+
+        The result is False for a namespace package, which has no file and could belong to anyone.
+        """
+        spec = getattr(module, "__spec__", None)
+        origin = getattr(spec, "origin", None)
         return isinstance(origin, str) and not self.owns_file(origin)
 
     def short_path(self, file: str) -> str:
+        """Return the path relative to the project's root, or unchanged if it is outside the root."""
         return file.removeprefix(os.path.join(self._root, ""))
 
     def owns_module(self, module: ModuleType) -> bool:
@@ -56,20 +73,22 @@ class ProjectCode:
         return isinstance(file, str) and self.owns_file(file)
 
     def owns_file(self, file: str) -> bool:
-        if file not in self._known:
-            self._known[file] = self._decide(file)
-        return self._known[file]
+        if file not in self._ownership_cache:
+            self._ownership_cache[file] = self._is_project_file(file)
+        return self._ownership_cache[file]
 
-    def _decide(self, file: str) -> bool:
+    def _is_project_file(self, file: str) -> bool:
         if is_harness_file(file) or is_standard(file) or not file.endswith(".py"):
             return False
-        installed = _INSTALLED.match(file)
+        installed = _INSTALLED_PATH.match(file)
         if installed is None:
             return True
-        inside = file[installed.start(1) :]
-        return any(os.path.exists(os.path.join(self._root, folder, inside)) for folder in ("", "src"))
+        # Look for the source of the installed file, in a flat layout and in a src layout.
+        relative_path = file[installed.start(1) :]
+        return any(os.path.exists(os.path.join(self._root, folder, relative_path)) for folder in ("", "src"))
 
 
 @functools.cache
 def project_at(root: str) -> ProjectCode:
+    """Return this process's one ``ProjectCode`` for the project in the folder ``root``."""
     return ProjectCode(root)

@@ -1,4 +1,4 @@
-"""Groups the ranks that have said or done the same thing, so that a report mentions it once."""
+"""Groups ranks that have produced the same message or result, so that a report mentions it once."""
 
 from __future__ import annotations
 
@@ -20,8 +20,11 @@ def group_by(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
 
 def ranks_by_key(pairs: Iterable[tuple[int, K]]) -> dict[K, list[int]]:
     """Take pairs of a rank and a key, and return the distinct ranks of each key."""
-    groups = group_by(dict.fromkeys(pairs), key=lambda pair: pair[1])
-    return {key: [rank for rank, _ in group] for key, group in groups.items()}
+    distinct_pairs = dict.fromkeys(pairs)
+    ranks: dict[K, list[int]] = {}
+    for rank, key in distinct_pairs:
+        ranks.setdefault(key, []).append(rank)
+    return ranks
 
 
 def group_across_ranks(
@@ -29,15 +32,17 @@ def group_across_ranks(
 ) -> list[tuple[T, dict[int, T]]]:
     """Match the messages of different ranks that have the same key.
 
-    Return a pair for each match: its first message, and all of its messages by rank. A message that one rank has
-    sent twice appears in two matches.
+    Return a pair for each match: its first message, and all of its messages by rank. A message that one rank
+    has sent twice appears in two matches.
     """
-    numbered: list[tuple[Hashable, int, T]] = []
+    # A rank's nth message with some key matches the nth message with that key of every other rank.
+    matches: dict[tuple[Hashable, int], tuple[T, dict[int, T]]] = {}
     for rank, messages in by_rank.items():
-        seen: Counter[Hashable] = Counter()
+        occurrences: Counter[Hashable] = Counter()
         for message in messages:
-            kind = key(message)
-            seen[kind] += 1
-            numbered.append(((kind, seen[kind]), rank, message))
-    matches = group_by(numbered, key=lambda entry: entry[0]).values()
-    return [(match[0][2], {rank: message for _, rank, message in match}) for match in matches]
+            message_key = key(message)
+            occurrences[message_key] += 1
+            match_key = (message_key, occurrences[message_key])
+            _, messages_by_rank = matches.setdefault(match_key, (message, {}))
+            messages_by_rank[rank] = message
+    return list(matches.values())

@@ -1,7 +1,8 @@
-"""Cheap dataclasses for the harness's own values. Every spawned rank defines them all anew.
+"""Provides ``light_dataclass``, a dataclass decorator for the harness's own values that is quick to apply.
 
-A frozen dataclass takes four times as long to define. Records are frozen to the type checker alone, and
-compare by identity.
+Every spawned rank defines all of these classes again, so the time to define one adds to each rank's start. A
+frozen dataclass takes four times as long to define. A light dataclass is therefore frozen only for the type
+checker. It has no generated ``__repr__`` or ``__eq__``, so its instances compare by identity.
 """
 
 from __future__ import annotations
@@ -20,5 +21,6 @@ if TYPE_CHECKING:
 else:
 
     def light_dataclass(cls: type[T]) -> type[T]:
-        cls.__doc__ = cls.__doc__ or cls.__name__  # else it would be given its signature, at a price
+        # If a class has no docstring, dataclass() builds one from its signature, which is slow.
+        cls.__doc__ = cls.__doc__ or cls.__name__
         return dataclass(cls, eq=False, repr=False, match_args=False)

@@ -1,14 +1,20 @@
 """Private copies of the modules through which the harness calls the system. Every process uses them.
 
 Tests mock ``os.fork`` and ``subprocess.Popen``, gevent and eventlet rewrite ``select`` and ``_thread``, and
-pyfakefs swaps ``os`` in every module that has imported it. Binding a name at import is no defence, because
-the harness may be first imported while such a patch is active.
+pyfakefs swaps ``os`` in every module that has imported it. The harness must keep working under all of these.
+Saving the original functions at import time is not enough, because the harness may be first imported while
+such a patch is active.
 
 So ``from .unpatched import os`` runs the code of ``os`` a second time, into a module that is not in
-``sys.modules``, where no test can reach it. The imports of a copy resolve to other copies. Each is made on
-first use, so a session that does not use the harness makes none.
+``sys.modules``, where no patch reaches it. When a copy imports another module that is listed in ``_COPIED``,
+it gets the copy of that module. Each copy is made on first use, so a session that does not use the harness
+makes none.
 
-The classes of a copy are not those of the original, so do not pickle their instances or give them to users.
+A copy has its own classes, which differ from those of the original module. Do not pickle their instances or
+give them to users.
+
+The harness also imports most of its own modules late, possibly during a test that has patched the file
+system. ``import_part`` and ``bypassing_pytest`` keep those imports working.
 """
 
 from __future__ import annotations
@@ -20,7 +26,7 @@ import importlib.util
 import sys
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
-from importlib import import_module as import_module  # bound as the plugin loads, before any test runs
+from importlib import import_module as import_module  # This is bound before any test can patch it.
 from importlib.machinery import (
     BuiltinImporter,
     ExtensionFileLoader,
@@ -31,6 +37,7 @@ from importlib.machinery import (
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
+# The type checker sees the original modules. At run time, __getattr__ below provides the copies.
 if TYPE_CHECKING:
     import _thread as _thread
     import fcntl as fcntl
@@ -47,27 +54,50 @@ if TYPE_CHECKING:
     import psutil as psutil
 
 _COPIED = {
-    *("os", "posix", "nt", "posixpath", "ntpath", "genericpath", "io", "fcntl", "shutil", "tempfile"),
-    *("select", "selectors", "subprocess", "_posixsubprocess", "_thread", "time", "resource", "psutil"),
+    "_posixsubprocess",
+    "_thread",
+    "fcntl",
+    "genericpath",
+    "io",
+    "nt",
+    "ntpath",
+    "os",
+    "posix",
+    "posixpath",
+    "psutil",
+    "resource",
+    "select",
+    "selectors",
+    "shutil",
+    "subprocess",
+    "tempfile",
+    "time",
 }
 
 
 class _SysForCopies:
-    """``sys`` as the copies see it: what they write to ``sys.modules`` stays among them."""
+    """The object that a copy gets from ``import sys``.
 
-    platform = sys.platform
+    What a copy writes to ``sys.modules`` goes to ``_copies``, and so does not affect the real modules.
+    """
+
+    platform = sys.platform  # This is read once, because tests mock sys.platform.
 
     def __getattr__(self, name: str) -> Any:
-        return ChainMap(_copies, sys.modules) if name == "modules" else getattr(sys, name)
+        if name == "modules":
+            return ChainMap(_copies, sys.modules)
+        return getattr(sys, name)
 
 
-# ``_io`` cannot be initialised twice, and nothing patches it in place, so the original serves.
+# The copies use the original _io. It cannot be initialised twice, and nothing patches it in place.
 _copies: dict[str, Any] = {"sys": _SysForCopies(), "_io": sys.modules["_io"]}
-_search_path = list(sys.path)  # before a test puts a select.py of its own in front
+# The path is saved now, because a test may later put a folder with its own select.py in front.
+_search_path = list(sys.path)
 _lock = _shared_thread.RLock()  # type: ignore[attr-defined, unused-ignore]
 
 
 def _copy_of(name: str) -> Any:
+    """Return the private copy of a module, and make it if this is its first use."""
     with _lock:
         if name not in _copies:
             with bypassing_pytest():
@@ -76,13 +106,17 @@ def _copy_of(name: str) -> Any:
 
 
 def _make_copy(name: str) -> None:
+    """Run a module's code into a new module object, and store that in ``_copies``."""
     package, _, child = name.rpartition(".")
-    spec = _find(name, _copy_of(package).__path__ if package else [*_search_path, *sys.path])
+    search_path = _copy_of(package).__path__ if package else [*_search_path, *sys.path]
+    spec = _find_spec(name, search_path)
     assert spec.loader is not None
     if package and isinstance(spec.loader, ExtensionFileLoader):
-        # Unlike those of the standard library, a package's extension may break if initialised twice.
+        # Use the original. Unlike the extensions of the standard library, one in a package (psutil's) may
+        # break if it is initialised twice.
         module = _copies[name] = import_module(name)
     else:
+        # The copy is stored before its code runs, so that circular imports find it.
         module = _copies[name] = importlib.util.module_from_spec(spec)
         vars(module)["__builtins__"] = {**vars(builtins), "__import__": _import, "open": _copies["_io"].open}
         try:
@@ -90,14 +124,16 @@ def _make_copy(name: str) -> None:
         except BaseException:
             del _copies[name]
             raise
-        module.__name__ = f"unpatched {name}"  # pyfakefs recognises the modules that it replaces by name
+        module.__name__ = f"unpatched {name}"  # pyfakefs recognises the modules that it replaces by name.
     if package:
         setattr(_copies[package], child, module)
     if name == "os":
-        vars(module)["environ"] = sys.modules["os"].environ  # a process has only one environment
+        # A process has only one environment, so the copy shares the original's mapping.
+        vars(module)["environ"] = sys.modules["os"].environ
 
 
-def _find(name: str, path: Sequence[str]) -> ModuleSpec:
+def _find_spec(name: str, path: Sequence[str]) -> ModuleSpec:
+    """Return a module's spec, or raise ModuleNotFoundError. Import hooks are only a last resort."""
     spec = _find_without_hooks(name, path) or importlib.util.find_spec(name)
     if spec is None:
         raise ModuleNotFoundError(f"No module named {name!r}", name=name)
@@ -111,30 +147,35 @@ def _import(
     fromlist: Sequence[str] | None = (),
     level: int = 0,
 ) -> ModuleType:
-    """The ``__import__`` of the copies."""
+    """Import a module for a copy. This function replaces ``__import__`` in each copy's built-ins."""
     if level:
         name = importlib.util.resolve_name("." * level + name, (globals or {})["__package__"])
-    top = name.partition(".")[0]
-    if top not in _COPIED and top not in _copies:
+    top_level = name.partition(".")[0]
+    if top_level not in _COPIED and top_level not in _copies:
         return builtins.__import__(name, globals, locals, fromlist or ())
     module: ModuleType = _copy_of(name)
+    # In `from package import name`, the name may be a submodule that has not been copied yet.
     for attribute in fromlist or ():
         if hasattr(module, "__path__") and attribute != "*" and not hasattr(module, attribute):
             _copy_of(f"{name}.{attribute}")
-    return module if fromlist else _copies[top]
+    return module if fromlist else _copies[top_level]
 
 
 def _find_without_hooks(name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+    """Look for a module with Python's three standard finders, and ignore the rest of ``sys.meta_path``."""
     return (
         BuiltinImporter.find_spec(name) or FrozenImporter.find_spec(name) or PathFinder.find_spec(name, path)
     )
 
 
 class _Finder:
-    """Finds the harness's modules ahead of pytest's import hook, which fails while ``os.path`` is mocked."""
+    """An import finder that runs before pytest's import hook, which fails while ``os.path`` is mocked.
+
+    It finds the harness's own modules, and any module that a thread imports inside ``bypassing_pytest()``.
+    """
 
     def __init__(self) -> None:
-        self.importing_threads: list[int] = []  # those inside bypassing_pytest()
+        self.importing_threads: list[int] = []  # These threads are inside bypassing_pytest().
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
         if name.startswith("pytest_mpharness.") or _shared_thread.get_ident() in self.importing_threads:
@@ -147,14 +188,17 @@ _finder = _Finder()
 
 @contextlib.contextmanager
 def bypassing_pytest() -> Iterator[None]:
-    """What this thread imports in the block does not pass through pytest's import hook."""
+    """Make the imports that this thread does in the block skip pytest's import hook.
+
+    The finder stays installed after the block, for later imports of the harness's own modules.
+    """
+    # Our finder goes just before pytest's hook. It must not go to the very front, because pyfakefs expects
+    # to find its own hook there.
     finders = [other for other in sys.meta_path if other is not _finder]
-    # Not at the very front, which is where pyfakefs expects to find its own hook.
-    place = next(
-        (i for i, other in enumerate(finders) if type(other).__module__.startswith("_pytest.")), None
-    )
-    if place is not None:
-        sys.meta_path[:] = [*finders[:place], _finder, *finders[place:]]
+    for index, finder in enumerate(finders):
+        if type(finder).__module__.startswith("_pytest."):
+            sys.meta_path[:] = [*finders[:index], _finder, *finders[index:]]
+            break
     thread = _shared_thread.get_ident()
     _finder.importing_threads.append(thread)
     try:
@@ -164,11 +208,11 @@ def bypassing_pytest() -> Iterator[None]:
 
 
 def import_part(name: str) -> ModuleType:
-    """Import a module through which the harness is entered, whatever a test has patched."""
+    """Import one of the harness's lazily loaded modules, whatever the running test has patched."""
     if name in sys.modules:
-        return import_module(name)  # which waits if another thread is importing it
+        return import_module(name)  # This call waits if another thread is still importing the module.
     with contextlib.ExitStack() as stack:
-        # pyfakefs would give the modules a fake `os`, and unload them at the end of the test.
+        # Pause pyfakefs. It would give the new modules a fake `os`, and unload them at the end of the test.
         pyfakefs = sys.modules.get("pyfakefs.fake_filesystem_unittest")
         patcher = None if pyfakefs is None else pyfakefs.Patcher.PATCHER
         if patcher is not None and patcher.is_patching:
@@ -179,7 +223,7 @@ def import_part(name: str) -> ModuleType:
 
 
 def reset_lock_after_fork() -> None:
-    """Another thread of the parent may have held the lock."""
+    """Replace the lock in a forked child, because another thread of the parent may have held it."""
     global _lock
     _lock = type(_lock)()
 
