@@ -1,4 +1,4 @@
-"""The Unix implementation of the platform calls. It has a fallback for each feature of Linux.
+"""The Unix implementation of the platform calls. It has a fallback for each feature that only Linux has.
 
 Runs in: any process.
 May import: ``_util`` and ``_system``.

@@ -1,4 +1,4 @@
-"""The files that hold output and large messages, on Unix."""
+"""Creates and reads the unnamed files that hold the ranks' output and large messages, on Unix."""
 
 from __future__ import annotations
 
@@ -20,42 +20,52 @@ try:
 except ImportError:
     fcntl = None
 
+_MIN_FREE_BYTES = 1 << 16  # A disk with less free space than this counts as full.
+
 
 def on_disk() -> FileIO:
-    """A file with no name, so that no death can leave it behind."""
+    """Return a new temporary file. It has no name, so a killed process cannot leave it behind."""
     return unpatched.tempfile.TemporaryFile(buffering=0, dir=temporary_folders.own())
 
 
 def in_memory() -> FileIO:
-    """Where the system can."""
-    if create := getattr(os, "memfd_create", None):
+    """Return a new unnamed file that is kept in memory, or on disk if the system cannot do that."""
+    memfd_create = getattr(os, "memfd_create", None)
+    if memfd_create:
         with contextlib.suppress(OSError):
-            return FileIO(create("mpharness"), "r+")
+            return FileIO(memfd_create("mpharness"), "r+")
     return on_disk()
 
 
 def appender(file: FileIO) -> FileIO:
-    """A copy that writes at the end: after `> /dev/stderr` has emptied the file, that leaves no hole."""
+    """Return a duplicate of ``file`` that always writes at the end.
+
+    A shell's ``> /dev/stderr`` reopens a rank's output file and empties it. A later write at the old offset
+    would then leave a hole of zero bytes.
+    """
     if fcntl is not None:
         fcntl.fcntl(file, fcntl.F_SETFL, os.O_APPEND)
     return FileIO(os.dup(file.fileno()), "w")
 
 
 def read_at(fd: int, length: int, offset: int) -> bytes:
-    """Without disturbing the writers."""
+    """Read up to ``length`` bytes at ``offset``, without moving the file position that the writers share."""
     return os.pread(fd, length, offset)
 
 
 def is_disk_full(file: FileIO) -> bool:
+    """Return whether the file system that holds ``file`` is known to have almost no space left."""
     try:
         disk = os.fstatvfs(file.fileno())
     except OSError:
         return False
-    return disk.f_blocks > 0 and disk.f_bavail * disk.f_frsize < 1 << 16
+    free_bytes = disk.f_bavail * disk.f_frsize
+    # Some file systems report no size at all.
+    return disk.f_blocks > 0 and free_bytes < _MIN_FREE_BYTES
 
 
 def open_in(pid: int) -> dict[int, os.stat_result] | None:
-    """A process's files, by descriptor. None where the system does not tell."""
+    """Return the status of each file that a process has open, by descriptor, or None if that is unknown."""
     found = {}
     try:
         for name in os.listdir(f"/proc/{pid}/fd"):

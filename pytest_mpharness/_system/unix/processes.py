@@ -1,4 +1,11 @@
-"""Starting, awaiting and killing processes, on Unix. Each rank leads a process group."""
+"""Starts processes, waits for them and kills them, on Unix.
+
+Each rank leads a process group, so that one signal reaches the rank and the children that stay in its group.
+
+Ranks must not outlive their controller, even if that is killed. So the controller holds a parent-death pipe
+for each rank. On Linux it arms that pipe, which makes the kernel send SIGKILL to the rank's process group
+when the pipe closes. Where a pipe cannot be armed, a thread in the rank watches it instead.
+"""
 
 from __future__ import annotations
 
@@ -25,20 +32,27 @@ from ..common import HAS_SIGNALS, TICK, getpid
 from ..signal_names import SIGKILL
 from .files import fcntl
 
-ABORT_CODE = None  # an abort is a signal
-_PROBE_TIMEOUT = 0.5
-_F_SETOWN_EX, _F_OWNER_TID = 15, 0  # which older Pythons do not name
+ABORT_CODE = None  # abort() has no exit code on Unix, where it kills the process with SIGABRT.
+_PROBE_TIMEOUT = 0.5  # can_arm_parent_death_pipe() waits this long for its trial signal.
 
+# These are Linux's constants. Older versions of Python do not define the first two.
+_F_SETOWN_EX = 15
+_F_OWNER_TID = 0
+_PF_FORKNOEXEC = 0x40
+_SYS_PIDFD_OPEN = 434  # The system call has this number on x86_64 and aarch64, since Linux 5.3.
+
+# This returns the id of the process group that a process is in.
 group_of: Callable[[int], int] = os.getpgid
 
 
 def python() -> tuple[str, dict[str, str]]:
-    """This interpreter, and the variables that it needs."""
+    """Return the path of the interpreter to start, and any environment variables that it needs."""
     return os.fsdecode(get_executable()), {}
 
 
 def shell() -> str:
-    return unpatched.shutil.which("bash") or "/bin/sh"  # `source` is bash's
+    """Return the shell for a command's prelude. bash is preferred, because ``sh`` may lack ``source``."""
+    return unpatched.shutil.which("bash") or "/bin/sh"
 
 
 def start(
@@ -48,151 +62,188 @@ def start(
     prepare: Callable[[], object] | None = None,
     **options: Any,
 ) -> int:
-    """Returns its pid. A number for each of ``fds`` follows the arguments, for the child to ``inherit``."""
+    """Start a program as the leader of a new process group, and return its pid.
+
+    The child inherits ``fds``. A number for each is appended to its arguments, and the child passes that to
+    ``inherit``. ``prepare`` runs in the child just before the exec. ``options`` go to ``subprocess.Popen``.
+    """
 
     def before_exec() -> None:
         os.setpgid(0, 0)
         if prepare is not None:
             prepare()
 
-    is_plain = prepare is None and sys.version_info >= (3, 11)
-    options |= {"process_group": 0} if is_plain else {"preexec_fn": before_exec}
+    if prepare is None and sys.version_info >= (3, 11):
+        options["process_group"] = 0
+    else:
+        options["preexec_fn"] = before_exec
     popen = unpatched.subprocess.Popen([*argv, *map(str, fds)], pass_fds=fds, **options)
-    popen.returncode = 0  # `reap` does the waiting: Popen would take a lost status for success
+    # This stops Popen from waiting for the child, which reap() does instead. If other code has taken the exit
+    # status, Popen would report success.
+    popen.returncode = 0
     return popen.pid
 
 
 def kill(pid: int, number: int, *, to_group: bool) -> None:
-    """Only ``signalling.send_signal`` calls this."""
+    """Send a signal without checking its target. Only ``signalling.send_signal`` may call this."""
     os.kill(-pid if to_group else pid, number)
 
 
 def inherit(number: int) -> int:
+    """Return the descriptor for a number that ``start`` has passed to this process, marked close-on-exec."""
     os.set_inheritable(number, False)
     return number
 
 
 def fork() -> int:
-    """Both sides set the child's process group, so that it exists whichever runs first."""
+    """Fork a child that leads a new process group. Return its pid in the parent, and 0 in the child."""
     pid = os.fork() if sys.version_info < (3, 15) else _fork_without_raising()
+    # Both processes make this call, so that the group exists whichever of them runs first.
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.setpgid(pid, pid)
     return pid
 
 
 def _fork_without_raising() -> int:
-    """Under ``-W error``, Python 3.15 raises its warning about threads after forking, so the pid is lost."""
+    """Fork, and do not let a warning from ``os.fork`` become an exception.
+
+    Python warns about a fork in a process that has threads. Under ``-W error``, version 3.15 raises that
+    warning after the fork has happened, so the child's pid would be lost.
+    """
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         pid = os.fork()
-    for each in caught if pid else ():
-        with contextlib.suppress(Warning):  # as earlier versions do
-            warnings.warn_explicit(each.message, each.category, each.filename, each.lineno)
+    if pid != 0:
+        for warning in caught:
+            # Drop the warning if the filters turn it into an error, as earlier versions of Python do.
+            with contextlib.suppress(Warning):
+                warnings.warn_explicit(warning.message, warning.category, warning.filename, warning.lineno)
     return pid
 
 
 def reap(pid: int) -> int | None:
-    """A child's exit code, negative for a signal, or None while it runs. Raises ChildProcessError."""
-    found, status = os.waitpid(pid, os.WNOHANG)
-    return os.waitstatus_to_exitcode(status) if found else None
+    """Return a child's exit code, or None while it runs. The code is negative if a signal has killed it.
+
+    Raise ChildProcessError if other code has already taken the exit status.
+    """
+    reaped_pid, status = os.waitpid(pid, os.WNOHANG)
+    return os.waitstatus_to_exitcode(status) if reaped_pid else None
 
 
 def exit_sentinel(pid: int) -> FileIO | None:
-    """A file that becomes readable when the process ends, where the system has one."""
+    """Return a file that becomes readable when the process ends, or None if the system cannot provide one."""
     try:
-        return FileIO(getattr(os, "pidfd_open", _pidfd_open)(pid))
+        pidfd_open = getattr(os, "pidfd_open", _pidfd_open)
+        return FileIO(pidfd_open(pid))
     except (ImportError, OSError):
         return None
 
 
 def _pidfd_open(pid: int) -> int:
-    """For Pythons that were built against an old kernel, as conda's are."""
+    """Make the ``pidfd_open`` system call through ctypes.
+
+    A Python that was built against an old kernel, as conda's is, has no ``os.pidfd_open``.
+    """
     with unpatched.bypassing_pytest():
         import ctypes
 
-    # The call has this number on both, and has had since Linux 5.3.
     if sys.platform != "linux" or os.uname().machine not in ("x86_64", "aarch64"):
         raise OSError("no pidfd_open")
-    fd: int = ctypes.CDLL(None).syscall(ctypes.c_long(434), ctypes.c_long(pid), ctypes.c_long(0))
+    libc = ctypes.CDLL(None)
+    fd: int = libc.syscall(ctypes.c_long(_SYS_PIDFD_OPEN), ctypes.c_long(pid), ctypes.c_long(0))
     if fd < 0:
         raise OSError("pidfd_open failed")
     return fd
 
 
 def await_exit(pid: int, seconds: float) -> None:
-    """It may return sooner."""
+    """Wait at most ``seconds`` for a process to end. This may return early, so the caller must check."""
     poller = select.poll()
-    with exit_sentinel(pid) or contextlib.nullcontext() as sentinel:
-        if sentinel:
-            poller.register(sentinel, select.POLLIN)
-        poller.poll(math.ceil(1000 * (seconds if sentinel else min(seconds, TICK))))
+    sentinel = exit_sentinel(pid)
+    if sentinel is None:
+        # With no file registered, the poll only sleeps.
+        poller.poll(math.ceil(1000 * min(seconds, TICK)))
+        return
+    with sentinel:
+        poller.register(sentinel, select.POLLIN)
+        poller.poll(math.ceil(1000 * seconds))
 
 
 def parent_sentinel(pid: int, parent_death_pipe: int) -> int:
-    """For ``multiprocessing.parent_process``."""
+    """Return the sentinel for ``multiprocessing.parent_process()`` in a rank whose controller is ``pid``."""
     return parent_death_pipe
 
 
 def resource_tracker(*, start: bool) -> int | None:
-    """Return the descriptor of multiprocessing's. Without ``start``, return None if it does not run."""
+    """Return the descriptor of the pipe to multiprocessing's resource tracker.
+
+    If the tracker is not running, start it if ``start`` is True, and otherwise return None.
+    """
     if not start and vars(_tracker_module._resource_tracker).get("_fd") is None:
         return None
-    # The standard code starts and probes the tracker through `os`, which a test may have faked.
+    # The standard library starts and probes the tracker through `os`, which a test may have faked. So give
+    # its modules our private copy during the call.
     modules: list[Any] = [_tracker_module, multiprocessing.util]
-    own = [module.os for module in modules]
+    saved = [module.os for module in modules]
     try:
         for module in modules:
             module.os = os
         return _tracker_module.getfd()
     finally:
-        for module, found in zip(modules, own, strict=True):
-            if found is not os:  # else another thread is here too, and will put it back
-                module.os = found
+        for module, saved_os in zip(modules, saved, strict=True):
+            # If we saved our own copy, another thread was in this function, and it restores the original.
+            if saved_os is not os:
+                module.os = saved_os
 
 
 def die_of(number: int) -> None:
-    with contextlib.suppress(OSError):  # SIGSTOP has no other handler
+    """Raise a signal in this process with its default action, so that the parent sees a death by signal."""
+    with contextlib.suppress(OSError):  # The action of SIGKILL and SIGSTOP cannot be set.
         _signal.signal(number, _signal.SIG_DFL)
     _signal.raise_signal(number)
 
 
 @functools.cache
 def can_arm_parent_death_pipe() -> bool:
-    """Return whether the kernel can kill a rank when its lifeline closes, and no sooner.
+    """Return whether the kernel can kill a rank when its parent-death pipe closes, and no sooner.
 
-    Sandboxes differ. Some refuse to arm a pipe, and gVisor sends the signal as soon as the write end is
-    armed. So this tries the mechanism on the calling thread, with a signal that is ignored by default.
+    Some sandboxes refuse to arm a pipe, and gVisor sends the signal as soon as the write end is armed. So
+    this function tries the mechanism on the calling thread, with a signal that is ignored by default.
     """
-    if not (HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")):  # without signals, the lifeline carries requests
+    # Without signals the pipe also carries requests, and an armed pipe would kill the rank at the first one.
+    if not (HAS_SIGNALS and hasattr(fcntl, "F_SETSIG")):
         return False
-    harmless, signals = _signal.SIGURG, [_signal.SIGURG]
+    trial_signal = _signal.SIGURG
     this_thread = struct.pack("ii", _F_OWNER_TID, unpatched._thread.get_native_id())
     read_fd, write_fd = os.pipe()
-    mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, signals)
+    previous_mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, [trial_signal])
     try:
         with FileIO(read_fd) as read_end, FileIO(write_fd, "w") as write_end:
             for end in (read_end, write_end):
                 fcntl.fcntl(end, fcntl.F_SETOWN, getpid())
                 fcntl.fcntl(end, _F_SETOWN_EX, this_thread)
-                fcntl.fcntl(end, fcntl.F_SETSIG, harmless)
+                fcntl.fcntl(end, fcntl.F_SETSIG, trial_signal)
                 fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
-            is_early = _signal.sigtimedwait(signals, 0) is not None
+            came_too_early = _signal.sigtimedwait([trial_signal], 0) is not None
             write_end.close()
-            return not is_early and _signal.sigtimedwait(signals, _PROBE_TIMEOUT) is not None
+            if came_too_early:
+                return False
+            return _signal.sigtimedwait([trial_signal], _PROBE_TIMEOUT) is not None
     except OSError:
         return False
     finally:
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+        _signal.pthread_sigmask(_signal.SIG_SETMASK, previous_mask)
 
 
 def arm_parent_death_pipe(pipe: Iterable[FileIO], pid: int) -> None:
-    """Have the kernel kill the process group of ``pid`` when the controller lets go of the pipe.
+    """Make the kernel kill the process group of ``pid`` when the controller closes the pipe or dies.
 
-    Unlike PR_SET_PDEATHSIG this follows the controller's process and not its thread, reaches
-    grandchildren, and works where the controller is not the parent. Unlike a thread it needs no GIL.
+    Unlike PR_SET_PDEATHSIG, this follows the controller's process and not the launching thread. It also
+    reaches grandchildren, and works where the controller is not the parent. Unlike a watching thread in the
+    rank, it does not need the GIL.
 
-    The kernel signals through the end that is still open. Once the rank has ended the controller holds
-    the only copies, and they close in no fixed order, so both are armed.
+    When one end of a pipe closes, the kernel signals the owner of the other end. Once the rank has ended, the
+    controller holds the only copies of both ends, and they may close in either order. So both are armed.
     """
     if can_arm_parent_death_pipe():
         for end in pipe:
@@ -203,22 +254,26 @@ def arm_parent_death_pipe(pipe: Iterable[FileIO], pid: int) -> None:
 
 
 def group_has_members(pid: int) -> bool:
-    """Whether the process group of a rank that has been reaped still has members.
+    """Return whether the process group of a rank that has been reaped still has members.
 
-    A pid is not reused while a group bears it. So if a process has this pid again, the rank's group
-    has ended, and whatever bears the number now is a stranger's.
+    The kernel does not reuse a pid while a process group has it as its id. So if a process has this pid
+    again, the rank's group has ended, and any group with that id belongs to an unrelated process.
     """
     return not exists(pid) and exists(-pid)
 
 
 def release_group(pid: int) -> bool:
-    """Return whether what is left of a rank's process group needs a signal, for lack of an armed lifeline."""
+    """Return whether the caller must send SIGKILL to what is left of an ended rank's process group.
+
+    That is not necessary if the parent-death pipe is armed, because closing the pipe kills the group.
+    """
     return not can_arm_parent_death_pipe() and group_has_members(pid)
 
 
 def exists(target: int) -> bool:
+    """Return whether a process exists, even as a zombie. A negative ``target`` means a process group."""
     try:
-        os.kill(target, 0)  # which sends nothing
+        os.kill(target, 0)  # Signal 0 only checks the target, and sends nothing.
     except ProcessLookupError:
         return False
     except PermissionError:
@@ -227,25 +282,32 @@ def exists(target: int) -> bool:
 
 
 def is_a_bare_fork(pid: int) -> bool | None:
-    """Whether it has not called exec since it was forked. None where the system does not tell."""
+    """Return whether the process has not called exec since it was forked, or None if that is unknown."""
     try:
-        return bool(int(_status_fields(pid)[6]) & 0x40)  # PF_FORKNOEXEC
+        flags = int(_stat_fields(pid)[6])
     except (OSError, IndexError, ValueError):
         return None
+    return bool(flags & _PF_FORKNOEXEC)
 
 
 def is_suspended(pid: int) -> bool:
-    """On Linux this needs no psutil, which every warden would have to import."""
+    """Return whether a signal such as SIGSTOP or Ctrl-Z's SIGTSTP has suspended the process.
+
+    On Linux this avoids psutil, because every watchdog calls it and would have to import that.
+    """
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
-            return _status_fields(pid)[:1] == [b"T"]
+            fields = _stat_fields(pid)
+            return len(fields) > 0 and fields[0] == b"T"
     else:
         with contextlib.suppress(unpatched.psutil.Error, OSError):
             return unpatched.psutil.Process(pid).status() == unpatched.psutil.STATUS_STOPPED
     return False
 
 
-def _status_fields(pid: int) -> list[bytes]:
-    """Return those that follow the process's name in /proc."""
+def _stat_fields(pid: int) -> list[bytes]:
+    """Return the fields of ``/proc/<pid>/stat`` that follow the process's name. The first is its state."""
     with FileIO(f"/proc/{pid}/stat") as file:
-        return file.readall().rpartition(b")")[2].split()
+        # The name is in parentheses, and may itself contain spaces and parentheses.
+        _, _, after_name = file.readall().rpartition(b")")
+        return after_name.split()

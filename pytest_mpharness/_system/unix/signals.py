@@ -1,4 +1,14 @@
-"""The harness's own signals, and the masks and handlers of all others."""
+"""Defines the harness's own signals, and manages signal handlers and masks, on Unix.
+
+The harness needs three signals of its own:
+
+- ``STOP_REQUEST`` asks a rank to stop.
+- ``STACK_REQUEST`` asks a rank to dump the stacks of its threads.
+- ``ALARM`` wakes the controller, at a deadline or when a rank needs its attention.
+
+Every signal in common use must stay available to the user's code. So these are real-time signals where the
+system has them, and rarely used signals elsewhere.
+"""
 
 from __future__ import annotations
 
@@ -16,40 +26,52 @@ from io import FileIO
 from ..common import getpid
 from ..signalling import send_signal
 
-# Without the enums of `signal`, which cost more than the calls, and before a rank wraps these.
-set_handler, handler_of, _set_mask = _signal.signal, _signal.getsignal, _signal.pthread_sigmask
-DEFAULT, IGNORE, ALL = _signal.SIG_DFL, _signal.SIG_IGN, _signal.valid_signals()
+# These names come from the C module, because `signal` converts values to enums, which costs more than the
+# calls themselves. They are bound here, before dump_stacks_on_request() replaces two of them in a rank.
+set_handler = _signal.signal
+handler_of = _signal.getsignal
+_set_mask = _signal.pthread_sigmask
+DEFAULT = _signal.SIG_DFL
+IGNORE = _signal.SIG_IGN
+ALL = _signal.valid_signals()
 
-# The controller's two requests to a rank, and its own wake-up call. Every signal in common use is the user's.
-if _first := getattr(signal, "SIGRTMIN", None):
-    STOP_REQUEST, STACK_REQUEST, ALARM = range(_first + 5, _first + 8)
+_FIRST_REALTIME = getattr(signal, "SIGRTMIN", None)
+if _FIRST_REALTIME:
+    STOP_REQUEST = _FIRST_REALTIME + 5
+    STACK_REQUEST = _FIRST_REALTIME + 6
+    ALARM = _FIRST_REALTIME + 7
 else:
-    STOP_REQUEST, STACK_REQUEST, ALARM = signal.SIGURG, signal.SIGVTALRM, signal.SIGIO
+    STOP_REQUEST = signal.SIGURG
+    STACK_REQUEST = signal.SIGVTALRM
+    ALARM = signal.SIGIO
 CONTINUE: int = signal.SIGCONT
 
-# What a controller does with these must not decide how its ranks end. A background job ignores some.
+# A new rank resets the handlers of these signals, so that the controller's handlers do not decide how the
+# rank ends. For example, a controller that runs as a shell's background job ignores some of them.
 TO_RESET = (signal.SIGCHLD, signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
-RAISING = (signal.SIGINT, signal.SIGALRM, ALARM)  # pytest-timeout uses the second
+# The handlers of these signals may raise an exception in the controller. pytest-timeout uses SIGALRM.
+RAISING = (signal.SIGINT, signal.SIGALRM, ALARM)
 UNCATCHABLE = {signal.SIGKILL, signal.SIGSTOP}
 
 
 def request(pid: int, parent_death_pipe: FileIO, number: int) -> None:
-    """Have a rank handle the signal."""
+    """Send a rank a signal that it should handle. Only ``emulated_signals`` needs the pipe for that."""
     send_signal(pid, number)
 
 
 def deliver(number: int) -> None:
-    """To this process, from any thread."""
+    """Send a signal to this process. Any thread may call this."""
     send_signal(getpid(), number)
 
 
 @contextlib.contextmanager
 def blocked(numbers: Iterable[int]) -> Iterator[None]:
-    before = _set_mask(signal.SIG_BLOCK, numbers)
+    """Block these signals in this thread during the ``with`` block, and then restore the previous mask."""
+    previous_mask = _set_mask(signal.SIG_BLOCK, numbers)
     try:
         yield
     finally:
-        _set_mask(signal.SIG_SETMASK, before)
+        _set_mask(signal.SIG_SETMASK, previous_mask)
 
 
 def unblock_all() -> None:
@@ -57,27 +79,36 @@ def unblock_all() -> None:
 
 
 def is_blocked(number: int) -> bool:
-    return number in _set_mask(signal.SIG_BLOCK, ())
+    current_mask = _set_mask(signal.SIG_BLOCK, ())  # Blocking no signals only reads the mask.
+    return number in current_mask
 
 
 def dump_stacks_on_request(file: FileIO | None) -> None:
-    """From C, and so without the GIL. None ends that."""
+    """Make ``STACK_REQUEST`` write the stacks of all threads to ``file``. Pass None to turn that off.
+
+    faulthandler's handler is written in C, so it works even while another thread holds the GIL.
+    """
     if file is None:
-        _signal.signal, _signal.pthread_sigmask = set_handler, _set_mask
+        _signal.signal = set_handler
+        _signal.pthread_sigmask = _set_mask
         faulthandler.unregister(STACK_REQUEST)
         return
-    set_handler(STACK_REQUEST, IGNORE)  # what faulthandler goes back to
+    set_handler(STACK_REQUEST, IGNORE)  # faulthandler restores this action when it is unregistered.
     faulthandler.register(STACK_REQUEST, file)
-    if _first:
-        # Code that ignores or blocks every signal then passes over this one, as it does over libc's own.
-        _signal.signal, _signal.pthread_sigmask = _set_other_handler, _set_other_mask
+    if _FIRST_REALTIME:
+        # The user's code may ignore or block every signal. Wrap Python's functions so that they leave this
+        # signal alone, as libc does with the real-time signals that it uses itself.
+        _signal.signal = _set_handler_except_stack_request
+        _signal.pthread_sigmask = _set_mask_except_stack_request
 
 
-def _set_other_handler(number: int, handler: object) -> object:
+def _set_handler_except_stack_request(number: int, handler: object) -> object:
     __tracebackhide__ = True
-    return handler_of(number) if number == STACK_REQUEST else set_handler(number, handler)
+    if number == STACK_REQUEST:
+        return handler_of(number)
+    return set_handler(number, handler)
 
 
-def _set_other_mask(how: int, numbers: Iterable[int]) -> object:
+def _set_mask_except_stack_request(how: int, numbers: Iterable[int]) -> object:
     __tracebackhide__ = True
-    return _set_mask(how, {*numbers} - {STACK_REQUEST})
+    return _set_mask(how, set(numbers) - {STACK_REQUEST})

@@ -1,4 +1,9 @@
-"""Which process group has the terminal. It takes POSIX signals."""
+"""Lets the controller lend its terminal to a rank that is at a debugger's prompt.
+
+Only the terminal's foreground process group may read from it, and each rank leads a group of its own. So the
+controller puts the rank's group in the foreground for each prompt. This needs POSIX signals and job control.
+A system without them uses ``no_terminal.py``.
+"""
 
 from __future__ import annotations
 
@@ -15,9 +20,11 @@ from . import signals
 
 
 def why_not_to_lend() -> str | None:
+    """Return why no rank can have the terminal, as text for an error message, or None if one can."""
     if not os.isatty(0):
         return "the controller's stdin is not one. Run it from a terminal and, under pytest-xdist, add -n0"
-    with contextlib.suppress(OSError):  # the terminal does not control this process, so anyone may read it
+    # tcgetpgrp() fails if this is not our controlling terminal. In that case any process may read from it.
+    with contextlib.suppress(OSError):
         if os.tcgetpgrp(0) != os.getpgrp():
             return "the controller runs in the background. Run it in the foreground"
     return None
@@ -25,10 +32,16 @@ def why_not_to_lend() -> str | None:
 
 @contextlib.contextmanager
 def in_the_foreground(process_group: int) -> Iterator[None]:
-    """Any other group that reads the terminal is suspended. Ctrl-C goes to this one too."""
+    """Make ``process_group`` the terminal's foreground group during the block.
+
+    That group can then read from the terminal, and receives Ctrl-C. Any other group that tries to read is
+    suspended.
+    """
     import termios
 
-    modes = termios.tcgetattr(0)  # a rank that dies at its prompt leaves them raw
+    # Save the terminal's modes, because a rank that dies at its prompt leaves the terminal in raw mode.
+    modes = termios.tcgetattr(0)
+    # Without this, SIGTTOU would suspend this process when it takes the terminal back from the background.
     with signals.blocked([signal.SIGTTOU]):
         try:
             with contextlib.suppress(OSError):
@@ -43,9 +56,13 @@ def in_the_foreground(process_group: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def ignoring_ctrl_z() -> Iterator[None]:
-    """It would suspend a rank alone, where no shell can resume it."""
-    before = signal.signal(signal.SIGTSTP, signal.SIG_IGN)
+    """Ignore Ctrl-Z during the block. A rank uses this while it has the terminal.
+
+    Ctrl-Z would suspend only the rank's process group. The shell does not know that group, and so could not
+    resume it.
+    """
+    previous_handler = signal.signal(signal.SIGTSTP, signal.SIG_IGN)
     try:
         yield
     finally:
-        signal.signal(signal.SIGTSTP, before)
+        signal.signal(signal.SIGTSTP, previous_handler)

@@ -1,7 +1,7 @@
-"""Pipes, and the two-way wire that carries bytes and descriptors, on Windows.
+"""One-way pipes, and a two-way pipe that carries both bytes and file descriptors, on Windows.
 
-Nothing there waits on pipes as ``select`` does, so they are looked at in turn. Sockets could be waited on,
-but a process that dies resets them, and its last messages would be lost.
+Windows cannot wait on several pipes as ``select`` does, so this module polls them in turn. Sockets could be
+waited on, but a process that dies resets its sockets, and its last messages would be lost.
 """
 
 from __future__ import annotations
@@ -23,44 +23,59 @@ from ..common import TICK, now
 
 T = TypeVar("T")
 
-_ROOM = 1 << 20
-_HEADER = struct.Struct("!II")  # the number of handles, and of bytes
-_ENTRY = struct.Struct("!?Q")  # whether a handle is to stay one, and its value in the receiver
+_BUFFER_SIZE = 1 << 20
+# A record on a DuplexPipe consists of a header, one entry for each handle, and then the data.
+# The header holds the number of handles and the length of the data.
+_HEADER = struct.Struct("!II")
+# An entry holds a flag, and the handle's value in the receiver. The flag is True if the receiver should keep
+# it as a Handle, and False if it should turn it into a descriptor.
+_ENTRY = struct.Struct("!?Q")
 MAY_LOSE_SOCKETS = False
 
 
 class Handle(int):
-    """What multiprocessing's queues and locks are made of. Any other number is a descriptor."""
+    """A Windows handle, such as those on which multiprocessing's queues and locks are built.
+
+    ``DuplexPipe.send`` treats any number that is not a ``Handle`` as a file descriptor.
+    """
 
 
 class _ReadEnd(FileIO):
+    """A pipe end whose ``read`` never blocks, like a non-blocking pipe on Unix."""
+
     def read(self, size: Any = -1) -> Any:
-        if (count := _count_waiting(self.fileno())) is None:
+        available = _available_bytes(self.fileno())
+        if available is None:
             return b""
-        return super().read(min(size, count)) if count else None
+        if available == 0:
+            return None
+        return super().read(min(size, available))
 
 
 def pipe() -> tuple[FileIO, FileIO]:
-    read, write = map(_descriptor, _winapi.CreatePipe(None, _ROOM))
-    return _ReadEnd(read), FileIO(write, "w")
+    read_handle, write_handle = _winapi.CreatePipe(None, _BUFFER_SIZE)
+    read_fd = _open_descriptor(read_handle)
+    write_fd = _open_descriptor(write_handle)
+    return _ReadEnd(read_fd), FileIO(write_fd, "w")
 
 
 def never_wait(*ends: FileIO) -> None:
-    """A read end never does, and a write end has room enough."""
+    """Do nothing. A read end never blocks, and the buffer is large enough that a write end does not."""
 
 
 def widen(end: FileIO) -> None:
-    pass
+    """Do nothing. Each pipe is created with a large buffer."""
 
 
 class Selector(selectors.BaseSelector):
-    """For reading."""
+    """A selector that polls pipes. It only detects that a pipe is readable or has closed."""
 
     def __init__(self) -> None:
         self._keys: dict[Any, selectors.SelectorKey] = {}
 
     def register(self, fileobj: Any, events: int, data: Any = None) -> selectors.SelectorKey:
-        key = self._keys[fileobj] = selectors.SelectorKey(fileobj, fileobj.fileno(), events, data)
+        key = selectors.SelectorKey(fileobj, fileobj.fileno(), events, data)
+        self._keys[fileobj] = key
         return key
 
     def unregister(self, fileobj: Any) -> selectors.SelectorKey:
@@ -70,26 +85,33 @@ class Selector(selectors.BaseSelector):
         return self._keys
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
-        return _await(
-            lambda: [(key, key.events) for key in list(self._keys.values()) if _count_waiting(key.fd) != 0],
-            math.inf if timeout is None else timeout,
-        )
+        return _poll_until(self._ready_keys, math.inf if timeout is None else timeout)
+
+    def _ready_keys(self) -> list[tuple[selectors.SelectorKey, int]]:
+        keys = list(self._keys.values())
+        return [(key, key.events) for key in keys if _available_bytes(key.fd) != 0]
 
 
 class DuplexPipe:
-    """One end of a named pipe. The sender puts handles into the receiver, and tells it their values."""
+    """One end of a two-way named pipe that carries bytes and file descriptors.
+
+    A pipe cannot carry a descriptor on Windows. So the sender duplicates the descriptor's handle into the
+    receiving process, and sends the value that the handle has there.
+    """
 
     def __init__(self, fd: int, peer: int | None = None) -> None:
         self._file = _ReadEnd(fd, "r+")
-        self._buffer = b""
-        self.peer = os.getppid() if peer is None else peer
+        self._buffer = b""  # These bytes have been read, but not yet returned in a record.
+        self.peer = os.getppid() if peer is None else peer  # This is the pid at the other end.
 
     @classmethod
     def pair(cls) -> tuple[DuplexPipe, DuplexPipe]:
         name = rf"\\.\pipe\pytest-mpharness-{os.urandom(16).hex()}"
         mode = _winapi.PIPE_ACCESS_DUPLEX | _winapi.FILE_FLAG_FIRST_PIPE_INSTANCE
-        server = _descriptor(_winapi.CreateNamedPipe(name, mode, 0, 1, _ROOM, _ROOM, 0, _winapi.NULL))
-        return cls(server, os.getpid()), cls(os.open(name, os.O_RDWR | os.O_BINARY), os.getpid())
+        handle = _winapi.CreateNamedPipe(name, mode, 0, 1, _BUFFER_SIZE, _BUFFER_SIZE, 0, _winapi.NULL)
+        server = cls(_open_descriptor(handle), os.getpid())
+        client = cls(os.open(name, os.O_RDWR | os.O_BINARY), os.getpid())
+        return server, client
 
     def fileno(self) -> int:
         return self._file.fileno()
@@ -98,75 +120,101 @@ class DuplexPipe:
         self._file.close()
 
     def leave_open(self) -> None:
-        os.dup(self.fileno())
+        os.dup(self.fileno())  # Nothing closes the duplicate, so it keeps the pipe open.
 
     def send(self, data: bytes, fds: Sequence[int]) -> None:
-        entries = b"".join(_ENTRY.pack(isinstance(fd, Handle), self._hand_over(fd)) for fd in fds)
-        _winapi.WriteFile(
-            msvcrt.get_osfhandle(self.fileno()), _HEADER.pack(len(fds), len(data)) + entries + data
-        )
+        entries = b"".join(_ENTRY.pack(isinstance(fd, Handle), self._duplicate_into_peer(fd)) for fd in fds)
+        header = _HEADER.pack(len(fds), len(data))
+        _winapi.WriteFile(msvcrt.get_osfhandle(self.fileno()), header + entries + data)
 
     def receive(self, wait: bool) -> tuple[bytes, list[int]] | None:
-        while (received := self._next_record()) is None:
+        while True:
+            record = self._next_record()
+            if record is not None:
+                return record
             if not self.has_news(math.inf if wait else 0):
                 return None
-            if not (data := self._file.read(_ROOM)):
+            data = self._file.read(_BUFFER_SIZE)
+            if not data:
                 raise EOFError
             self._buffer += data
-        return received
 
     def has_news(self, within: float) -> bool:
-        return _await(lambda: _count_waiting(self.fileno()) != 0, within)
+        return _poll_until(lambda: _available_bytes(self.fileno()) != 0, within)
 
     def has_hung_up(self) -> bool:
-        return _count_waiting(self.fileno()) is None
+        return _available_bytes(self.fileno()) is None
 
-    def _hand_over(self, fd: int) -> int:
+    def _duplicate_into_peer(self, fd: int) -> int:
+        """Copy a descriptor or ``Handle`` into the process at the other end, and return its handle there."""
         handle = fd if isinstance(fd, Handle) else msvcrt.get_osfhandle(fd)
-        process = _winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, self.peer)
+        peer_process = _winapi.OpenProcess(_winapi.PROCESS_DUP_HANDLE, False, self.peer)
         try:
-            own = _winapi.GetCurrentProcess()
-            return _winapi.DuplicateHandle(own, handle, process, 0, False, _winapi.DUPLICATE_SAME_ACCESS)
-        except PermissionError:  # it is exiting
+            this_process = _winapi.GetCurrentProcess()
+            return _winapi.DuplicateHandle(
+                this_process, handle, peer_process, 0, False, _winapi.DUPLICATE_SAME_ACCESS
+            )
+        except PermissionError:  # The other process is exiting.
             raise BrokenPipeError from None
         finally:
-            _winapi.CloseHandle(process)
+            _winapi.CloseHandle(peer_process)
 
     def _next_record(self) -> tuple[bytes, list[int]] | None:
+        """Take a record from the buffer and return its data and descriptors, or None if it is incomplete."""
         if len(self._buffer) < _HEADER.size:
             return None
-        count, length = _HEADER.unpack_from(self._buffer)
-        start = _HEADER.size + count * _ENTRY.size
-        if len(self._buffer) < start + length:
+        handle_count, data_length = _HEADER.unpack_from(self._buffer)
+        data_start = _HEADER.size + handle_count * _ENTRY.size
+        data_end = data_start + data_length
+        if len(self._buffer) < data_end:
             return None
-        entries, data = self._buffer[_HEADER.size : start], self._buffer[start : start + length]
-        self._buffer = self._buffer[start + length :]
-        return data, [(Handle if stays else _descriptor)(x) for stays, x in _ENTRY.iter_unpack(entries)]
+        entries = self._buffer[_HEADER.size : data_start]
+        data = self._buffer[data_start:data_end]
+        self._buffer = self._buffer[data_end:]
+        fds: list[int] = []
+        for is_handle, value in _ENTRY.iter_unpack(entries):
+            fds.append(Handle(value) if is_handle else _open_descriptor(value))
+        return data, fds
 
 
 def is_readable(file: FileIO) -> bool:
-    return _count_waiting(file.fileno()) != 0
+    return _available_bytes(file.fileno()) != 0
 
 
 def wait_for_any(selector: Any, seconds: float) -> None:
     selector.select(seconds)
 
 
-def _descriptor(handle: int) -> int:
+def _open_descriptor(handle: int) -> int:
+    """Return a new file descriptor that owns the handle."""
     return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
 
 
-def _count_waiting(fd: int) -> int | None:
-    """In bytes. None once the pipe has ended, or another thread has closed it."""
+def _available_bytes(fd: int) -> int | None:
+    """Return how many bytes can be read from a pipe.
+
+    Return None if the pipe has reached its end, or if another thread has closed it.
+    """
     try:
         return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(fd))[-2]
     except OSError:
         return None
 
 
-def _await(look: Callable[[], T], seconds: float) -> T:
-    until, pause = now() + seconds, TICK / 16
-    while not (found := look()) and (left := until - now()) > 0:
-        time.sleep(min(pause, left))
-        pause = min(2 * pause, TICK)
-    return found
+def _poll_until(check: Callable[[], T], seconds: float) -> T:
+    """Call ``check`` until its result is true or the time has passed, and return its last result.
+
+    The pause between calls starts short, and doubles until it reaches ``TICK``.
+    """
+    deadline = now() + seconds
+    pause = TICK / 16
+    while True:
+        result = check()
+        if result:
+            return result
+        remaining = deadline - now()
+        if remaining > 0:
+            time.sleep(min(pause, remaining))
+            pause = min(2 * pause, TICK)
+        else:
+            return result
