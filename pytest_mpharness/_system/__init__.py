@@ -1,8 +1,14 @@
-"""All that differs between operating systems.
+"""Operating system services: processes, signals, pipes, ports and process trees.
 
-``files``, ``processes``, ``pipes``, ``signals`` and ``terminal`` each have two forms with the same names,
-and mypy checks their callers against both. The Unix forms have a fallback for each feature of Linux.
-Every choice is made on import, since tests mock ``sys.platform``.
+The code that differs between operating systems is in this package. ``files``, ``processes``, ``pipes``,
+``signals`` and ``terminal`` each have two implementations with the same names. This module imports the right
+one, and mypy checks the callers against each, depending on its ``--platform``. The Unix implementations have
+a fallback for each feature that only Linux has.
+
+The implementations are chosen once, on import, because tests mock ``sys.platform``.
+
+Runs in: any process.
+May import: ``_util``.
 """
 
 from __future__ import annotations
@@ -31,6 +37,7 @@ if sys.platform == "win32":
 else:
     from .unix import files, pipes, processes
 
+# A Unix system that lacks POSIX signals gets the emulation too. The tests use that to run it on Linux.
 if sys.platform != "win32" and (TYPE_CHECKING or HAS_SIGNALS):
     from .unix import signals, terminal
 else:

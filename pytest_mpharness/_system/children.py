@@ -1,6 +1,9 @@
-"""The files that a rank is started with.
+"""Creates a rank's process, by fork or by spawn, as the leader of a new process group.
 
-Creates a rank's process, by fork or by spawn, as the leader of a process group.
+The module also defines ``ChildFiles``, the files that a rank starts with, and ``Process``, the interface
+through which the supervisor follows a rank's process however it was started.
+
+Processes are created in the controller and in the fork server.
 """
 
 from __future__ import annotations
@@ -19,25 +22,33 @@ from . import ide_debugger, private_fds
 
 
 class ChildFiles(NamedTuple):
-    channel: system.pipes.DuplexPipe
-    parent_death_pipe: FileIO  # the read end of a pipe that the controller holds open for as long as it lives
-    stacks: FileIO  # where faulthandler writes
+    """The rank's ends of the pipes and files that connect it to its controller."""
+
+    channel: system.pipes.DuplexPipe  # This carries messages in both directions.
+    parent_death_pipe: FileIO  # This is a read end. The controller holds the write end while it lives.
+    stacks: FileIO  # faulthandler writes the rank's stacks to this pipe.
     stdout: FileIO
     stderr: FileIO
 
     @classmethod
     def from_fds(cls, fds: Sequence[int]) -> ChildFiles:
-        channel, parent_death_pipe, *written = fds
+        """Open the files in the process that has received the result of ``fds()``."""
+        channel, parent_death_pipe, stacks, stdout, stderr = fds
         return cls(
-            system.pipes.DuplexPipe(channel), FileIO(parent_death_pipe), *(FileIO(fd, "w") for fd in written)
+            system.pipes.DuplexPipe(channel),
+            FileIO(parent_death_pipe),
+            FileIO(stacks, "w"),
+            FileIO(stdout, "w"),
+            FileIO(stderr, "w"),
         )
 
     def fds(self) -> list[int]:
-        return [end.fileno() for end in self]
+        return [file.fileno() for file in self]
 
 
-# The collector stays off until the job has loaded the harness's part, in which it would find nothing.
-# The working directory leaves the path, since a user's queue.py there would hide the standard one.
+# A spawned rank runs this code with `python -c`.
+# It turns the garbage collector off until the harness's modules have loaded, since they create no garbage.
+# It removes the working directory from sys.path, since a user's queue.py there would hide the standard one.
 _BOOT = (
     "import gc, sys; gc.disable(); sys.path[:] = [*filter(None, sys.path), sys.argv[1]]; "
     "from pytest_mpharness._rank.main import run_spawned; run_spawned()"
@@ -45,42 +56,44 @@ _BOOT = (
 
 
 class Lost(Exception):
-    """The exit status of a process will never be known."""
+    """The exit status of a process will never be known. The message says why."""
 
 
 class Process(Protocol):
-    """The controller's hold on a process. Until ``poll`` has reported its end, its pid is safe to signal."""
+    """The controller's handle on a process. Its pid is safe to signal until ``poll`` has reported its end."""
 
     pid: int
-    sentinel: FileIO | None  # readable once the process has ended
+    sentinel: FileIO | None  # This file becomes readable when the process ends. Without it, callers poll.
 
     def poll(self) -> int | None:
-        """The exit code, or None while it runs. Raises Lost."""
+        """Return the exit code, or None while the process runs. Raise Lost if the code cannot be known."""
 
     def wake_reaper(self) -> None:
-        """Whoever passes on its exit code may be suspended."""
+        """Resume the fork server that passes on this process's exit code, in case it is suspended."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Close the handle's own files. This does not affect the process."""
 
 
-Starter = Callable[
-    [Sequence[ChildFiles]], Iterable[Process]
-]  # lazy, so that none is lost if a later one fails
+# A starter creates one process for each ChildFiles. It must yield them one at a time, so that the caller
+# already has the earlier processes if a later one fails to start.
+Starter = Callable[[Sequence[ChildFiles]], Iterable[Process]]
 
 
 class Child:
-    """A process whose parent is this one."""
+    """A ``Process`` that is a direct child of this process."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
         sentinel = system.processes.exit_sentinel(pid)
-        self.sentinel = sentinel and private_fds.adopt(sentinel)
+        self.sentinel = None if sentinel is None else private_fds.adopt(sentinel)
         self._gevent_watcher = system.green_threads.watch_child(pid)
 
     def poll(self) -> int | None:
         try:
             return system.processes.reap(self.pid)
         except ChildProcessError:
+            # Other code has reaped the child. If that was gevent, its watcher has the status.
             if self._gevent_watcher is not None and self._gevent_watcher.rpid:
                 return os.waitstatus_to_exitcode(self._gevent_watcher.rstatus)
             raise Lost(
@@ -88,37 +101,47 @@ class Child:
             ) from None
 
     def wake_reaper(self) -> None:
-        pass
+        """Do nothing, because this process reaps the child itself."""
 
     def close(self) -> None:
         private_fds.close(self.sentinel, self._gevent_watcher)
 
 
 def fork(child_files: ChildFiles, main: Callable[[ChildFiles], object]) -> Child:
-    """``main`` starts with all signals blocked, so that none meets a handler of the parent's."""
-    flush_streams()
+    """Fork a child that runs ``main(child_files)``, and return the child.
+
+    ``main`` starts with all signals blocked, so that the parent's handlers never run in the child.
+    """
+    flush_streams()  # Otherwise both processes would write the buffered output.
     with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*child_files):
-        if (pid := system.processes.fork()) == 0:
+        pid = system.processes.fork()
+        if pid == 0:
             try:
                 ide_debugger.reattach_after_fork()
                 main(child_files)
             except BaseException:
                 os.write(2, traceback.format_exc().encode(errors="replace"))
             finally:
-                os._exit(1)  # never back into the parent's code
+                os._exit(1)  # The child must never return into the parent's code.
         return Child(pid)
 
 
 def spawn(child_files: ChildFiles, environ: Mapping[str, str], cwd: str) -> Child:
+    """Start a new interpreter that runs a rank, with the same interpreter flags as this one."""
     flags = unpatched.subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # That function leaves out most -X options.
     flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
     python, variables = system.processes.python()
-    # A request that comes before the rank listens stays pending, and so is neither lost nor fatal.
+    # The rank inherits the signal mask. A request that arrives before the rank has set its handlers
+    # therefore stays pending, and is neither lost nor fatal.
     requests = (system.signals.STOP_REQUEST, system.signals.STACK_REQUEST)
     # The rank inherits the signals that this process ignores, as under nohup. Blocking those keeps them
     # pending until the rank has restored their default actions.
-    ignored = [x for x in system.signals.TO_RESET if system.signals.handler_of(x) == system.signals.IGNORE]
+    ignored = [
+        number
+        for number in system.signals.TO_RESET
+        if system.signals.handler_of(number) == system.signals.IGNORE
+    ]
     with system.signals.blocked([*requests, *ignored]), private_fds.handing_over(*child_files):
         pid = system.processes.start(
             ide_debugger.command_for_child([python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT]),
@@ -133,6 +156,7 @@ def spawn(child_files: ChildFiles, environ: Mapping[str, str], cwd: str) -> Chil
 
 
 def flush_streams() -> None:
+    """Flush the current and the original stdout and stderr. Skip any that is missing, closed or broken."""
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]

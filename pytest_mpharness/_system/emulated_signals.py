@@ -1,7 +1,13 @@
-"""The harness's own signals, where the system has none.
+"""Emulates the harness's own signals on a system without POSIX signals, such as Windows.
 
-A request is a byte on the rank's lifeline, which a thread reads. To run a handler in the main thread,
-it raises the one signal that Windows has to spare.
+This module replaces ``unix/signals.py``, which documents the names that the two share.
+
+The controller sends a request to a rank by writing one byte to the rank's parent-death pipe. A thread in the
+rank reads that byte and calls ``deliver``. Handlers must run in the main thread, so ``deliver`` records the
+request and raises a real signal, the carrier, whose handler then calls the handlers of the recorded requests.
+On Windows the carrier is SIGBREAK, the only signal that is free for this use.
+
+Signals cannot be blocked here, so the functions for signal masks do nothing.
 """
 
 from __future__ import annotations
@@ -30,36 +36,48 @@ else:
 
 __tracebackhide__ = True
 
-DEFAULT, IGNORE, ALL = _signal.SIG_DFL, _signal.SIG_IGN, _signal.valid_signals()
-STOP_REQUEST, STACK_REQUEST, ALARM, CONTINUE = range(200, 204)
+DEFAULT = _signal.SIG_DFL
+IGNORE = _signal.SIG_IGN
+ALL = _signal.valid_signals()
+
+# These numbers fit in one byte, and no real signal has them.
+STOP_REQUEST = 200
+STACK_REQUEST = 201
+ALARM = 202
+CONTINUE = 203
+
 TO_RESET = (signal.SIGINT, signal.SIGTERM)
 RAISING = (signal.SIGINT, ALARM)
 UNCATCHABLE = {SIGKILL}
 
 _CARRIER: int = getattr(signal, "SIGBREAK", signal.NSIG - 1)
 _handlers: dict[int, Any] = dict.fromkeys((STOP_REQUEST, ALARM, CONTINUE), DEFAULT)
-_due: set[int] = set()
-_stacks: FileIO | None = None
+_due: set[int] = set()  # These emulated signals have arrived, and their handlers have not run yet.
+_stacks: FileIO | None = None  # STACK_REQUEST writes the stacks to this file.
 
 
 def set_handler(number: int, handler: Any) -> Any:
+    """Set the handler of a real or emulated signal, and return the previous handler."""
     if number not in _handlers:
         return _signal.signal(number, handler)
-    _signal.signal(_CARRIER, _dispatch)
-    before, _handlers[number] = _handlers[number], handler
-    return before
+    _signal.signal(_CARRIER, _run_pending_handlers)
+    previous = _handlers[number]
+    _handlers[number] = handler
+    return previous
 
 
 def handler_of(number: int) -> Any:
+    """Return the handler of a real or emulated signal."""
     return _handlers[number] if number in _handlers else _signal.getsignal(number)
 
 
 def request(pid: int, parent_death_pipe: FileIO, number: int) -> None:
+    """Make a rank handle a signal, by writing its number to the rank's parent-death pipe."""
     parent_death_pipe.write(bytes([number]))
 
 
 def deliver(number: int) -> None:
-    """To this process, from any thread."""
+    """Deliver a real or emulated signal to this process. Any thread may call this."""
     if number == STACK_REQUEST:
         if _stacks is not None:
             faulthandler.dump_traceback(_stacks)
@@ -70,9 +88,12 @@ def deliver(number: int) -> None:
         interrupt_main_thread(_CARRIER)
 
 
-def _dispatch(carrier: int, frame: FrameType | None) -> None:
+def _run_pending_handlers(carrier: int, frame: FrameType | None) -> None:
+    """Call the handler of each pending emulated signal. This is the carrier signal's handler."""
     while _due:
-        if callable(handler := _handlers[number := _due.pop()]):
+        number = _due.pop()
+        handler = _handlers[number]
+        if callable(handler):
             handler(number, frame)
 
 
@@ -89,5 +110,6 @@ def is_blocked(number: int) -> bool:
 
 
 def dump_stacks_on_request(file: FileIO | None) -> None:
+    """Make ``STACK_REQUEST`` write the stacks of all threads to ``file``. Pass None to turn that off."""
     global _stacks
     _stacks = file

@@ -1,8 +1,14 @@
-"""Free TCP ports, each reserved against every other controller on the machine."""
+"""Finds free TCP ports, and reserves each one against every other controller on the machine.
+
+A port that was free when the controller checked it could be chosen by another controller, such as another
+xdist worker, before a rank binds it. The controller cannot keep the TCP port itself bound, because the rank
+needs it. So it binds another socket whose address is derived from the port's number, and holds that as a
+lock. The lock leaves no file behind, and the kernel releases it if the controller dies.
+"""
 
 from __future__ import annotations
 
-import _socket as socket  # tests and plugins patch `socket`, and leave its C module alone
+import _socket as socket  # Tests and plugins patch `socket`, but not the C module behind it.
 import contextlib
 import errno
 
@@ -10,18 +16,21 @@ from .. import _system as system
 from .._util.unpatched import os
 from . import private_fds
 
-# Below those that systems hand out by themselves, so that no outgoing connection takes one meanwhile.
+# These ports are below those that systems assign by themselves, so no outgoing connection takes one while it
+# is reserved.
 _RANGE = range(20000, 29500)
 
 
 class Ports:
+    """A set of reserved ports, which stay reserved until ``release`` is called."""
+
     def __init__(self) -> None:
-        self._claims: list[socket.socket] = []
-        self._master = 0
+        self._claims: list[socket.socket] = []  # Each socket is the lock on one port.
+        self._master = 0  # This is 0 while no master port is reserved.
 
     def reserve(self) -> int:
-        """Raises OSError."""
-        first = int.from_bytes(os.urandom(4), "big")  # tests seed `random`
+        """Reserve a free port and return its number. Raise OSError if that is not possible."""
+        first = int.from_bytes(os.urandom(4), "big")  # `random` is not used, because tests seed it.
         for offset in range(len(_RANGE)):
             port = _RANGE[(first + offset) % len(_RANGE)]
             try:
@@ -34,28 +43,35 @@ class Ports:
         raise OSError(errno.EADDRINUSE, f"no port from {_RANGE[0]} to {_RANGE[-1]} is free")
 
     def master(self) -> int:
-        """For torchrun's variables: the same until it is released."""
-        self._master = self._master or self.reserve()
+        """Return the port for torchrun's ``MASTER_PORT``. It stays the same until all ports are released."""
+        if not self._master:
+            self._master = self.reserve()
         return self._master
 
     def release(self, *, keep: int = 0) -> None:
-        """All but the first ``keep``."""
+        """Release all ports except the first ``keep`` that were reserved."""
         private_fds.close(*self._claims[keep:])
         del self._claims[keep:]
-        self._master = self._master if keep else 0
+        if not keep:
+            self._master = 0
 
 
 def _claim(port: int) -> socket.socket:
-    """A socket that only one process can hold, and that leaves no file. The TCP port itself stays free."""
+    """Return the socket that locks a port. Raise OSError if the port is locked already or is in use.
+
+    The lock is an abstract Unix socket on Linux, and the UDP port with the same number on other systems.
+    """
     family = socket.AF_INET
     address: str | tuple[str, int] = "127.0.0.1", port
     if system.HAS_ABSTRACT_SOCKETS:
-        family, address = vars(socket)["AF_UNIX"], f"\0pytest-mpharness port {port}"
+        family = vars(socket)["AF_UNIX"]  # mypy would reject `socket.AF_UNIX` for Windows.
+        address = f"\0pytest-mpharness port {port}"
     claim = socket.socket(family, socket.SOCK_DGRAM)
     try:
         claim.bind(address)
+        # Check that the TCP port is free on every address. The probe never listens.
         with contextlib.closing(socket.socket()) as probe:
-            probe.bind(("", port))  # free on every address. It never listens
+            probe.bind(("", port))
     except BaseException:
         claim.close()
         raise

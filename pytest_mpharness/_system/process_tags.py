@@ -1,11 +1,17 @@
-"""A number that a rank wears and all its descendants inherit, so that they can be found anywhere.
+"""Tags each rank with a number that all its descendants inherit, so that the harness can find them.
 
-On Linux it is the soft RLIMIT_LOCKS, which the kernel keeps but has not enforced since 2.4. Unlike a
-variable it is visible after a bare fork, and outlasts a wiped environment and a new process title.
-Under a finite hard limit the numbers below it are too few to tell our processes from strangers, so another
-limit serves that has no effect at such a size.
+A descendant may leave the rank's process group and outlive its parent, as a daemon does. The tag still shows
+which rank it came from. The controller and the watchdog read tags to find such processes.
 
-The pids given out since a moment. A rank's descendants are among them, however crowded the machine is.
+On Linux the tag is the soft limit of RLIMIT_LOCKS, which the kernel stores but has not enforced since version
+2.4. That is more reliable than an environment variable. A limit is visible from outside after a fork with no
+exec, and it survives a wiped environment and a new process title. If the hard limit is finite, the numbers
+below it are too few to distinguish our processes from unrelated ones. The harness then uses RLIMIT_RSS or
+RLIMIT_RTTIME, neither of which has an effect at the size of a tag. Where no limit can be used, as on other
+systems, the tag is an environment variable.
+
+Reading the tag of every process is slow on a busy machine. A rank's descendants can only have pids that the
+kernel has assigned since the rank started, so ``in_use_since`` reads only those recent pids when it can.
 """
 
 from __future__ import annotations
@@ -23,39 +29,50 @@ from .._util.unpatched import os
 from . import environment
 
 _VARIABLE = "MP_HARNESS_MARK"
-# RLIMIT_LOCKS, RLIMIT_RSS and RLIMIT_RTTIME, each with its line in /proc.
-_LIMITS = {10: b"Max file locks", 5: b"Max resident set", 15: b"Max realtime timeout"}
-_RESCANS = 10
+# These limits can hold a tag, in order of preference. Each has the label of its line in /proc/PID/limits.
+_CANDIDATE_LIMITS = {
+    10: b"Max file locks",  # RLIMIT_LOCKS
+    5: b"Max resident set",  # RLIMIT_RSS
+    15: b"Max realtime timeout",  # RLIMIT_RTTIME
+}
+_MAX_SCANS = 10
 
+# Inside passing_on(), the attribute `tag` holds the tag for the child that this thread forks.
 _next_child = threading.local()
 
 try:
     from .._util.unpatched import resource as _resource
 
     resource: Any = _resource
-except ImportError:
+except ImportError:  # Windows has no such module.
     resource = None
 
 
-def _has_room(number: int) -> bool:
+def _can_hold_tag(number: int) -> bool:
+    """Return whether this process may set the resource limit, and its hard limit is unlimited."""
     try:
-        limits = resource.prlimit(0, number)
-        resource.prlimit(0, number, limits)  # a sandbox may refuse
-        return bool(limits[1] == resource.RLIM_INFINITY)
+        soft, hard = resource.prlimit(0, number)
+        resource.prlimit(0, number, (soft, hard))  # This changes nothing, but a sandbox may refuse it.
+        return bool(hard == resource.RLIM_INFINITY)
     except (OSError, ValueError):
         return False
 
 
 def _choose_limit() -> int | None:
+    """Return the number of the resource limit that will hold tags, or None if none can."""
     if sys.platform != "linux" or not hasattr(resource, "prlimit"):
         return None
     with contextlib.suppress(OSError):
+        # Processes are listed through /proc, so it must be mounted and belong to our pid namespace.
         if os.readlink("/proc/self") == str(system.getpid()):
-            return next(filter(_has_room, _LIMITS), None)
+            for number in _CANDIDATE_LIMITS:
+                if _can_hold_tag(number):
+                    return number
     return None
 
 
-limit = _choose_limit()  # the resource whose soft limit holds marks, or None if the variable does
+# The soft limit of this resource holds the tag. If this is None, the environment variable holds it.
+limit = _choose_limit()
 
 
 def use_limit(number: int | None) -> None:
@@ -65,8 +82,8 @@ def use_limit(number: int | None) -> None:
 
 
 def weakness() -> str | None:
-    """Return a note for the user if marks are easier to lose than they usually are on this system."""
-    if sys.platform != "linux" or (limit is not None and _has_room(limit)):
+    """Return a note for the user if this is Linux and tags cannot be kept in a resource limit."""
+    if sys.platform != "linux" or (limit is not None and _can_hold_tag(limit)):
         return None
     return (
         "Containment is weaker here. A daemon that has left its rank's process group may go unnoticed, even "
@@ -77,17 +94,23 @@ def weakness() -> str | None:
 
 
 def new_range() -> range:
-    """The marks of one controller: too large to limit anything, and random enough to be nobody else's."""
-    start = 1 << 62 | int.from_bytes(os.urandom(5), "big") << 22
+    """Return a range of about four million tags for one controller.
+
+    Bit 62 is set, so a tag is too large to have an effect as a limit. The next 40 bits are random, so that
+    no other controller has the same tags. The lowest 22 bits distinguish the tags within the range.
+    """
+    random_bits = int.from_bytes(os.urandom(5), "big")
+    start = (1 << 62) | (random_bits << 22)
     return range(start, start + (1 << 22) - 1)
 
 
 def variables(tag: int) -> dict[str, str]:
-    """What the environment of its wearer must hold."""
+    """Return the environment variables that a process needs to carry this tag. A limit needs none."""
     return {} if limit is not None else {_VARIABLE: str(tag)}
 
 
 def tag_self(tag: int) -> None:
+    """Give this process the tag, so that the processes that it starts inherit it."""
     if limit is not None:
         tag_process(0, tag)
     else:
@@ -95,6 +118,7 @@ def tag_self(tag: int) -> None:
 
 
 def tag_process(pid: int, tag: int) -> None:
+    """Try to give a process the tag. Pid 0 means this process. Do nothing if tags are not kept in a limit."""
     if limit is not None:
         with contextlib.suppress(OSError, ValueError):
             resource.prlimit(pid, limit, (tag, resource.RLIM_INFINITY))
@@ -102,7 +126,7 @@ def tag_process(pid: int, tag: int) -> None:
 
 @contextlib.contextmanager
 def passing_on(tag: int) -> Iterator[None]:
-    """The child that this thread forks in the block wears ``tag``."""
+    """Give the tag to the child that this thread forks in the block."""
     _next_child.tag = tag
     try:
         yield
@@ -111,12 +135,16 @@ def passing_on(tag: int) -> Iterator[None]:
 
 
 def tag_of(pid: int) -> int | None:
-    """Raises ProcessLookupError."""
+    """Return the tag of a process, or None if it cannot be read. Raise ProcessLookupError if it is gone.
+
+    For a process with no tag, the result is either None or its ordinary soft limit.
+    """
     if limit is not None:
         try:
-            return int(resource.prlimit(pid, limit)[0])
-        except PermissionError:  # its user or group is another
-            return _listed_limit(pid, limit)
+            soft, _ = resource.prlimit(pid, limit)
+            return int(soft)
+        except PermissionError:  # The process runs as another user or group.
+            return _soft_limit_from_proc(pid, limit)
     from .._util.unpatched import psutil
 
     try:
@@ -127,21 +155,27 @@ def tag_of(pid: int) -> int | None:
         raise ProcessLookupError from None
 
 
-def _listed_limit(pid: int, number: int) -> int | None:
+def _soft_limit_from_proc(pid: int, number: int) -> int | None:
+    """Return a process's soft limit as /proc shows it, or None if it is unlimited or cannot be read."""
     try:
         with FileIO(f"/proc/{pid}/limits") as file:
-            return int(file.readall().partition(_LIMITS[number])[2].split()[0])
+            _, _, after_label = file.readall().partition(_CANDIDATE_LIMITS[number])
+            return int(after_label.split()[0])
     except (FileNotFoundError, PermissionError, ProcessLookupError, IndexError, ValueError):
         return None
 
 
 def in_use(wanted: Container[int]) -> set[int]:
-    """Those of the marks that a process wears, be it a zombie."""
+    """Return the tags in ``wanted`` that some process carries. That process may be a zombie."""
     return {tag for _, tag in survey() if tag is not None and tag in wanted}
 
 
 def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[int]:
-    """As ``in_use``, where only ``first_pid``, given out after ``moment``, and later ones can wear them."""
+    """Return the same as ``in_use``, but look only at recent pids if that is certain to miss none.
+
+    No process older than ``first_pid`` may carry one of the tags, and the kernel must have assigned that pid
+    after the time ``moment``.
+    """
     found = set()
     if limit is not None:
         with contextlib.suppress(_RecentPidsUnknown):
@@ -157,21 +191,24 @@ def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[i
 
 
 def survey() -> Iterator[tuple[int, int | None]]:
-    """Every process, and its mark."""
+    """Yield the pid and the tag of every process on the machine."""
     seen: set[int] = set()
-    for _ in range(_RESCANS):
-        is_whole = True
+    for _ in range(_MAX_SCANS):
+        is_complete = True
         for pid in all_pids() - seen:
             seen.add(pid)
             try:
                 yield pid, tag_of(pid)
             except ProcessLookupError:
-                is_whole = False  # it may have forked before it ended, as a daemon does
-        if is_whole:
+                # The process may have forked before it ended, as a daemon does. List the pids again to find
+                # its child.
+                is_complete = False
+        if is_complete:
             return
 
 
 def all_pids() -> set[int]:
+    """Return the pids of all processes. This needs no psutil where tags are kept in a limit."""
     if limit is not None:
         return {int(name) for name in os.listdir("/proc") if name.isdecimal()}
     from .._util.unpatched import psutil
@@ -180,7 +217,9 @@ def all_pids() -> set[int]:
 
 
 def _tag_in_child() -> None:
-    if (tag := getattr(_next_child, "tag", None)) is not None:
+    """Apply the tag from ``passing_on`` in a child that has just been forked."""
+    tag = getattr(_next_child, "tag", None)
+    if tag is not None:
         _next_child.tag = None
         tag_self(tag)
 
@@ -188,37 +227,46 @@ def _tag_in_child() -> None:
 system.at_fork(after_in_child=_tag_in_child)
 
 
-_MAX_PIDS = 512  # to try more would take longer than to list all processes
-# More processes and threads a second than a kernel can create: 10 µs each, and under one lock.
-_FASTEST_RATE = min(os.cpu_count() or 5, 5) * 100_000
+# Trying more recent pids than this would take longer than listing all processes.
+_MAX_RECENT_PIDS = 512
+# No kernel creates this many processes and threads in a second. Each takes at least 10 µs, and creation
+# shares one lock, so more than five CPUs do not make it faster.
+_MAX_PIDS_PER_SECOND = min(os.cpu_count() or 5, 5) * 100_000
 
 
 class _RecentPidsUnknown(Exception):
-    """The system does not tell which pids are new, or too many are."""
+    """The recent pids cannot be determined, or there are too many to try one by one."""
 
 
 def _pids_since(first: int, moment: float) -> Iterator[int]:
-    """From ``first``, given out after ``moment``, until no more have come. Some are threads'."""
+    """Yield ``first``, which was assigned after the time ``moment``, and every pid assigned since then.
+
+    Some of these pids belong to threads, or to processes that have ended. Raise _RecentPidsUnknown if there
+    are too many, or if the kernel's pid counter may have wrapped around.
+    """
     start = first
     while True:
         last = _number("ns_last_pid")
-        is_in_reach = max(first, start - 1) <= last < first + _MAX_PIDS
-        if not is_in_reach or system.now() > moment + _shortest_lap():
+        # If the counter has gone backwards, it has wrapped around.
+        is_in_range = max(first, start - 1) <= last < first + _MAX_RECENT_PIDS
+        if not is_in_range or system.now() > moment + _shortest_lap():
             raise _RecentPidsUnknown
         if last < start:
             return
-        # One of these may fork and end before its turn, as a daemon does. The next round has its child.
+        # One of these processes may fork and end before the caller looks at it, as a daemon does. The next
+        # round then yields its child.
         yield from range(start, last + 1)
         start = last + 1
 
 
 @functools.cache
 def _shortest_lap() -> float:
-    """After this time the kernel may have gone once around the pids."""
-    return _number("pid_max") / _FASTEST_RATE
+    """Return the fewest seconds in which the kernel's pid counter could go through all pids once."""
+    return _number("pid_max") / _MAX_PIDS_PER_SECOND
 
 
 def _number(name: str) -> int:
+    """Return the number in the file ``/proc/sys/kernel/<name>``, or raise _RecentPidsUnknown."""
     try:
         fd = os.open(f"/proc/sys/kernel/{name}", os.O_RDONLY)
         try:

@@ -1,6 +1,11 @@
-"""Finds, awaits and kills the descendants of ranks.
+"""Finds the descendants of ranks, waits for them and kills them.
 
-A family is whoever wears a rank's mark or is in its process group, and their children in turn.
+A rank's process tree consists of every process that carries the rank's tag or is in its process group, and
+of all their descendants. Following parents alone would miss a daemon, whose parent has ended.
+
+The controller uses this module to find and kill leaks, and the watchdog uses it when the controller has died.
+Where there is no watchdog process, a rank uses it for that. The module imports psutil, which is slow to load,
+so those callers import it only when there may be a process to find.
 """
 
 from __future__ import annotations
@@ -17,30 +22,40 @@ from .._util.unpatched import psutil
 from . import process_tags
 from .signal_names import SIGKILL
 
-Members = dict[psutil.Process, int]  # and the mark of each one's family
+# This maps each process to the tag of the rank in whose process tree it is.
+Members = dict[psutil.Process, int]
 
+# A helper process is recognised by one of these strings in its command line.
 _WATCHDOG = "pytest_mpharness._watchdog"
-_TRACKER = "from multiprocessing.resource_tracker import main"
-_FORK_SERVER = "from multiprocessing.forkserver import main"
+_RESOURCE_TRACKER = "from multiprocessing.resource_tracker import main"
+_STDLIB_FORK_SERVER = "from multiprocessing.forkserver import main"
 
-_HELPER_TIMEOUT = 1.0  # a resource tracker unlinks its semaphores as it ends
-_KILL_TIMEOUT = 5.0  # SIGKILL does not end a process that is stuck in a driver
+# Helpers get this long to end by themselves, because a resource tracker unlinks its semaphores as it ends.
+_HELPER_TIMEOUT = 1.0
+# kill() gives up after this time, because SIGKILL does not end a process that is stuck in a device driver.
+_KILL_TIMEOUT = 5.0
 _MAX_SCANS = 100
 _POLL_INTERVAL = 0.05
-_LONGEST_COMMAND = 200
+_MAX_COMMAND_LENGTH = 200
 
 
 class KilledProcess(NamedTuple):
+    """A process that ``kill`` has killed, and the tag of the rank in whose process tree it was."""
+
     description: str
     tag: int
 
 
 def members(wanted: Container[int], groups: Mapping[int, int]) -> Members:
-    """Those that live. ``groups`` gives the mark of each process group that counts."""
+    """Return the living processes in the process trees of the ``wanted`` tags.
+
+    ``groups`` maps the id of each process group to include to the tag of its rank.
+    """
     ended: set[int] = set()
     for _ in range(_MAX_SCANS):
         found, newly_ended = _scan(wanted, groups)
-        # One that has ended since the processes were listed may have left a child that is not on the list.
+        # A tagged process that has ended during the scan may have left a child that the scan has missed.
+        # So an empty result is trusted only if the scan has seen no ended process for the first time.
         if found or newly_ended <= ended:
             break
         ended |= newly_ended
@@ -48,36 +63,50 @@ def members(wanted: Container[int], groups: Mapping[int, int]) -> Members:
 
 
 def _scan(wanted: Container[int], groups: Mapping[int, int]) -> tuple[Members, set[int]]:
-    """The members that live, and the pids of those that have ended."""
+    """Look at every process once. Return the living members, and the pids of tagged ones that have ended."""
     found: Members = {}
-    tagged = set()
-    children: dict[int, list[psutil.Process]] = {}
+    tagged_pids = set()
+    others_by_parent: dict[int, list[psutil.Process]] = {}
     for pid, tag in process_tags.survey():
         if pid <= 1 or pid == system.getpid():
             continue
         if tag is not None and tag in wanted:
-            tagged.add(pid)
+            tagged_pids.add(pid)
         with contextlib.suppress(psutil.Error, ProcessLookupError, PermissionError):
-            process = psutil.Process(pid)  # from here on it knows if the pid is reused
-            if tag is not None and pid in tagged and process_tags.tag_of(pid) == tag:
+            # This object detects any later reuse of the pid. The tag is read again, in case the pid was
+            # reused before the object was created.
+            process = psutil.Process(pid)
+            if tag is not None and pid in tagged_pids and process_tags.tag_of(pid) == tag:
                 found[process] = tag
-            elif groups and (group := system.processes.group_of(pid)) in groups:
-                found[process] = groups[group]
-            else:
-                children.setdefault(process.ppid(), []).append(process)
-    parents = [process for process in found if lives(process)]
-    for parent in parents:
-        for child in children.pop(parent.pid, ()):
+                continue
+            if groups:
+                group = system.processes.group_of(pid)
+                if group in groups:
+                    found[process] = groups[group]
+                    continue
+            others_by_parent.setdefault(process.ppid(), []).append(process)
+
+    # Add the descendants. The list grows during the loop, so the loop reaches every generation.
+    alive = [process for process in found if lives(process)]
+    for parent in alive:
+        for child in others_by_parent.pop(parent.pid, ()):
             with contextlib.suppress(psutil.Error):
+                # A child that is older than its parent belongs to an earlier process with the same pid.
                 if child.create_time() >= parent.create_time() and lives(child):
                     found[child] = found[parent]
-                    parents.append(child)
-    living = {process: found[process] for process in sorted(parents, key=lambda each: each.pid)}
-    return living, tagged - {process.pid for process in living}
+                    alive.append(child)
+    alive.sort(key=lambda process: process.pid)
+    living_members = {process: found[process] for process in alive}
+    living_pids = {process.pid for process in living_members}
+    return living_members, tagged_pids - living_pids
 
 
 def lives(process: psutil.Process) -> bool:
-    """A zombie has ended, once its last thread has."""
+    """Return whether the process is alive.
+
+    A zombie counts as ended, unless it has several threads. A process is shown as a zombie as soon as its
+    main thread has exited, even if other threads still run.
+    """
     try:
         return process.is_running() and (
             process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
@@ -89,7 +118,11 @@ def lives(process: psutil.Process) -> bool:
 
 
 def is_busy(process: psutil.Process) -> bool:
-    """As one is that has been killed, and waits for its turn to die."""
+    """Return whether the process is neither sleeping nor suspended.
+
+    A killed process stays runnable until it is scheduled and exits, so callers wait a little longer before
+    they report such a process as a leak.
+    """
     try:
         return process.status() not in (psutil.STATUS_SLEEPING, psutil.STATUS_STOPPED)
     except psutil.Error:
@@ -97,66 +130,91 @@ def is_busy(process: psutil.Process) -> bool:
 
 
 def is_helper(process: psutil.Process) -> bool:
-    """Whether it is multiprocessing's or the harness's, and so ends by itself after those that it serves."""
-    command = _command(process)
-    if _FORK_SERVER in command:  # what it has forked has the same command line
-        if (is_a_fork := system.processes.is_a_bare_fork(process.pid)) is not None:
+    """Return whether the process is a watchdog, or multiprocessing's resource tracker or fork server.
+
+    Such a helper is not a leak, because it ends by itself after the processes that it serves.
+    """
+    command = _command_line(process)
+    if _STDLIB_FORK_SERVER in command:
+        # The children of that fork server have the same command line, and are not helpers.
+        is_a_fork = system.processes.is_a_bare_fork(process.pid)
+        if is_a_fork is not None:
             return not is_a_fork
         with contextlib.suppress(psutil.Error):
-            return _command(psutil.Process(process.ppid())) != command
-    return _TRACKER in command or _WATCHDOG in command
+            parent = psutil.Process(process.ppid())
+            return _command_line(parent) != command
+    return _RESOURCE_TRACKER in command or _WATCHDOG in command
 
 
 def describe(process: psutil.Process) -> str:
-    command = first_line(" ".join(_command(process).split()), _LONGEST_COMMAND)
+    """Return the pid and the shortened command line of a process, on one line, for use in a message."""
+    words = _command_line(process).split()
+    command = first_line(" ".join(words), _MAX_COMMAND_LENGTH)
     return f"pid {process.pid} ({command})" if command else f"pid {process.pid}"
 
 
 def wait(
     processes: Collection[psutil.Process], until: float, meanwhile: Callable[[], object] = noop
 ) -> list[psutil.Process]:
-    """Those that still live at the time ``until``."""
+    """Wait for the processes to end, and return those that are still alive at the time ``until``.
+
+    ``meanwhile`` is called at short intervals during the wait.
+    """
     alive = list(processes)
-    while (alive := list(filter(lives, alive))) and (left := until - system.now()) > 0:
-        system.processes.await_exit(alive[0].pid, min(left, _POLL_INTERVAL))
-        meanwhile()
-    return alive
+    while True:
+        alive = [process for process in alive if lives(process)]
+        if not alive:
+            return alive
+        remaining = until - system.now()
+        if remaining > 0:
+            system.processes.await_exit(alive[0].pid, min(remaining, _POLL_INTERVAL))
+            meanwhile()
+        else:
+            return alive
 
 
 def kill(find: Callable[[], Members]) -> list[KilledProcess]:
-    """Kill until ``find`` finds nobody. Returns the victims other than helpers."""
+    """Kill the processes that ``find`` returns, and return those that were not helpers.
+
+    This repeats until ``find`` returns no more, because a process may start others before it dies.
+    multiprocessing's helpers are killed last, and only if they do not end by themselves. A watchdog is never
+    killed.
+    """
     start = system.now()
     victims: dict[psutil.Process, KilledProcess] = {}
-    untouchable = set()
+    forbidden = set()  # We have no permission to signal these processes.
     while system.now() < start + _KILL_TIMEOUT:
-        found = {process: tag for process, tag in find().items() if process not in untouchable}
+        found = {process: tag for process, tag in find().items() if process not in forbidden}
         if not found:
             break
-        due = [process for process in found if not is_helper(process)]
-        # One that is already on its way out has no command line.
-        victims |= {p: KilledProcess(describe(p), found[p]) for p in due if p not in victims and _command(p)}
-        if not due and system.now() >= start + _HELPER_TIMEOUT:
-            due = [process for process in found if _WATCHDOG not in _command(process)]
-        # Children first, since some are known to be ours only through their parents.
-        for process in sorted(due, key=_start_order, reverse=True):
+        to_kill = [process for process in found if not is_helper(process)]
+        for process in to_kill:
+            # A process that is already exiting has no command line, and is not reported.
+            if process not in victims and _command_line(process):
+                victims[process] = KilledProcess(describe(process), found[process])
+        if not to_kill and system.now() >= start + _HELPER_TIMEOUT:
+            to_kill = [process for process in found if _WATCHDOG not in _command_line(process)]
+        # Kill the youngest first, because send_signal recognises some children only through their parents.
+        for process in sorted(to_kill, key=_start_order, reverse=True):
             try:
-                if process.is_running():
+                if process.is_running():  # This is False if the pid has been reused.
                     has_our_tag = functools.partial(_has_tag, found[process])
                     system.signalling.send_signal(process.pid, SIGKILL, has_our_tag=has_our_tag)
             except PermissionError:
-                untouchable.add(process)
+                forbidden.add(process)
             except ProcessLookupError:
                 pass
-        wait(due or found, system.now() + 2 * _POLL_INTERVAL)
+        wait(to_kill or found, system.now() + 2 * _POLL_INTERVAL)
     return list(victims.values())
 
 
 def kill_tagged(wanted: Container[int]) -> None:
-    """The families of these marks."""
+    """Kill the processes that carry one of these tags, and their descendants."""
     kill(lambda: members(wanted, {}))
 
 
 def _start_order(process: psutil.Process) -> tuple[float, int]:
+    """Return a key that sorts processes from the oldest to the youngest."""
     try:
         return process.create_time(), process.pid
     except psutil.Error:
@@ -167,8 +225,9 @@ def _has_tag(tag: int, pid: int) -> bool:
     return process_tags.tag_of(pid) == tag
 
 
-def _command(process: psutil.Process) -> str:
+def _command_line(process: psutil.Process) -> str:
+    """Return the command line of a process, or an empty string if it cannot be read."""
     try:
         return " ".join(process.cmdline())
-    except (psutil.Error, OSError, SystemError):  # on macOS, psutil lets the other two through
+    except (psutil.Error, OSError, SystemError):  # On macOS, psutil also raises the last two.
         return ""

@@ -1,4 +1,4 @@
-"""Signals by name and by number."""
+"""Converts between the names and the numbers of signals, for options and for messages."""
 
 from __future__ import annotations
 
@@ -6,11 +6,15 @@ import signal
 
 from .._util.text import suggest
 
-SIGKILL: int = getattr(signal, "SIGKILL", 9)  # on Windows it stands for TerminateProcess
+# Windows has no SIGKILL. There the harness uses this number to mean TerminateProcess.
+SIGKILL: int = getattr(signal, "SIGKILL", 9)
 
 
 def parse_signal(value: object) -> int:
-    """The number of a signal given as ``"SIGABRT"``, ``"abrt"``, ``6`` or an enum member."""
+    """Return the number of a signal that is given as ``"SIGABRT"``, ``"abrt"``, ``6`` or an enum member.
+
+    Raise TypeError for any other type of value, and ValueError if this system has no such signal.
+    """
     if isinstance(value, bool) or not isinstance(value, int | str):
         raise TypeError("a signal is a name such as 'SIGTERM', or a number.")
     if isinstance(value, int) or value.isdecimal():
@@ -19,16 +23,21 @@ def parse_signal(value: object) -> int:
         return int(value)
     name = "SIG" + value.strip().upper().removeprefix("SIG")
     known: dict[str, int] = {**signal.Signals.__members__, "SIGKILL": SIGKILL}
-    known |= {signal_name(number): number for number in signal.valid_signals()}  # such as SIGRTMIN+1
+    # Add the names that the enum lacks, such as SIGRTMIN+1.
+    known |= {signal_name(number): number for number in signal.valid_signals()}
     if name not in known:
         raise ValueError(f"there is no signal {value!r}. {suggest(name, known)}")
     return int(known[name])
 
 
 def signal_name(number: int) -> str:
-    """One name for each number: SIGIOT is SIGABRT."""
+    """Return the name of a signal. If it has several, return the main one: SIGABRT and not SIGIOT."""
+    if number == SIGKILL:
+        return "SIGKILL"
     try:
-        return "SIGKILL" if number == SIGKILL else signal.Signals(number).name
+        return signal.Signals(number).name
     except ValueError:
         first_realtime = getattr(signal, "SIGRTMIN", signal.NSIG)
-        return f"SIGRTMIN+{number - first_realtime}" if number > first_realtime else f"SIG{number}"
+        if number > first_realtime:
+            return f"SIGRTMIN+{number - first_realtime}"
+        return f"SIG{number}"

@@ -1,9 +1,13 @@
-"""The one function that sends signals, and its check that the target is not a stranger.
+"""Sends all of the harness's signals, and checks first that each target belongs to the harness.
 
-The harness kills processes on shared machines. So a pid is signalled only if it is an ``int`` above 1,
-and belongs to a process that this one has started or to a descendant of one. There are two more targets,
-whose pids come straight from the kernel and may be 1 in a container: this process itself, and the
-controller that has started it.
+The harness kills processes on shared machines, where a wrong pid could hit someone else's work. So
+``send_signal`` accepts a pid only if it is an ``int`` above 1, and belongs to a process that the harness has
+started from this process, or to a descendant of one.
+
+Two more targets are allowed: this process itself, and the controller that has started it. Their pids come
+straight from the kernel, and may be 1 in a container.
+
+Each process keeps its own record of the allowed targets. A forked child starts with an empty one.
 """
 
 from __future__ import annotations
@@ -29,9 +33,11 @@ def _rejection(pid: object) -> NotOurProcess:
 
 
 class _Targets:
+    """The processes and process groups that this process may signal."""
+
     def __init__(self) -> None:
-        self.started: set[int] = set()  # until their exit has been seen
-        self.groups: set[int] = set()  # the process groups that they lead, which may outlive them
+        self.started: set[int] = set()  # A pid stays here until the harness has seen its process exit.
+        self.groups: set[int] = set()  # These are kept separately, because a group may outlive its leader.
         self.controller: int | None = None
 
 
@@ -39,7 +45,7 @@ _targets = _Targets()
 
 
 def add_started(pid: int, *, leads_group: bool) -> None:
-    """Record a process that this one has just started. Raises NotOurProcess for anything but a real pid."""
+    """Record a process that this one has just started. Raise NotOurProcess for anything but a real pid."""
     if not is_real_pid(pid):
         raise _rejection(pid)
     _targets.started.add(pid)
@@ -48,30 +54,37 @@ def add_started(pid: int, *, leads_group: bool) -> None:
 
 
 def forget_started(pid: int) -> None:
-    """Call it when the process has ended, since the system may give its pid to a stranger."""
+    """Stop allowing signals to a process. Call this when it has ended, since the system may reuse its pid."""
     _targets.started.discard(pid)
 
 
 def forget_group(pid: int) -> None:
+    """Stop allowing signals to the process group that ``pid`` has led."""
     _targets.groups.discard(pid)
 
 
 def set_controller(pid: int) -> None:
-    """Allow a rank or the warden to wake the controller that has started it."""
+    """Allow this process, a rank or the watchdog, to signal the controller that has started it."""
     _targets.controller = pid
 
 
 def is_real_pid(pid: object) -> bool:
-    """A mock converts to 1, and 0 and negative numbers stand for many processes."""
+    """Return whether ``pid`` is a plain ``int`` above 1.
+
+    A mock converts to 1, the pid of init. Zero and negative numbers would each signal many processes.
+    """
     return type(pid) is int and pid > 1
 
 
 def send_signal(
     pid: int, number: int, *, to_group: bool = False, has_our_tag: Callable[[int], bool] | None = None
 ) -> None:
-    """Signal a process, or the process group that it leads. Raises NotOurProcess and ProcessLookupError.
+    """Send a signal to a process or, with ``to_group``, to the process group that it leads.
 
-    ``has_our_tag`` recognises descendants whose parents have ended.
+    Raise NotOurProcess if the target is not allowed, and ProcessLookupError if it has ended.
+
+    ``has_our_tag`` takes a pid, and returns whether that process carries one of the caller's process tags.
+    It lets the check recognise a descendant whose parent has ended.
     """
     if to_group:
         is_ours = is_real_pid(pid) and (pid in _targets.groups or pid == getpid())
@@ -85,7 +98,7 @@ def send_signal(
 
 
 def ancestry(pid: int) -> list[int]:
-    """Return ``pid``, its parent and so on, without pid 1. Raises ProcessLookupError if ``pid`` has ended."""
+    """Return ``pid``, its parent and so on, without pid 1. Raise ProcessLookupError if ``pid`` has ended."""
     psutil = unpatched.psutil
     found: list[int] = []
     while pid > 1 and pid not in found:
@@ -101,9 +114,10 @@ def ancestry(pid: int) -> list[int]:
 
 
 def _is_descendant(pid: int, has_our_tag: Callable[[int], bool] | None) -> bool:
+    """Return whether the process or an ancestor was started by us, carries our tag or is in our group."""
     for ancestor in ancestry(pid):
         if ancestor == getpid():
-            return False  # the test has started it, and not the harness
+            return False  # It descends from a child that the test has started without the harness.
         if ancestor in _targets.started or (has_our_tag is not None and has_our_tag(ancestor)):
             return True
         if _targets.groups and processes.group_of(ancestor) in _targets.groups:

@@ -1,4 +1,7 @@
-"""Finds the temporary folder without ``tempfile``'s search, which writes a file that a kill could leave."""
+"""Finds the temporary folder, if possible without ``tempfile``'s own search.
+
+That search writes a trial file, which is left behind if the process is killed at that moment.
+"""
 
 from __future__ import annotations
 
@@ -8,20 +11,26 @@ from collections.abc import Mapping
 from .._util import unpatched
 from .._util.unpatched import os
 
-VARIABLES = ("TMPDIR", "TEMP", "TMP")
+VARIABLES = ("TMPDIR", "TEMP", "TMP")  # tempfile tries them in this order.
 
 
 def for_environment(environ: Mapping[str, str]) -> str | None:
-    """Return the first folder that ``tempfile`` would try with these variables, if it can be written to."""
-    folder = next(filter(None, map(environ.get, VARIABLES)), "/tmp")
+    """Return the first folder that ``tempfile`` would try with these variables, or None if it is unusable."""
+    folder = "/tmp"
+    for name in VARIABLES:
+        value = environ.get(name)
+        if value:
+            folder = value
+            break
     return os.path.normpath(folder) if _is_usable(folder) else None
 
 
 def own() -> str:
-    """Return the folder for the harness's own files. Raises OSError if there is none."""
-    known = getattr(sys.modules.get("tempfile"), "tempdir", None)
-    if type(known) is str and _is_usable(known):
-        return known
+    """Return the folder for the harness's own temporary files. Raise OSError if there is none."""
+    # Prefer the folder that the real tempfile module has already chosen, or that the user has set there.
+    chosen = getattr(sys.modules.get("tempfile"), "tempdir", None)
+    if type(chosen) is str and _is_usable(chosen):
+        return chosen
     return for_environment(os.environ) or unpatched.tempfile.gettempdir()
 
 
