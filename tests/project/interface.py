@@ -15,7 +15,7 @@ plugin.pytest_addoption(_parser)
 FLAGS = [option.names()[0] for option in _parser.getgroup("mpharness").options]
 INI_KEYS = list(_parser._inidict)
 FIXTURES = [name for name in vars(plugin) if name.startswith("mp_")]
-MARKER_OPTIONS = [*option_table.KEYWORDS, *markers._FLAGS, *fixture_options.PLACEMENTS]
+MARKER_OPTIONS = [*option_table.KEYWORDS, *markers._BOOLEAN_OPTIONS, *fixture_options.PLACEMENTS]
 
 # An empty list would let the tests that use it pass without checking anything.
 assert all((FLAGS, INI_KEYS, FIXTURES))
