@@ -20,7 +20,7 @@ from pathlib import Path
 import pexpect
 import psutil
 import pytest
-from support import METHODS, PATIENCE, tagged_processes
+from support import METHODS, WAIT_TIMEOUT, tagged_processes
 
 import pytest_mpharness as mph
 
@@ -99,9 +99,9 @@ class Project:
         if self._namespace_command:
             basetemp = f"--basetemp={self.path / 'temp'}"
             command = [*self._namespace_command, sys.executable, "-mpytest", basetemp]
-            result = self.pytester.run(*command, "-rA", *args, timeout=3 * PATIENCE)
+            result = self.pytester.run(*command, "-rA", *args, timeout=3 * WAIT_TIMEOUT)
         else:
-            result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * PATIENCE)
+            result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * WAIT_TIMEOUT)
         assert "INTERNALERROR" not in result.stdout.str()
         self.assert_nothing_is_left()
         return result
@@ -113,7 +113,7 @@ class Project:
     def python(self, source):
         """Run the source as a script, assert that it leaves no process behind, and return its result."""
         self.write(source, "script.py")
-        result = self.pytester.run(sys.executable, "script.py", timeout=PATIENCE)
+        result = self.pytester.run(sys.executable, "script.py", timeout=WAIT_TIMEOUT)
         self.assert_nothing_is_left()
         return result
 
@@ -136,7 +136,7 @@ class Project:
             )
         try:
             for _ in range(announcements):
-                assert wait([fifo], PATIENCE), self.read("output")
+                assert wait([fifo], WAIT_TIMEOUT), self.read("output")
                 os.read(fifo, 1)
             yield process
         finally:
@@ -158,7 +158,7 @@ class Project:
             [*command, *args],
             env={**os.environ, "TERM": "dumb", "NO_COLOR": "1"},
             encoding="utf-8",
-            timeout=PATIENCE,
+            timeout=WAIT_TIMEOUT,
             preexec_fn=_reset_terminal_signals,
         )
         try:
@@ -170,7 +170,9 @@ class Project:
 
     def bytes_from(self, *command):
         """Run a command, and return its standard output without decoding it."""
-        result = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3 * PATIENCE)
+        result = subprocess.run(
+            command, stdin=subprocess.DEVNULL, capture_output=True, timeout=3 * WAIT_TIMEOUT
+        )
         return result.stdout
 
     def read(self, name):

@@ -8,7 +8,7 @@ import shutil
 import tempfile
 
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 import pytest_mpharness as mph
 
@@ -40,7 +40,7 @@ def postgresql_server():
             shutil.chown(folder, "postgres")
             as_user = ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
         initdb = [*as_user, f"{programs}/initdb", "--no-sync", "-A", "trust", "-U", "postgres", folder]
-        context.launch(mph.Role("initdb", initdb, cwd=folder), timeout=PATIENCE).join()
+        context.launch(mph.Role("initdb", initdb, cwd=folder), timeout=WAIT_TIMEOUT).join()
         command = [
             *as_user,
             f"{programs}/postgres",
@@ -55,5 +55,5 @@ def postgresql_server():
             "",
         ]
         role = mph.Role("postgres", command, cwd=folder, ready="ready to accept", expect=mph.Stopped())
-        with context.launch(role, stop_signal="SIGINT", kill_after=PATIENCE):
+        with context.launch(role, stop_signal="SIGINT", kill_after=WAIT_TIMEOUT):
             yield Server(port)

@@ -18,7 +18,7 @@ from pytest_mpharness import _system as system
 
 METHODS = ["fork", "spawn", "forkserver"]
 # The timeout, in seconds, for waits that should succeed. Only a failing test waits this long.
-PATIENCE = 60
+WAIT_TIMEOUT = 60
 
 
 def in_controller():
@@ -39,15 +39,15 @@ def announce_and_block(rank, ready):
 def await_ranks(ready, count=1):
     """Wait until the semaphore ``ready`` has been released ``count`` times."""
     for _ in range(count):
-        assert ready.acquire(timeout=PATIENCE)
+        assert ready.acquire(timeout=WAIT_TIMEOUT)
 
 
-def await_death_unseen(pid):
+def wait_for_exit_unsupervised(pid):
     """Wait for a process to exit, without running the supervisor, which would notice the exit."""
     sentinel = system.processes.exit_sentinel(pid)
     if sentinel:
         with sentinel:
-            assert wait([sentinel], PATIENCE)
+            assert wait([sentinel], WAIT_TIMEOUT)
     else:
         assert not psutil.pid_exists(pid)
 
@@ -80,14 +80,14 @@ def ignore_stops():
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
 
 
-def leave_child(**options):
+def leak_child(**options):
     """Start a long-running child with the given ``Popen`` options, and return its pid."""
     child = subprocess.Popen(["sleep", "600"], **options)
     child.returncode = 0  # The child is leaked on purpose, so Popen must not warn that it still runs.
     return child.pid
 
 
-def leave_daemon():
+def leak_daemon():
     """Start a classic Unix daemon, and return its pid.
 
     The daemon is hard to trace to its creator. It is forked twice, is in a new session, closes its
@@ -109,7 +109,7 @@ def leave_daemon():
         return int(pipe.read(20))
 
 
-def lives(pid):
+def is_alive(pid):
     """Return whether the process exists and is not a zombie."""
     try:
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE

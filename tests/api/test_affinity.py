@@ -44,7 +44,7 @@ def test_cpus_are_divided_among_ranks(monkeypatch, cpus, count, shares):
     ("cpus", "text"),
     [
         ("0-1", "one list of CPUs for each rank"),
-        (["1-0"], "no list"),
+        (["1-0"], "not a list"),
         (["0", "0"], "2 entries, and nprocs is 1"),
         (["9999"], "no CPU 9999"),
     ],

@@ -48,7 +48,7 @@ def test_a_process_that_outlives_the_test_gets_the_stop_signal(project):
             signal.signal(signal.SIGUSR1, lambda *_: (note("SIGUSR1"), sys.exit()))
             announce_and_block(0, ready)
 
-        @pytest.mark.mp(stop_signal="SIGUSR1", kill_after=PATIENCE)
+        @pytest.mark.mp(stop_signal="SIGUSR1", kill_after=WAIT_TIMEOUT)
         def test_a(mp_context):
             ready = mp_context.Semaphore(0)
             mp_context.Process(target=serve, args=(ready,)).start()
@@ -188,7 +188,7 @@ def test_a_failure_in_an_unjoined_group_fails_the_test(project):
     result = project.run_all("""
         def start(mp_context):
             group = mp_context.start_processes(lambda rank: os.abort() if rank else block(), join=False)
-            await_death_unseen(group[1].pid)
+            wait_for_exit_unsupervised(group[1].pid)
             return group
 
         def test_forgot(mp_context):

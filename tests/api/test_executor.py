@@ -10,7 +10,15 @@ import sys
 import threading
 
 import pytest
-from support import PATIENCE, await_death_unseen, await_ranks, block, die_of, leave_daemon, lives
+from support import (
+    WAIT_TIMEOUT,
+    await_ranks,
+    block,
+    die_of,
+    is_alive,
+    leak_daemon,
+    wait_for_exit_unsupervised,
+)
 
 import pytest_mpharness as mph
 
@@ -55,7 +63,7 @@ def test_jobs_deliver_their_results_and_exceptions(mp_context):
         assert pool.submit(sys.exit, 3).exception().code == 3
         assert (pool.submit(os.getppid).result() == os.getpid()) == (mp_context.start_method != "forkserver")
         pid = pool.submit(os.getpid).result()
-    assert not lives(pid)
+    assert not is_alive(pid)
     with pytest.raises(RuntimeError, match="after shutdown"):
         pool.submit(abs, 1)
 
@@ -118,7 +126,7 @@ def test_cancel_wait_and_shutdown(mp_context):
     await_ranks(started)
     assert (running.cancel(), cancelled.cancel()) == (False, True)
     pool.shutdown(wait=False, cancel_futures=True)
-    assert not cf.wait([cancelled, queued], PATIENCE).not_done
+    assert not cf.wait([cancelled, queued], WAIT_TIMEOUT).not_done
     gate.release()
     pool.shutdown()
     assert (running.result(0), queued.cancelled()) == (True, True)
@@ -138,7 +146,7 @@ def test_asyncio_and_a_callback_that_submits(mp_context):
         assert asyncio.run(main()) == 8
         second = cf.Future()
         pool.submit(abs, -1).add_done_callback(lambda f: second.set_result(pool.submit(pow, f.result(), 2)))
-        assert [future.result() for future in cf.as_completed([second.result(PATIENCE)])] == [1]
+        assert [future.result() for future in cf.as_completed([second.result(WAIT_TIMEOUT)])] == [1]
 
 
 @forked
@@ -195,10 +203,10 @@ def test_a_failing_initializer_breaks_the_executor(mp_context, initializer):
 @forked
 def test_shutdown_reports_leaks_and_a_crash_at_exit(mp_context):
     pool = mp_context.executor(1)
-    daemon = pool.submit(lambda: (atexit.register(os._exit, 7), leave_daemon())[1]).result()
+    daemon = pool.submit(lambda: (atexit.register(os._exit, 7), leak_daemon())[1]).result()
     with pytest.warns(pytest.PytestWarning, match="leaked"), pytest.raises(mph.ProcessExitedException):
         pool.shutdown()
-    await_death_unseen(daemon)
+    wait_for_exit_unsupervised(daemon)
 
 
 def test_no_future_stays_pending_after_a_test_ends_or_times_out(project):

@@ -23,7 +23,7 @@ def test_the_format(mp_context, tmp_path, request):
     group = mp_context.launch(mph.Role("../a b", ["sh", "-c", line]), log_dir=tmp_path)
     with pytest.raises(mph.ProcessExitedException, match=f"The logs are in {group.log_dir}"):
         group.join()
-    assert group.log_dir == tmp_path / f"tests_test_logs_py_test_the_format-{group.id}"
+    assert group.log_dir == tmp_path / f"tests_api_test_log_dir_py_test_the_format-{group.id}"
     written = manifest(group.log_dir)
     [rank] = written.pop("ranks")
     times = [

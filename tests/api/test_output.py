@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 import pytest
-from support import block, leave_child
+from support import block, leak_child
 
 import pytest_mpharness as mph
 
@@ -45,7 +45,7 @@ def test_wait_for_output_fails_once_the_writers_have_ended(mp_context):
 )
 def test_a_silenced_descendant_or_that_of_a_crashed_rank_is_not_waited_for(mp_context, stream, end):
     def work(rank):
-        leave_child(stdout=stream, stderr=stream)
+        leak_child(stdout=stream, stderr=stream)
         end()
 
     group = mp_context.start_processes(work, join=False, timeout=None, leaks="ignore")
@@ -99,7 +99,7 @@ def test_a_match_is_found_across_search_windows(mp_context, offset):
 
 def test_invalid_patterns_are_rejected(mp_context):
     group = mp_context.start_processes(abs)
-    with pytest.raises(TypeError, match="no pattern for text"):
+    with pytest.raises(TypeError, match="not a text pattern"):
         group.wait_for_output(b"ready")
     with pytest.raises(ValueError, match=r"re\.escape"):
         group.lines("ready(")

@@ -8,7 +8,7 @@ import threading
 import unittest
 
 import pytest
-from support import PATIENCE, block
+from support import WAIT_TIMEOUT, block
 
 import pytest_mpharness as mp
 
@@ -56,7 +56,7 @@ class Cases:
         context = mp.get_context(self.method)
         queue = context.SimpleQueue()
         mp.start_processes(launch_and_vanish, (queue, self.method), join=False, start_method=self.method)
-        context.assert_dead(queue.get(), within=PATIENCE)
+        context.assert_dead(queue.get(), within=WAIT_TIMEOUT)
 
 
 class TestFork(Cases, unittest.TestCase):
@@ -106,7 +106,7 @@ def test_a_launch_exception_can_be_pickled_even_with_local_classes_and_results()
         return threading.Thread, lambda: None
 
     with pytest.raises(mp.ProcessRaisedException) as caught:
-        mp.start_processes(work, nprocs=2, start_method="fork", grace_period=PATIENCE)
+        mp.start_processes(work, nprocs=2, start_method="fork", grace_period=WAIT_TIMEOUT)
     copy = pickle.loads(pickle.dumps(caught.value))
     assert (str(copy), [o.kind for o in copy.outcomes]) == (str(caught.value), ["returned", "raised"])
 

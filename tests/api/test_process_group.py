@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
-from support import announce_and_block, await_death_unseen, await_ranks, block, kinds
+from support import announce_and_block, await_ranks, block, kinds, wait_for_exit_unsupervised
 
 import pytest_mpharness as mph
 
@@ -59,7 +59,7 @@ def test_the_earliest_failure_is_reported_even_if_both_precede_the_join(mp_conte
     group = mp_context.start_processes(work, join=False)
     for rank in (first, 1 - first):
         turns[rank].release()
-        await_death_unseen(group.pids()[rank])
+        wait_for_exit_unsupervised(group.pids()[rank])
     with pytest.raises(mph.ProcessException) as caught:
         group.join()
     assert caught.value.error_index == first
@@ -76,7 +76,7 @@ def test_a_failure_is_reported_before_a_later_crash_even_if_its_rank_still_runs(
         raise ValueError
 
     group = mp_context.start_processes(work, join=False, kill_after=0.05)
-    await_death_unseen(group.pids()[1])
+    wait_for_exit_unsupervised(group.pids()[1])
     with pytest.raises(mph.ProcessRaisedException):
         group.join()
 
@@ -156,7 +156,7 @@ def test_large_results_and_output_do_not_block_a_rank(mp_context):
     blob = "x" * 3_000_000
     group = mp_context.start_processes(work, (blob,), join=False)
     for pid in group.pids():
-        await_death_unseen(pid)
+        wait_for_exit_unsupervised(pid)
     assert group.join()
     assert group.results == [blob, blob]
     assert group[1].stdout == blob + "\n"

@@ -6,7 +6,7 @@ import threading
 
 import psutil
 import pytest
-from support import await_death_unseen, block, leave_daemon, lives
+from support import block, is_alive, leak_daemon, wait_for_exit_unsupervised
 
 import pytest_mpharness as mph
 
@@ -35,10 +35,10 @@ def test_ranks_are_reused_until_a_failure(method, capsys):
         assert capsys.readouterr().out == "once\n" * 2
         with pytest.raises(mph.ProcessRaisedException, match="ZeroDivisionError"):
             pool.run(lambda rank: 1 / rank)
-        assert not any(map(lives, first))
+        assert not any(map(is_alive, first))
         second = pool.run(pid)
         assert pool.run(look, "again") == [(0, 1), (1, 1)]
-    assert not any(map(lives, second))
+    assert not any(map(is_alive, second))
     with pytest.raises(RuntimeError, match="closed"):
         pool.run(pid)
 
@@ -60,7 +60,7 @@ def test_a_death_stops_the_peer_and_the_next_run_has_all_ranks(pool, fault):
 def test_a_rank_that_dies_between_runs_is_reported_and_replaced(pool):
     victim = pool.run(pid)[1]
     os.kill(victim, 9)
-    await_death_unseen(victim)
+    wait_for_exit_unsupervised(victim)
     with pytest.raises(mph.ProcessExitedException) as caught:
         pool.run(abs)
     assert "rank 1: killed by SIGKILL while it waited for its next job" in str(caught.value.__cause__)
@@ -109,12 +109,12 @@ def test_a_failing_initializer_raises_at_once():
 
 
 def test_close_reports_leaks_and_a_crash_at_exit(pool):
-    daemons = pool.run(lambda rank: (atexit.register(os.abort), leave_daemon())[1])
+    daemons = pool.run(lambda rank: (atexit.register(os.abort), leak_daemon())[1])
     pool.run(abs)
-    assert all(map(lives, daemons))
+    assert all(map(is_alive, daemons))
     with pytest.warns(pytest.PytestWarning, match="leaked"), pytest.raises(mph.ProcessExitedException):
         pool.close()
-    assert not any(map(lives, daemons))
+    assert not any(map(is_alive, daemons))
 
 
 def test_many_runs_leak_no_descriptors(project):

@@ -6,7 +6,7 @@ import sys
 
 import psutil
 import pytest
-from support import PATIENCE, block, kinds, lives
+from support import WAIT_TIMEOUT, block, is_alive, kinds
 
 import pytest_mpharness as mph
 from pytest_mpharness import Role
@@ -145,7 +145,7 @@ def test_a_command_that_fails_stops_its_peers(mp_context, line, error, text):
     group = mp_context.launch(server(), sh("x", f"ulimit -c 0; {line}"))
     with pytest.raises(error, match=text):
         group.join()
-    assert not lives(group[0].pid)
+    assert not is_alive(group[0].pid)
 
 
 @forked
@@ -190,12 +190,12 @@ def test_an_earlier_roles_failure_ends_the_wait(mp_context):
     ("make", "error", "text"),
     [
         (lambda: [Role("a", "python x.py")], TypeError, r"split it, as in \['python', 'x.py'\]"),
-        (lambda: [Role("a", [])], TypeError, "no list of a program"),
+        (lambda: [Role("a", [])], TypeError, "nor a list of a program"),
         (lambda: [Role("a", ["x", None])], TypeError, "the argument None"),
         (lambda: [Role(["x"], "a")], TypeError, "the role's name"),
         (lambda: [Role("a", abs, prelude="x")], TypeError, "only for a command"),
         (lambda: [Role("a", abs, nprocs=0)], ValueError, "nprocs=0"),
-        (lambda: [Role("a", abs, ready="(")], ValueError, "no regular expression"),
+        (lambda: [Role("a", abs, ready="(")], ValueError, "not a regular expression"),
         (lambda: [Role("a", abs), Role("a", abs)], ValueError, "two roles are named 'a'"),
         (lambda: [Role("a", abs), Role("b", abs, cwd="/no/such")], ValueError, "no folder /no/such"),
         (lambda: [Role("a", ["x"], expect=mph.Raises(KeyError))], ValueError, "raises nothing"),
@@ -214,13 +214,13 @@ def test_a_command_gets_the_stop_signal_and_its_leaks_are_killed(mp_context):
     previous = signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
         line = "setsid sleep 600 & trap 'echo cleaned up; exit' INT; echo $!; wait"
-        group = mp_context.launch(sh("a", line, ready=r"\d\n"), stop_signal="SIGINT", kill_after=PATIENCE)
+        group = mp_context.launch(sh("a", line, ready=r"\d\n"), stop_signal="SIGINT", kill_after=WAIT_TIMEOUT)
     finally:
         signal.signal(signal.SIGINT, previous)
     with pytest.warns(pytest.PytestWarning, match="sleep 600"):
         group.cancel()
     pid, last = group.lines()
-    assert (lives(int(pid)), last) == (False, "cleaned up")
+    assert (is_alive(int(pid)), last) == (False, "cleaned up")
 
 
 @forked

@@ -12,7 +12,7 @@ from collections import OrderedDict
 
 import numpy as np
 import pytest
-from support import PATIENCE, await_ranks, block, die_of, kinds
+from support import WAIT_TIMEOUT, await_ranks, block, die_of, kinds
 
 import pytest_mpharness as mph
 from pytest_mpharness._rank.world_ops.comparison import describe_differences
@@ -160,7 +160,7 @@ def test_the_rank_with_bad_input_is_reported_even_if_its_peer_fails_first(mp_con
                     mph.current_world().barrier()
 
     with pytest.raises(mph.ProcessRaisedException, match=r"^rank 1: ValueError"):
-        mp_context.start_processes(work, grace_period=PATIENCE)
+        mp_context.start_processes(work, grace_period=WAIT_TIMEOUT)
 
 
 def test_rank_only_functions_raise_outside_a_rank():
@@ -197,7 +197,7 @@ def test_surviving_ranks_get_peer_lost_and_continue(mp_context, end, expect, tex
 
 
 @forked
-@pytest.mark.parametrize(("grace", "peer"), [(0, "stopped"), (PATIENCE, "raised")])
+@pytest.mark.parametrize(("grace", "peer"), [(0, "stopped"), (WAIT_TIMEOUT, "raised")])
 def test_an_unexpected_death_is_reported_first(mp_context, grace, peer):
     def work(rank):
         die_of(signal.SIGKILL) if rank else mph.current_world().barrier()

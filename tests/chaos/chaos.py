@@ -29,7 +29,7 @@ from pathlib import Path
 
 import psutil
 from chaos_ranks import CHILDREN, FAULTS, HANGS, PEERS, OnLoad, Plan, work
-from support import METHODS, PATIENCE, lives, tagged_processes
+from support import METHODS, WAIT_TIMEOUT, is_alive, tagged_processes
 
 import pytest_mpharness as mph
 from pytest_mpharness._controller import forkserver
@@ -46,7 +46,7 @@ def options(plan):
     return {
         "nprocs": plan.nprocs,
         "start_method": plan.method,
-        "timeout": 0.3 + plan.delay if should_time_out else PATIENCE,
+        "timeout": 0.3 + plan.delay if should_time_out else WAIT_TIMEOUT,
         "kill_after": 0.1,
         "leaks": "ignore",
     }
@@ -130,7 +130,7 @@ def interrupt_controller(plan, rng):
         signal.setitimer(signal.ITIMER_REAL, 1e-4 + plan.delay / 2)
         with contextlib.suppress(mph.ProcessRaisedException):
             mph.start_processes(work, (failing, None), **options(failing))
-        time.sleep(PATIENCE)
+        time.sleep(WAIT_TIMEOUT)
         raise AssertionError("the interrupt was swallowed")
 
 
@@ -182,7 +182,7 @@ def fault_in_rank_test(plan, rng):
     if plan.moment == "load":
         plan = plan._replace(moment="body")  # A rank test has no OnLoad argument.
     with running_pytest(plan) as (process, output):
-        assert process.wait(2 * PATIENCE) == 1, output()
+        assert process.wait(2 * WAIT_TIMEOUT) == 1, output()
         assert "1 failed" in output(), output()
         if plan.fault not in HANGS:
             assert f"rank {plan.victim} of {plan.nprocs} failed" in output(), output()
@@ -202,7 +202,7 @@ def signal_pytest(plan, rng):
         if twice:
             time.sleep(rng.random() * 0.1)
             process.send_signal(number)
-        code = process.wait(PATIENCE)
+        code = process.wait(WAIT_TIMEOUT)
         if twice:
             assert code != 0, output()
         elif number == signal.SIGINT:
@@ -265,7 +265,7 @@ def leaked_processes(tag, within):
         for fork_server in forkserver.pool.keys:
             helpers.update(rank.record.pid for rank in fork_server._ranks)
         left = [p for p in tagged_processes(tag) if p.pid not in helpers and not is_our_watchdog(p)]
-        left += [p for p in psutil.Process().children() if p.pid not in helpers and not lives(p.pid)]
+        left += [p for p in psutil.Process().children() if p.pid not in helpers and not is_alive(p.pid)]
         if not left or time.monotonic() > deadline:
             return left
         time.sleep(0.01)
@@ -341,7 +341,7 @@ def main():
         while runner.poll() is None:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 runner.wait(5)
-            if time.time() - round_file.stat().st_mtime > 3 * PATIENCE:
+            if time.time() - round_file.stat().st_mtime > 3 * WAIT_TIMEOUT:
                 print("A round hangs.")
                 runner.send_signal(signal.SIGUSR1)  # This makes faulthandler print the runner's stacks.
                 time.sleep(1)

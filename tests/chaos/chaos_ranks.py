@@ -8,7 +8,7 @@ import signal
 import time
 from typing import NamedTuple
 
-from support import block, die_of, hold_the_gil, ignore_stops, leave_child, leave_daemon
+from support import block, die_of, hold_the_gil, ignore_stops, leak_child, leak_daemon
 
 
 class Plan(NamedTuple):
@@ -68,9 +68,9 @@ PEERS = {
 # These are the kinds of child process that every rank can leak before it does anything else.
 CHILDREN = {
     "none": do_nothing,
-    "plain": leave_child,
-    "detached": lambda: leave_child(start_new_session=True),
-    "daemon": leave_daemon,
+    "plain": leak_child,
+    "detached": lambda: leak_child(start_new_session=True),
+    "daemon": leak_daemon,
 }
 
 

@@ -10,7 +10,7 @@ import sys
 from multiprocessing import shared_memory
 
 import pytest
-from support import PATIENCE, block, leave_child, leave_daemon, lives
+from support import WAIT_TIMEOUT, block, is_alive, leak_child, leak_daemon
 
 import pytest_mpharness as mph
 from pytest_mpharness._system import process_tags, process_tree
@@ -24,10 +24,10 @@ def leave_all_kinds(rank):
         resource.setrlimit(10, (resource.RLIM_INFINITY,) * 2)
 
     return [
-        leave_child(),
-        leave_child(start_new_session=True, env={"PATH": os.defpath}),
-        leave_child(preexec_fn=unmark),
-        leave_daemon(),
+        leak_child(),
+        leak_child(start_new_session=True, env={"PATH": os.defpath}),
+        leak_child(preexec_fn=unmark),
+        leak_daemon(),
     ]
 
 
@@ -35,10 +35,10 @@ def test_leaks_live_until_the_group_closes(mp_context):
     group = mp_context.start_processes(leave_all_kinds)
     assert [process.descendants() for process in group.processes] == list(map(sorted, group.results))
     pids = group.results[0] + group.results[1]
-    assert all(map(lives, pids))
+    assert all(map(is_alive, pids))
     with pytest.warns(pytest.PytestWarning, match="ranks 0-1 leaked 8 processes") as caught:
         group.cancel()
-    assert not any(map(lives, pids))
+    assert not any(map(is_alive, pids))
     assert f"rank 1: pid {group.results[1][1]} (sleep 600)" in str(caught[0].message)
     assert group.state == "succeeded"
 
@@ -46,7 +46,7 @@ def test_leaks_live_until_the_group_closes(mp_context):
 @forked
 def test_the_ignore_and_fail_leak_policies(mp_context):
     def launch(leaks):
-        return mp_context.start_processes(lambda rank: leave_daemon(), leaks=leaks)
+        return mp_context.start_processes(lambda rank: leak_daemon(), leaks=leaks)
 
     with launch("ignore") as ignored:
         pass
@@ -56,7 +56,7 @@ def test_the_ignore_and_fail_leak_policies(mp_context):
     ):
         pass
     assert (caught.value.pid, failed.state) == (failed[0].pid, "failed")
-    assert not any(map(lives, ignored.results + failed.results))
+    assert not any(map(is_alive, ignored.results + failed.results))
     with pytest.warns(pytest.PytestWarning, match="leaked"), pytest.raises(KeyError), launch("fail"):
         raise KeyError("is not hidden")
     with pytest.raises(ValueError, match="Did you mean 'warn'"):
@@ -70,19 +70,19 @@ def test_leaks_in_reports(project):
         @pytest.mark.mp
         def test_rank(mp_rank):
             if mp_rank:
-                leave_child(start_new_session=True)
+                leak_child(start_new_session=True)
 
         @pytest.mark.mp(leaks="warn", nprocs=1)
         def test_warned():
-            leave_child()
+            leak_child()
 
         @pytest.mark.mp(nprocs=1)
         def test_own_failure_leads():
-            leave_child()
+            leak_child()
             assert 1 == 2
 
         def test_driver(mp_context):
-            mp_context.start_processes(lambda rank: leave_child())
+            mp_context.start_processes(lambda rank: leak_child())
         """,
         "--mp-leaks=fail",
         "--mp-start-methods=fork",
@@ -99,7 +99,7 @@ def test_leaks_in_reports(project):
 
 
 def test_outside_pytest_a_blocking_launch_closes(project):
-    result = project.python("print(lives(*mph.spawn(lambda rank: leave_daemon()).results))")
+    result = project.python("print(is_alive(*mph.spawn(lambda rank: leak_daemon()).results))")
     assert result.outlines == ["False"]
     result.stderr.fnmatch_lines(["*UserWarning: rank 0 leaked a process*"])
 
@@ -126,7 +126,7 @@ def test_helper_processes_are_not_leaks(mp_context, die, short_tmpdir):
 def test_what_the_standard_fork_server_has_forked_is_a_leak(mp_context, short_tmpdir):
     def work(rank):
         context = multiprocessing.get_context("forkserver")
-        child, gone = context.Process(target=signal.pause), context.Process(target=leave_daemon)
+        child, gone = context.Process(target=signal.pause), context.Process(target=leak_daemon)
         child.start()
         gone.start()
         gone.join()
@@ -155,7 +155,7 @@ def test_a_fork_rank_starts_a_fork_server_of_its_own(project, short_tmpdir):
 @forked
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root may change its group")
 def test_a_leak_with_another_group_id_is_found(mp_context):
-    group = mp_context.start_processes(lambda rank: leave_child(start_new_session=True, group=65534))
+    group = mp_context.start_processes(lambda rank: leak_child(start_new_session=True, group=65534))
     with pytest.warns(pytest.PytestWarning, match=f"pid {group.results[0]} "):
         group.cancel()
 
@@ -180,7 +180,7 @@ def test_a_leak_that_keeps_forking_is_caught(mp_context):
 def test_the_children_of_the_contexts_own_processes_end_at_teardown(project):
     project.run_all("""
         def work(queue):
-            queue.put(leave_daemon())
+            queue.put(leak_daemon())
 
         pids = []
 
@@ -188,15 +188,15 @@ def test_the_children_of_the_contexts_own_processes_end_at_teardown(project):
             queue = mp_context.Queue()
             mp_context.Process(target=work, args=(queue,)).start()
             pids.append(queue.get())
-            assert lives(pids[-1])
+            assert is_alive(pids[-1])
 
         def test_b():
-            assert len(pids) == 3 and not any(map(lives, pids))
+            assert len(pids) == 3 and not any(map(is_alive, pids))
     """).assert_outcomes(passed=4)
 
 
 def parent(rank, tie):
-    print("child", leave_child(preexec_fn=tie))
+    print("child", leak_child(preexec_fn=tie))
     block()
 
 
@@ -209,8 +209,8 @@ class TestOrphans:
         with pytest.warns(pytest.PytestWarning, match="no rank has ended"):
             group.assert_no_orphans(within=0)
         group[0].kill()
-        group.assert_no_orphans(within=PATIENCE)
-        assert not lives(child)
+        group.assert_no_orphans(within=WAIT_TIMEOUT)
+        assert not is_alive(child)
 
     def test_a_surviving_child_is_an_orphan_before_and_after_the_clean_up(self, mp_context):
         group = mp_context.start_processes(parent, (None,), join=False, leaks="ignore")
@@ -231,7 +231,7 @@ class TestOrphans:
         def nest(rank, depth):
             if depth:
                 mp_context.start_processes(nest, (depth - 1,))
-            print("innermost", os.getpid(), leave_daemon())
+            print("innermost", os.getpid(), leak_daemon())
             block()
 
         group = mp_context.start_processes(nest, (2,), join=False, leaks="fail")
@@ -239,7 +239,7 @@ class TestOrphans:
         assert pids[0] in group[0].descendants()
         group[0].kill()
         group.cancel()
-        assert not any(map(lives, pids))
+        assert not any(map(is_alive, pids))
 
 
 @forked
@@ -260,14 +260,14 @@ def test_die_with_parent_takes_a_signal(mp_context):
 
 def test_unrelated_processes_are_not_killed(mp_context):
     def work(rank):
-        print("child", leave_daemon())
+        print("child", leak_daemon())
         block()
 
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE, start_new_session=True) as server:
         first, other = (mp_context.start_processes(work, nprocs=1, join=False, leaks="ignore") for _ in "ab")
         own, others = (int(group.wait_for_output(r"child (\d+)")[1]) for group in (first, other))
         first.cancel()
-        assert [lives(pid) for pid in (own, others, other[0].pid, server.pid)] == [False, True, True, True]
+        assert [is_alive(pid) for pid in (own, others, other[0].pid, server.pid)] == [False, True, True, True]
         other.cancel()  # A forked rank holds the server's stdin open, so the server cannot end before it.
 
 
@@ -285,7 +285,7 @@ def test_the_rest_of_a_pipeline_and_another_run_outlive_a_killed_pytest(ours, pr
     project.write("""
         @pytest.mark.mp(nprocs=1, start_method="fork")
         def test_a():
-            leave_daemon()
+            leak_daemon()
             os.kill(os.getppid(), signal.SIGKILL)
             block()
     """)
@@ -323,7 +323,7 @@ def test_a_hard_limit_on_file_locks(project, limits):
         @pytest.mark.mp(leaks="fail")
         def test_a():
             if process_tags.limit is not None:
-                leave_daemon()
+                leak_daemon()
     """
     project.write(source)
     result = project.pytester.run(sys.executable, "-c", f"{limit}; import pytest; pytest.main([])")

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import harness_module, leave_daemon, lives
+from support import harness_module, is_alive, leak_daemon
 
 from pytest_mpharness import _system as system
 from pytest_mpharness._system import environment, process_tags
@@ -82,9 +82,9 @@ def use_up_pids(count):
 @pytest.mark.parametrize("pids_between", [0, 600])
 def test_a_daemon_is_found_among_new_pids_or_among_all(mp_context, monkeypatch, pids_between):
     monkeypatch.setattr(process_tags, "_shortest_lap", lambda: 1e9)
-    with mp_context.start_processes(lambda rank: use_up_pids(pids_between) or leave_daemon()) as group:
-        assert lives(group.results[0])
-    assert not lives(group.results[0])
+    with mp_context.start_processes(lambda rank: use_up_pids(pids_between) or leak_daemon()) as group:
+        assert is_alive(group.results[0])
+    assert not is_alive(group.results[0])
 
 
 @pytest.mark.parametrize(

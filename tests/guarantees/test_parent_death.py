@@ -7,7 +7,7 @@ from multiprocessing.connection import wait
 
 import psutil
 import pytest
-from support import PATIENCE, tagged_processes
+from support import WAIT_TIMEOUT, tagged_processes
 
 import pytest_mpharness as mph
 from pytest_mpharness import _system as system
@@ -16,10 +16,10 @@ from pytest_mpharness._util import unpatched
 NESTED = """
     def inner(rank):
         ignore_stops()
-        leave_child()
-        leave_child(start_new_session=True)
+        leak_child()
+        leak_child(start_new_session=True)
         if hasattr(signal, "SIGRTMIN"):  # The fallback finds a daemon only if it has called exec.
-            leave_daemon()
+            leak_daemon()
         announce()
         %s()
 
@@ -42,7 +42,7 @@ def end_pytest(project, method, number, *args, announcements=2):
     arguments = ("-m", "pytest", f"--mp-start-methods={method}", *args)
     with project.running(*arguments, announcements=announcements) as process:
         process.send_signal(number)
-        code = process.wait(PATIENCE)
+        code = process.wait(WAIT_TIMEOUT)
     project.assert_nothing_is_left()
     return code
 
@@ -64,7 +64,7 @@ def test_sigterm_and_sighup_still_end_pytest(project, number):
 def test_the_contexts_own_processes_and_their_children_end_with_pytest(project, method, short_tmpdir):
     project.write("""
         def work():
-            leave_daemon()
+            leak_daemon()
             announce()
             block()
 
@@ -79,7 +79,7 @@ def test_a_second_ctrl_c_kills_every_group_at_once(project):
     project.write("""
         def stubborn(rank):
             signal.signal(signal.SIGTERM, lambda *_: note("stopping") or announce())
-            leave_daemon()
+            leak_daemon()
             announce()
             block()
 
@@ -92,9 +92,9 @@ def test_a_second_ctrl_c_kills_every_group_at_once(project):
     with project.running("-m", "pytest", announcements=2) as process:
         process.send_signal(signal.SIGINT)
         with open(project.path / "announcements", "rb", buffering=0) as fifo:
-            assert wait([fifo], PATIENCE)
+            assert wait([fifo], WAIT_TIMEOUT)
         process.send_signal(signal.SIGINT)
-        assert process.wait(PATIENCE) != 0
+        assert process.wait(WAIT_TIMEOUT) != 0
     project.assert_nothing_is_left()
     assert project.read("notes") == "stopping\n"
 
@@ -125,7 +125,7 @@ def test_ranks_end_with_pytest_even_if_its_xdist_worker_survives(project):
         @pytest.mark.mp(nprocs=1, start_method="fork")
         def test_a():
             note(os.getppid())
-            note(leave_daemon())
+            note(leak_daemon())
             note(os.getpid())
             announce()
             block()
@@ -135,7 +135,7 @@ def test_ranks_end_with_pytest_even_if_its_xdist_worker_survives(project):
         held = psutil.Process(worker)
         held.suspend()  # Suspend the worker, so that it cannot be the process that cleans up.
         process.kill()
-        mph.get_context().assert_dead(others, within=PATIENCE)
+        mph.get_context().assert_dead(others, within=WAIT_TIMEOUT)
         held.kill()
     project.assert_nothing_is_left()
 
@@ -156,7 +156,7 @@ def test_no_process_survives_a_killed_xdist_worker_or_an_exit_by_pytest_timeout(
     source = """
         @pytest.mark.mp(nprocs=1, start_method="fork")
         def test_a():
-            leave_daemon()
+            leak_daemon()
             note("up")
             %s
             block()
@@ -173,14 +173,14 @@ def test_a_killed_watchdog_is_replaced_at_the_next_launch(project):
     project.write(
         """
         def work(rank):
-            leave_daemon()
+            leak_daemon()
             announce()
             block()
 
         mph.start_processes(abs, start_method="fork")
         (watchdog,) = [p for p in tagged_processes(os.environ["MPH_TEST_TAG"]) if p.pid != os.getpid()]
         watchdog.kill()
-        mph.get_context().assert_dead(watchdog.pid, within=PATIENCE)
+        mph.get_context().assert_dead(watchdog.pid, within=WAIT_TIMEOUT)
         mph.start_processes(work, start_method="fork")
         """,
         "script.py",
@@ -209,10 +209,10 @@ def test_the_supervisor_works_without_linux_features(project, portable):
             assert mp_context.start_processes(lambda r, x: x, ("x" * 10**6,)).results == ["x" * 10**6] * 2
 
         def test_leak(mp_context):
-            group = mp_context.start_processes(lambda r: leave_child(start_new_session=True), leaks="fail")
+            group = mp_context.start_processes(lambda r: leak_child(start_new_session=True), leaks="fail")
             with pytest.raises(mph.ProcessException, match="leaked 2 processes"), group:
                 assert group[0].descendants() == group.results[:1]
-            assert not any(map(lives, group.results))
+            assert not any(map(is_alive, group.results))
 
         @pytest.mark.mp(timeout=1, start_method="fork")
         def test_hang(mp_context):
@@ -232,7 +232,7 @@ def test_a_python_without_pidfd_open_still_has_exit_sentinels(monkeypatch):
     ):
         assert not wait([sentinel], 0)
         cat.stdin.close()
-        assert wait([sentinel], PATIENCE)
+        assert wait([sentinel], WAIT_TIMEOUT)
 
 
 def test_a_forked_bystander_does_not_keep_ranks_alive(project, method):
@@ -249,7 +249,7 @@ def test_a_forked_bystander_does_not_keep_ranks_alive(project, method):
     )
     with project.running("script.py", announcements=1) as process:
         process.kill()
-        mph.get_context().assert_dead(int(project.read("notes")), within=PATIENCE)
+        mph.get_context().assert_dead(int(project.read("notes")), within=WAIT_TIMEOUT)
 
 
 def test_the_child_of_an_ended_rank_dies_with_the_controller(project, method):

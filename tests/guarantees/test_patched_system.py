@@ -41,7 +41,7 @@ def test_launches_and_ranks_under_mocks(project, targets):
                 group = mp_context.launch(parent, leaks="ignore")
                 leaked = int(group.wait_for_output(r"\\d+")[0])
                 group.cancel()
-            assert not lives(leaked)
+            assert not is_alive(leaked)
             note("driver")
 
         @pytest.fixture

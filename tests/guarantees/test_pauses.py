@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 import pytest_mpharness as mph
 
@@ -35,7 +35,7 @@ def test_a_suspended_controller_does_not_time_out(project, name):
         time.sleep(TIMEOUT + 0.5)  # This test needs a real sleep, because it is about elapsed time.
         process.send_signal(signal.SIGCONT)
         resume = os.open(project.path / "resume", os.O_RDWR)  # With O_RDWR, this does not wait for a reader.
-        code = process.wait(PATIENCE)
+        code = process.wait(WAIT_TIMEOUT)
         os.close(resume)
     assert code == 0, project.read("output")
 
@@ -100,5 +100,5 @@ def test_a_rank_at_a_debugpy_breakpoint_does_not_time_out(project, method):
     project.write(script, "script.py")
     with project.running("script.py", announcements=1) as process:
         ide.attach(port, {"subProcess": True})
-        assert ide.hits.get(timeout=PATIENCE) == "breakpoint"
-        assert process.wait(PATIENCE) == 0, project.read("output")
+        assert ide.hits.get(timeout=WAIT_TIMEOUT) == "breakpoint"
+        assert process.wait(WAIT_TIMEOUT) == 0, project.read("output")

@@ -96,7 +96,7 @@ def test_running_out_of_processes(project):
             monkeypatch.setattr(unpatched.os, "fork", fork_twice)
             with pytest.raises(mph.ProcessStartException, match=r"rank 2: could not start: .*ulimit -u"):
                 mph.start_processes(block, nprocs=3, start_method="fork")
-            assert not any(map(lives, started))
+            assert not any(map(is_alive, started))
     """)
     result.assert_outcomes(passed=1)
 

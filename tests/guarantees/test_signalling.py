@@ -49,7 +49,7 @@ def test_send_signal_rejects_all_but_our_own_processes(project):
 
         def test_a_rank_and_its_descendant(mp_context):
             def work(rank):
-                print(leave_child(start_new_session=True))
+                print(leak_child(start_new_session=True))
                 block()
 
             group = mp_context.start_processes(work, nprocs=1, join=False)

@@ -7,14 +7,14 @@ import threading
 
 import pytest
 from support import (
-    PATIENCE,
+    WAIT_TIMEOUT,
     announce_and_block,
-    await_death_unseen,
     await_ranks,
     block,
     hold_the_gil,
     ignore_stops,
     kinds,
+    wait_for_exit_unsupervised,
 )
 
 import pytest_mpharness as mph
@@ -29,7 +29,7 @@ def test_a_peer_that_ends_within_the_grace_period_is_left_alone(mp_context, capl
     group[0].join()
     go.release()
     with pytest.raises(mph.ProcessExitedException):
-        group.join(grace_period=PATIENCE)
+        group.join(grace_period=WAIT_TIMEOUT)
     assert (kinds(group), caplog.records) == (["exited", "returned"], [])
 
 
@@ -44,7 +44,7 @@ def test_a_peer_that_outlasts_the_grace_period_is_stopped_and_logged(mp_context,
 
 def stop_one(mp_context, work, **options):
     ready = mp_context.Semaphore(0)
-    options.setdefault("kill_after", PATIENCE)
+    options.setdefault("kill_after", WAIT_TIMEOUT)
     group = mp_context.start_processes(work, (ready,), nprocs=1, join=False, **options)
     await_ranks(ready)
     group.cancel()
@@ -186,7 +186,7 @@ def test_a_rank_that_ends_late_times_out_even_if_nobody_was_waiting(mp_context):
     overrun = lambda rank: threading.Event().wait(1)  # noqa: E731
     group = mp_context.start_processes(overrun, nprocs=1, join=False, timeout=1, preload=False)
     for pid in group.pids():
-        await_death_unseen(pid)
+        wait_for_exit_unsupervised(pid)
     assert [outcome.kind for outcome in group.wait()] == ["timed_out"]
 
 
@@ -205,9 +205,9 @@ def test_a_received_failure_is_reported_first_even_if_its_rank_stalls_afterwards
     group = mp_context.start_processes(work, join=False)
     assert group._group.supervisor.run_until(group._group.failures)
     os.kill(group[1].pid, signal.SIGKILL)
-    await_death_unseen(group[1].pid)
+    wait_for_exit_unsupervised(group[1].pid)
     go.release()
-    await_death_unseen(group[0].pid)
+    wait_for_exit_unsupervised(group[0].pid)
     with pytest.raises(mph.ProcessRaisedException, match="ZeroDivisionError"):
         group.join()
 
@@ -247,7 +247,7 @@ def test_a_stop_by_the_harness_does_not_meet_a_killed_expectation(mp_context):
 
 def test_a_server_is_stopped_when_the_others_have_ended(mp_context, caplog):
     expect = {0: mph.Stopped(graceful=True)}
-    group = mp_context.start_processes(lambda r: r or block(), expect=expect, kill_after=PATIENCE)
+    group = mp_context.start_processes(lambda r: r or block(), expect=expect, kill_after=WAIT_TIMEOUT)
     assert (kinds(group), group.state, caplog.records) == (["stopped", "returned"], "succeeded", [])
 
 
@@ -303,7 +303,7 @@ def test_a_stop_that_lands_in_a_finalizer_is_not_lost(mp_context, stop_signal):
         finally:
             print("unwound")
 
-    options = {"stop_signal": stop_signal, "kill_after": PATIENCE, "expect": mph.Stopped(graceful=True)}
+    options = {"stop_signal": stop_signal, "kill_after": WAIT_TIMEOUT, "expect": mph.Stopped(graceful=True)}
     with mp_context.start_processes(work, nprocs=1, join=False, **options) as group:
         group.wait_for_output("ready")
     assert (group.lines()[-1], group[0].stderr) == ("unwound", "")

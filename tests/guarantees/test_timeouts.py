@@ -7,7 +7,7 @@ import threading
 from multiprocessing.connection import wait
 
 import pytest
-from support import PATIENCE, block, hold_the_gil, kinds
+from support import WAIT_TIMEOUT, block, hold_the_gil, kinds
 
 import pytest_mpharness as mph
 from pytest_mpharness import _system as system
@@ -106,7 +106,7 @@ def test_a_suspended_peer_is_woken_to_clean_up(mp_context):
         finally:
             print("cleaned up")
 
-    group = mp_context.start_processes(work, join=False, kill_after=PATIENCE)
+    group = mp_context.start_processes(work, join=False, kill_after=WAIT_TIMEOUT)
     group.wait_for_output("here")
     group.cancel()
     assert group.lines() == ["here", "cleaned up"]
@@ -127,7 +127,7 @@ def test_a_suspended_fork_server_is_woken(mp_context):
 def test_a_group_that_nobody_waits_for_is_stopped_at_its_timeout(mp_context):
     group = mp_context.start_processes(block, join=False, timeout=0.3)
     with system.processes.exit_sentinel(group[0].pid) as sentinel:
-        assert wait([sentinel], PATIENCE)
+        assert wait([sentinel], WAIT_TIMEOUT)
     assert [outcome.kind for outcome in group.wait()] == ["timed_out"]
 
 

@@ -19,7 +19,7 @@ def test_spawn_is_the_default_and_the_only_method(project):
 
         @pytest.mark.mp
         def test_default():
-            assert system.signals.__name__.endswith("relayed_signals") and system.files.fcntl is None
+            assert system.signals.__name__.endswith("emulated_signals") and system.files.fcntl is None
 
         @pytest.mark.mp(start_method=["fork", "forkserver"])
         def test_forks(): pass

@@ -46,7 +46,9 @@ SUITE = """
         mp_context.start_processes(library.launched, cwd=tmp_path)
         ready = mp_context.Semaphore(0)
         args = ready, block
-        group = mp_context.start_processes(library.until_stopped, args, 1, join=False, kill_after=PATIENCE)
+        group = mp_context.start_processes(
+            library.until_stopped, args, 1, join=False, kill_after=WAIT_TIMEOUT
+        )
         await_ranks(ready)
         group.cancel()
 """
@@ -109,7 +111,7 @@ def test_a_failed_rank_and_its_stopped_peer(project, method):
         @pytest.fixture
         def ready(mp_context): return mp_context.Semaphore(0)
 
-        @pytest.mark.mp(kill_after=PATIENCE)
+        @pytest.mark.mp(kill_after=WAIT_TIMEOUT)
         def test_a(mp_rank, ready):
             mp_rank or library.until_stopped(0, ready, block)
             await_ranks(ready)

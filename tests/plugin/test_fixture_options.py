@@ -67,7 +67,7 @@ def test_fixtures_that_depend_on_a_per_rank_fixture_run_per_rank(project):
     assert project.read("notes").split() == ["rank"] * 6 + ["controller"]
 
 
-SIDES = """
+PLACEMENTS = """
     @pytest.fixture
     def narrow(): return in_controller()
     @pytest.fixture(scope="session")
@@ -95,7 +95,7 @@ SIDES = """
 )
 def test_placement_precedence_is_marker_then_decorator_then_ini_file(project, marker, ini, in_controller):
     project.write(f"[pytest]\n{ini}", "pytest.ini")
-    project.run_all(SIDES.format(marker)).assert_outcomes(passed=3)
+    project.run_all(PLACEMENTS.format(marker)).assert_outcomes(passed=3)
     assert project.read("notes").splitlines() == [str(in_controller)] * 3
 
 
@@ -109,13 +109,13 @@ def test_placement_precedence_is_marker_then_decorator_then_ini_file(project, ma
     ],
 )
 def test_a_wrong_list_on_the_marker(project, marker, message):
-    result = project.run(SIDES.format(marker))
+    result = project.run(PLACEMENTS.format(marker))
     result.assert_outcomes(errors=1)
     result.stdout.fnmatch_lines([message])
 
 
 def test_a_wrong_list_in_the_ini_file(project):
-    result = project.run(SIDES.format(""), "-o", "mp_shared_fixtures=narow of_another_folder")
+    result = project.run(PLACEMENTS.format(""), "-o", "mp_shared_fixtures=narow of_another_folder")
     result.assert_outcomes(passed=1, warnings=1)
     result.stdout.fnmatch_lines(["*mp_shared_fixtures lists 'narow', * Did you mean 'narrow'?"])
     result = project.run(None, "-o", "mp_shared_fixtures=wide", "-o", "mp_per_rank_fixtures=wide")

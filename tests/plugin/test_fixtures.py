@@ -97,7 +97,7 @@ def test_failed_and_stopped_ranks_tear_down(project):
             yield tmp_path / "fifo"
             note(mp_rank)
 
-        @pytest.mark.mp(kill_after=PATIENCE)
+        @pytest.mark.mp(kill_after=WAIT_TIMEOUT)
         def test_a(mp_rank, resource):
             import contextlib
 

@@ -218,7 +218,7 @@ def test_a_subtest_does_not_swallow_the_stop(project):
         @pytest.fixture
         def ready(mp_context): return mp_context.Semaphore(0)
 
-        @pytest.mark.mp(kill_after=PATIENCE)
+        @pytest.mark.mp(kill_after=WAIT_TIMEOUT)
         def test_a(subtests, mp_rank, ready):
             if mp_rank:
                 await_ranks(ready)

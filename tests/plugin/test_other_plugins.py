@@ -63,7 +63,7 @@ def test_asyncio(project):
         @pytest.fixture
         def ready(mp_context): return mp_context.Semaphore(0)
 
-        @pytest.mark.mp(kill_after=PATIENCE)
+        @pytest.mark.mp(kill_after=WAIT_TIMEOUT)
         @pytest.mark.asyncio
         async def test_fails(mp_rank, narrow, ready):
             assert narrow is asyncio.get_running_loop()
@@ -150,8 +150,8 @@ def test_timeout_shows_where_the_ranks_were(project, method, func_only):
         @pytest.fixture(scope="module")
         def controller(): return os.getpid()
 
-        @pytest.mark.timeout(PATIENCE, func_only={func_only})
-        @pytest.mark.mp(nprocs=1, kill_after=PATIENCE)
+        @pytest.mark.timeout(WAIT_TIMEOUT, func_only={func_only})
+        @pytest.mark.mp(nprocs=1, kill_after=WAIT_TIMEOUT)
         def test_hang(resource, controller):
             print("last words")
             assert signal.getitimer(signal.ITIMER_REAL) == (0, 0)

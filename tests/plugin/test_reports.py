@@ -46,7 +46,7 @@ def test_a_failure_reads_like_pytests_own(project, method, args):
 
 def test_identical_failures_are_merged_and_later_ones_follow(project):
     result = project.run("""
-        @pytest.mark.mp(nprocs=4, grace_period=PATIENCE)
+        @pytest.mark.mp(nprocs=4, grace_period=WAIT_TIMEOUT)
         def test_alike():
             assert 1 == 2
 
@@ -58,7 +58,7 @@ def test_identical_failures_are_merged_and_later_ones_follow(project):
             if mp_rank == 1:
                 open("fifo", "w").close()
 
-        @pytest.mark.mp(grace_period=PATIENCE)
+        @pytest.mark.mp(grace_period=WAIT_TIMEOUT)
         def test_chain(mp_rank, fifo):
             raise ValueError("cause") if mp_rank else ConnectionError("effect")
 

@@ -3,7 +3,7 @@
 import signal
 
 import pytest
-from support import PATIENCE
+from support import WAIT_TIMEOUT
 
 import pytest_mpharness as mph
 
@@ -16,7 +16,7 @@ TRAIL = """
 """
 
 
-def crews(project):
+def names_by_shared_ranks(project):
     """Return one string for each set of ranks, with the names of the tests that ran in those ranks."""
     by_pid = {}
     for name, pid in map(str.split, project.read("notes").splitlines()):
@@ -108,7 +108,7 @@ def test_ranks_are_replaced_after_any_failure_but_not_after_a_skip_in_all(projec
     """
     )
     result.assert_outcomes(passed=7, skipped=3, failed=3, errors=1, xfailed=1)
-    assert crews(project) == [
+    assert names_by_shared_ranks(project) == [
         "pass skip fail",
         *["crash", "hang", "teardown", "half_skip", "xfail", "expected", "pass2", "other", "alone", "last"],
     ]
@@ -176,7 +176,7 @@ def test_errors_while_reused_ranks_shut_down_are_reported(project):
         @pytest.mark.xfail
         def test_plain_failure(engine, mp_rank): assert mp_rank
         def test_b(): atexit.register(os.abort)
-        def test_c(): leave_daemon()
+        def test_c(): leak_daemon()
         @pytest.mark.skip
         def test_skipped(): pass
         """
@@ -210,7 +210,7 @@ def test_fork_ranks_are_replaced_for_a_value_that_they_can_only_inherit(project)
     def test_c(lock, tmp_path): assert lock.locked()
     """
     ).assert_outcomes(passed=3)
-    assert crews(project) == ["a", "b c"]
+    assert names_by_shared_ranks(project) == ["a", "b c"]
 
 
 def test_a_rank_that_dies_between_tests_fails_no_test(project):
@@ -222,7 +222,7 @@ def test_a_rank_that_dies_between_tests_fails_no_test(project):
     def killer():
         pid = int(open("notes").read().split()[1])
         os.kill(pid, signal.SIGKILL)
-        await_death_unseen(pid)
+        wait_for_exit_unsupervised(pid)
 
     def test_a(): pass
     def test_b(killer): pass
@@ -262,13 +262,13 @@ def test_reused_ranks_end_when_pytest_is_interrupted_or_killed(project, number):
             yield
             note("down")
 
-        def test_a(): leave_daemon()
+        def test_a(): leak_daemon()
         def test_b(mp_rank): announce(), mp_rank and block()
         def test_c(): pass
     """)
     with project.running("-m", "pytest", announcements=2) as process:
         process.send_signal(number)
-        assert process.wait(PATIENCE) == (2 if number == signal.SIGINT else -9)
+        assert process.wait(WAIT_TIMEOUT) == (2 if number == signal.SIGINT else -9)
     project.assert_nothing_is_left()
     assert number == signal.SIGKILL or project.read("notes") == "down\n" * 2
 

@@ -80,7 +80,7 @@ def test_a_rank_that_is_stopped_as_it_sets_up_has_no_teardown_error(project):
     """
     project.write(conftest, "conftest.py")
     project.run("""
-        @pytest.mark.mp(start_method="spawn", kill_after=PATIENCE)
+        @pytest.mark.mp(start_method="spawn", kill_after=WAIT_TIMEOUT)
         class Case(unittest.TestCase):
             def test_a(self): self.fail()
     """).assert_outcomes(failed=1)

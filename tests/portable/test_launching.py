@@ -106,7 +106,7 @@ def test_a_timeout_shows_the_stack(mp_context):
     assert "[time.sleep(600)]" in str(error)
 
 
-def leave_child(rank, options):
+def leak_child(rank, options):
     child = subprocess.Popen(SLEEPER, stdout=subprocess.PIPE, **options)
     with child.stdout:
         child.stdout.readline()
@@ -120,7 +120,7 @@ WIPED = {"env": {name: os.environ[name] for name in ("PATH", "SYSTEMROOT") if na
 
 @pytest.mark.parametrize("options", [DETACHED, WIPED], ids=["detached", "wiped"])
 def test_a_leak_is_named_and_killed(mp_context, options):
-    group = mp_context.start_processes(leave_child, (options,), nprocs=1, leaks="fail")
+    group = mp_context.start_processes(leak_child, (options,), nprocs=1, leaks="fail")
     with pytest.raises(mph.ProcessException, match=f"pid {group.results[0]} .*asleep"):
         group.cancel()
     mp_context.assert_dead(group.results)
@@ -128,7 +128,7 @@ def test_a_leak_is_named_and_killed(mp_context, options):
 
 def test_nested_ranks_and_their_children_die_with_a_killed_controller(mp_context):
     def inner(rank):
-        print("pids", os.getpid(), leave_child(rank, DETACHED))
+        print("pids", os.getpid(), leak_child(rank, DETACHED))
         sleep()
 
     script = mp_context.start_processes(lambda r: mph.spawn(inner), nprocs=1, join=False, leaks="ignore")

@@ -54,6 +54,6 @@ def test_the_sdist_runs_the_examples(tmp_path):
     run_examples(install(build("sdist", tmp_path), tmp_path), tmp_path)
 
 
-@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is no git checkout")
+@pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
 def test_an_install_from_a_git_url_runs_the_examples(tmp_path):
     run_examples(install(f"git+{CHECKOUT.as_uri()}", tmp_path), tmp_path)

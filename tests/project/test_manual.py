@@ -1,6 +1,7 @@
 """Tests that the manual's examples run, that it covers every public name, and that the README links to it."""
 
 import re
+from pathlib import Path
 
 import manual
 import pytest
@@ -8,6 +9,8 @@ from interface import FIXTURES, FLAGS, INI_KEYS, MARKER_OPTIONS
 
 import pytest_mpharness as mph
 from pytest_mpharness import hookspecs
+
+PACKAGE = Path(mph.__file__).parent
 
 
 @pytest.mark.parametrize("page", manual.pages())
@@ -35,3 +38,28 @@ def test_the_reference_has_every_name(page, names):
 def test_the_readme_links_to_every_page():
     links = re.findall(r"\]\((docs/[^)#]+)", (manual.CHECKOUT / "README.md").read_text("utf-8"))
     assert {manual.CHECKOUT / link for link in links} == set((manual.CHECKOUT / "docs").rglob("*.md"))
+
+
+def modules_with_process_state():
+    """Return the modules that assign to a global variable or register a fork hook."""
+    sign = re.compile(r"^ +global \w|at_fork\(", re.MULTILINE)
+    return {
+        file.relative_to(PACKAGE).as_posix()
+        for file in PACKAGE.rglob("*.py")
+        if sign.search(file.read_text())
+    }
+
+
+def test_the_page_on_process_state_names_each_module_that_has_some():
+    text = (manual.CHECKOUT / "docs/development/process-state.md").read_text("utf-8")
+    modules = modules_with_process_state()
+    assert len(modules) > 10
+    assert modules - set(re.findall(r"`([\w/.]+)`", text)) == set()
+
+
+@pytest.mark.parametrize("page", ["architecture", "contributing", "design-notes", "process-state"])
+def test_the_paths_exist_in(page):
+    text = (manual.CHECKOUT / f"docs/development/{page}.md").read_text("utf-8")
+    paths = set(re.findall(r"`((?:_|tests/|docs/)[\w/-]*(?:/|\.py|\.md))`", text))
+    assert len(paths) > 10
+    assert {x for x in paths if not (PACKAGE / x).exists() and not (manual.CHECKOUT / x).exists()} == set()

@@ -12,7 +12,7 @@ from pytest_mpharness._protocol.channel import INLINE_LIMIT, BrokenChannel, Chan
 
 
 @pytest.fixture
-def wires():
+def pipes():
     left, right = system.pipes.DuplexPipe.pair()
     yield left, right
     left.close()
@@ -31,8 +31,8 @@ def test_frames_are_decoded_wherever_the_stream_is_split():
 
 
 @pytest.mark.parametrize("size", [0, INLINE_LIMIT - 100, INLINE_LIMIT, 20_000_000])
-def test_sending_does_not_block_without_a_reader(wires, size):
-    writer, reader = map(Channel, wires)
+def test_sending_does_not_block_without_a_reader(pipes, size):
+    writer, reader = map(Channel, pipes)
     writer.send(b"x" * size)
     writer.send("next")
     assert reader.receive(wait=False) == (b"x" * size, [])
@@ -40,20 +40,20 @@ def test_sending_does_not_block_without_a_reader(wires, size):
     assert reader.receive(wait=False) is None
 
 
-def test_more_descriptors_than_one_call_takes(wires):
-    writer, reader = map(Channel, wires)
-    writer.send("many", [wires[0].fileno()] * 450)
+def test_more_descriptors_than_one_call_takes(pipes):
+    writer, reader = map(Channel, pipes)
+    writer.send("many", [pipes[0].fileno()] * 450)
     message, fds = reader.receive(wait=True)
     for fd in fds:
         os.close(fd)
     assert (message, len(fds)) == ("many", 450)
 
 
-def test_half_a_message_is_not_waited_for(wires):
-    wires[0].send(Frame(False, 0, pickle.dumps("whole")).encode()[:-1], ())
-    reader = Channel(wires[1])
+def test_half_a_message_is_not_waited_for(pipes):
+    pipes[0].send(Frame(False, 0, pickle.dumps("whole")).encode()[:-1], ())
+    reader = Channel(pipes[1])
     assert reader.receive(wait=False) is None
-    wires[0].close()
+    pipes[0].close()
     with pytest.raises(EOFError):
         reader.receive(wait=False)
 
@@ -61,10 +61,10 @@ def test_half_a_message_is_not_waited_for(wires):
 @pytest.mark.parametrize(
     "junk", [b"this is no frame at all", Frame(False, 0, b"no pickle").encode(), Frame(True, 1, b"").encode()]
 )
-def test_junk_is_rejected(wires, junk):
-    wires[0].send(junk, ())
+def test_junk_is_rejected(pipes, junk):
+    pipes[0].send(junk, ())
     with pytest.raises(BrokenChannel):
-        Channel(wires[1]).receive(wait=False)
+        Channel(pipes[1]).receive(wait=False)
 
 
 def test_emsgsize_on_macos_is_reported_as_too_many_open_files():
