@@ -1,6 +1,10 @@
-"""Test code that runs in many processes as you would any other.
+"""A pytest plugin that runs a test, or a function, in several supervised processes.
 
-PYTEST_DONT_REWRITE: a rank imports this package before pytest does, and pytest would warn of that.
+This module holds the public names. Every pytest run imports it, so each name is imported only when it is
+first used.
+
+PYTEST_DONT_REWRITE: a rank imports this package before pytest starts. Without this marker, pytest would warn
+that it is too late to rewrite the package's asserts.
 """
 
 from __future__ import annotations
@@ -36,11 +40,12 @@ if TYPE_CHECKING:
     from ._rank.torch_distributed import TooFewGpus, torch_process_group
     from ._rank.world import UnsendableValue, World, current_world
 
-# pytest would rewrite the asserts of our modules: a second's work in each run, where it cannot cache them.
+# Take this package off the list of those whose asserts pytest rewrites. Where pytest cannot cache the
+# rewritten modules, rewriting them takes about a second in every run.
 for _finder in sys.meta_path:
     getattr(_finder, "_must_rewrite", set()).discard(__name__)
 
-# Now, before a test can have patched what this module takes from the interpreter.
+# Import `unpatched` at once, before any test can patch the functions that it takes from the interpreter.
 from ._util import unpatched as _unpatched  # noqa: E402
 
 __all__ = [
@@ -81,36 +86,51 @@ __all__ = [
     "torch_process_group",
 ]
 
-# Loaded on first use: every pytest run imports this package.
-_HOMES = {
-    "._model.failure_summary": "Details",
-    "._rank.debugger": "NoTerminal",
-    "._model.errors": "ExpectationFailed ProcessException ProcessExitedException ProcessRaisedException "
-    "ProcessStartException ProcessTimeoutException CollectiveError PeerLost PeerRefused",
-    "._model.expectations": "Exits Killed Raises Stopped",
-    "._model.options": "ENV_VAR_PARALLEL_START",
-    "._model.outcomes": "Outcome",
-    "._controller.timers": "TimeLimitExceeded",
-    "._plugin.fixture_options": "per_rank shared",
-    "._api.context": "Context get_context launch spawn start_processes",
-    "._api.executor": "Executor",
-    "._api.process_group": "ProcessGroup",
-    "._api.rank_pool": "RankPool",
-    "._api.roles": "Role",
-    "._rank.torch_distributed": "TooFewGpus torch_process_group",
-    "._rank.parent_death": "die_with_parent",
-    "._rank.world": "UnsendableValue World current_world",
+# The module from which `__getattr__` imports each public name.
+_NAMES_BY_MODULE = {
+    "._model.failure_summary": ["Details"],
+    "._rank.debugger": ["NoTerminal"],
+    "._model.errors": [
+        "ExpectationFailed",
+        "ProcessException",
+        "ProcessExitedException",
+        "ProcessRaisedException",
+        "ProcessStartException",
+        "ProcessTimeoutException",
+        "CollectiveError",
+        "PeerLost",
+        "PeerRefused",
+    ],
+    "._model.expectations": ["Exits", "Killed", "Raises", "Stopped"],
+    "._model.options": ["ENV_VAR_PARALLEL_START"],
+    "._model.outcomes": ["Outcome"],
+    "._controller.timers": ["TimeLimitExceeded"],
+    "._plugin.fixture_options": ["per_rank", "shared"],
+    "._api.context": ["Context", "get_context", "launch", "spawn", "start_processes"],
+    "._api.executor": ["Executor"],
+    "._api.process_group": ["ProcessGroup"],
+    "._api.rank_pool": ["RankPool"],
+    "._api.roles": ["Role"],
+    "._rank.torch_distributed": ["TooFewGpus", "torch_process_group"],
+    "._rank.parent_death": ["die_with_parent"],
+    "._rank.world": ["UnsendableValue", "World", "current_world"],
 }
 
-if not TYPE_CHECKING:  # so that type checkers still refuse a misspelt name
+# Hide `__getattr__` from type checkers. If they saw it, they would accept any misspelt name.
+if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        for home, names in _HOMES.items():
-            if name in names.split():
-                value = globals()[name] = getattr(_unpatched.import_part(__name__ + home), name)
+        """Import a public name on its first use, and cache it in this module."""
+        for module_name, names in _NAMES_BY_MODULE.items():
+            if name in names:
+                module = _unpatched.import_part(__name__ + module_name)
+                value = getattr(module, name)
+                globals()[name] = value
                 return value
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
-    return sorted({*__all__, *(name for name in globals() if name.startswith("__"))})
+    """List the public names, including those that have not been imported yet."""
+    dunder_names = [name for name in globals() if name.startswith("__")]
+    return sorted({*__all__, *dunder_names})

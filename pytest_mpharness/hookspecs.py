@@ -1,4 +1,8 @@
-"""The hooks through which other plugins, and conftest.py files, take part."""
+"""The hooks that the harness offers to other plugins and to ``conftest.py`` files.
+
+A plugin that must also work without pytest-mpharness should mark its implementations with
+``@pytest.hookimpl(optionalhook=True)``.
+"""
 
 from __future__ import annotations
 
@@ -13,14 +17,25 @@ if TYPE_CHECKING:
 
 @pytest.hookspec
 def pytest_mp_rank_start(rank: int, nprocs: int) -> None:
-    """Called in each rank of a rank test, before its fixtures. What it raises is an error in set-up."""
+    """Run code in each rank of a rank test, before the test's fixtures are set up.
+
+    An exception in this hook is an error in the test's set-up.
+
+    Args:
+        rank: The number of this rank, counted from 0.
+        nprocs: The number of ranks in the test.
+    """
 
 
 @pytest.hookspec
 def pytest_mp_group_finished(item: pytest.Item, group: ProcessGroup) -> None:
-    """Called in the controller, once for each group, when all of its ranks have ended.
+    """Run code in the controller after all ranks of a group have ended.
 
-    What it raises is an error in the test's teardown.
+    The harness calls this hook once for each group. An exception in it is an error in the test's teardown.
+
+    Args:
+        item: The test that launched the group.
+        group: The group whose ranks have ended.
     """
 
 
@@ -28,10 +43,18 @@ def pytest_mp_group_finished(item: pytest.Item, group: ProcessGroup) -> None:
 def pytest_mp_fixture_side(
     fixturedef: pytest.FixtureDef[Any],
 ) -> Literal["shared", "per_rank", "both"] | None:
-    """Return where a fixture of a rank test runs unless the user says otherwise, or None to leave it.
+    """Choose where a fixture of a rank test runs.
 
-    ``"both"`` runs it on each side that needs it, and moves no other fixture. The hook is called in the
-    controller and in each rank, and must give the same answer in all.
+    The harness calls this hook in the controller and in each rank, and it must give the same answer in all of
+    them. The first answer that is not None is used. The user's own choice takes priority over it.
+
+    Args:
+        fixturedef: The fixture to place.
+
+    Returns:
+        ``"shared"`` to run the fixture once in the controller, ``"per_rank"`` to run it in each rank, or None
+        to leave the choice to others. ``"both"`` runs it in every process that needs it, and does not change
+        where any other fixture runs.
     """
 
 
@@ -39,31 +62,62 @@ def pytest_mp_fixture_side(
 def pytest_mp_fixture_value(
     fixturedef: pytest.FixtureDef[Any], value: Any
 ) -> Callable[[pytest.FixtureRequest], object] | None:
-    """Return a function that builds a rank's own form of a controller fixture's value, or None to send it.
+    """Replace the value of a controller's fixture with a value that each rank builds for itself.
 
-    It serves values that are tied to a process, such as a connection. The function is pickled, and each rank
-    calls it with the fixture's ``request``.
+    Use this hook for values that are tied to one process, such as a connection. The harness calls it in the
+    controller, and uses the first answer that is not None.
+
+    Args:
+        fixturedef: The fixture whose value a rank needs.
+        value: The fixture's value in the controller.
+
+    Returns:
+        None to send the value as it is, or a function, which is pickled. Each rank calls the function with
+        the fixture's ``request``, and uses the result as the fixture's value.
     """
 
 
 @pytest.hookspec
 def pytest_mp_prepare_rank(item: pytest.Item, is_rank_test: bool) -> Callable[[], object] | None:
-    """Called in the controller at each launch. Return a function for each rank to call, or None.
+    """Provide a function that each rank calls before it runs the user's code.
 
-    The function is pickled. A rank of a rank test calls it before the test's fixtures, and again after it
-    has asked the controller for a fixture. Any other process calls it before it loads its target.
+    The harness calls this hook in the controller at each launch.
+
+    Args:
+        item: The test that is running.
+        is_rank_test: Whether the processes that are being launched are the ranks of a rank test.
+
+    Returns:
+        None, or a function without arguments, which is pickled. A rank of a rank test calls it before the
+        test's fixtures, and again each time it has asked the controller for a fixture. Any other process
+        calls it before it loads its target.
     """
 
 
 @pytest.hookspec
 def pytest_mp_collect_rank_data(item: pytest.Item, rank: int) -> Mapping[str, object] | None:
-    """Called in each rank of a rank test, after its teardown. Return values for the controller, by name."""
+    """Collect values in a rank, for ``pytest_mp_merge_rank_data`` to receive in the controller.
+
+    The harness calls this hook in each rank of a rank test, after the rank's teardown.
+
+    Args:
+        item: The rank test.
+        rank: The number of this rank.
+
+    Returns:
+        A mapping from names to values that can be pickled, or None.
+    """
 
 
 @pytest.hookspec
 def pytest_mp_merge_rank_data(item: pytest.Item, data: Mapping[str, Mapping[int, Any]], nprocs: int) -> None:
-    """Called in the controller when the ranks of a rank test have ended, before the report of its body.
+    """Receive the values that ``pytest_mp_collect_rank_data`` returned in the ranks.
 
-    ``data`` has what they collected, by name and then by rank. A rank that has crashed is missing from it.
-    What the hook raises fails the test.
+    The harness calls this hook in the controller, after the ranks of a rank test have ended and before it
+    reports the test body. An exception in the hook fails the test.
+
+    Args:
+        item: The rank test.
+        data: The collected values, as ``data[name][rank]``. A rank that has crashed is missing.
+        nprocs: The number of ranks in the test.
     """

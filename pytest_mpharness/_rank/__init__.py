@@ -1,4 +1,4 @@
-"""A rank's life from its start to its exit, and what the user's code calls inside it.
+"""The code that runs a rank from its start to its exit, and the functions that user code calls in a rank.
 
 Runs in: a rank.
 May import: ``_util``, ``_host``, ``_system`` and ``_protocol``.

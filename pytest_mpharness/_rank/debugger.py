@@ -1,4 +1,11 @@
-"""pdb in a rank. For each prompt it borrows the user's terminal from the controller."""
+"""Runs pdb in a rank, on a terminal that the rank borrows from its controller.
+
+A rank has no terminal. For each prompt of the debugger, it sends ``WantTerminal`` to the controller, which
+replies with its own three standard descriptors when no other rank is using them. The rank puts those in place
+of its own while the prompt lasts, and then sends ``TerminalReturned``.
+
+The controller's side of this is in ``_controller/terminal.py``.
+"""
 
 from __future__ import annotations
 
@@ -28,16 +35,25 @@ __tracebackhide__ = True
 
 @light_dataclass
 class WantTerminal(Request):
-    """Answered with the three standard descriptors, or with the reason why not."""
+    """A rank's request to borrow the terminal.
+
+    The reply is None and comes with the three standard descriptors, or it is the reason for a rejection.
+    """
 
 
 @dataclass
 class TerminalReturned:
+    """The message with which a rank gives the terminal back."""
+
+    # What the debugger does next. After "step" it will soon need the terminal again.
     then: Literal["continue", "step", "quit"] = "continue"
 
 
 class NoTerminal(RuntimeError):
-    """A rank has reached a breakpoint, and its controller has no terminal to lend it."""
+    """Raised at a breakpoint in a rank, if no terminal is available for the debugger.
+
+    The message gives the reason.
+    """
 
     __module__ = "pytest_mpharness"
 
@@ -45,78 +61,102 @@ class NoTerminal(RuntimeError):
         return f"there is no terminal for the debugger: {self.args[0]}"
 
 
-class _Loan(threading.local):
-    """Each thread queues for itself, so that two never share a prompt."""
+class _BorrowedTerminal(threading.local):
+    """The terminal that the current thread has borrowed.
 
-    fds: list[int] | None = None
-    receipt: TerminalReturned
+    Each thread asks for the terminal separately, so that two threads never share a prompt.
+    """
+
+    fds: list[int] | None = None  # None while the thread does not have the terminal.
+    return_message: TerminalReturned  # Sent to the controller when the thread gives the terminal back.
 
 
-_loan = _Loan()
+_borrowed = _BorrowedTerminal()
 
 
 def install() -> None:
-    """Call it once the target has loaded, since that may bring in pdb or pytest's own ``set_trace``."""
-    if pdb := sys.modules.get("pdb"):
+    """Make ``breakpoint()`` and ``pdb.set_trace()`` use this module's ``set_trace``.
+
+    Call it after the target has loaded, because loading may import pdb or install pytest's own ``set_trace``.
+    """
+    pdb = sys.modules.get("pdb")
+    if pdb:
         pdb.set_trace = set_trace  # type: ignore[attr-defined]
     elif sys.breakpointhook is sys.__breakpointhook__ and not environment.current().get("PYTHONBREAKPOINT"):
         sys.breakpointhook = set_trace
 
 
 def set_trace(**options: Any) -> None:
+    """Start the debugger in the caller's frame. This replaces ``pdb.set_trace`` in a rank."""
     try:
-        with borrowed_terminal() as receipt:
+        with borrowed_terminal() as return_message:
             debugger = host.current.debugger(**options)
             attach(debugger)
-            receipt.then = "step"
+            return_message.then = "step"
     except NoTerminal as error:
-        raise error.with_traceback(None) from None  # so that the report ends at the breakpoint
+        # Drop the harness's frames, so that the traceback in the report ends at the breakpoint.
+        raise error.with_traceback(None) from None
     debugger.set_trace(sys._getframe(1))
 
 
 def attach(debugger: Pdb) -> None:
-    """Have each of its prompts borrow the terminal."""
+    """Make the debugger borrow the terminal for each of its prompts. A second call does nothing."""
     if "interaction" in vars(debugger):
         return
     interaction = debugger.interaction
 
-    def on_the_terminal(*args: Any) -> None:
-        with borrowed_terminal() as receipt:
+    def interact_on_terminal(*args: Any) -> None:
+        with borrowed_terminal() as return_message:
             _restart_line_editor()
             try:
                 interaction(*args)
             finally:
-                receipt.then = "quit" if debugger.quitting else "step" if _steps(debugger) else "continue"
+                if debugger.quitting:
+                    return_message.then = "quit"
+                elif _is_stepping(debugger):
+                    return_message.then = "step"
+                else:
+                    return_message.then = "continue"
 
-    vars(debugger)["interaction"] = on_the_terminal
+    vars(debugger)["interaction"] = interact_on_terminal
 
 
 @contextlib.contextmanager
 def borrowed_terminal() -> Iterator[TerminalReturned]:
-    """Waits for its turn. Raises NoTerminal."""
+    """Connect the standard descriptors to the user's terminal for the duration of the block.
+
+    This waits while another rank has the terminal, and it can be nested. It yields the message that gives the
+    terminal back, so that the block can set its ``then`` field.
+
+    Raises:
+        NoTerminal: The terminal cannot be borrowed.
+    """
     with contextlib.ExitStack() as stack:
-        if _loan.fds is None:
+        if _borrowed.fds is None:
             _borrow(stack)
-        assert _loan.fds is not None
+        assert _borrowed.fds is not None
         flush_streams()
-        for fd, lent in enumerate(_loan.fds):
-            stack.callback(os.close, own := os.dup(fd))
-            stack.callback(os.dup2, own, fd)
-            os.dup2(lent, fd)
+        for standard_fd, terminal_fd in enumerate(_borrowed.fds):
+            saved_fd = os.dup(standard_fd)
+            stack.callback(os.close, saved_fd)
+            stack.callback(os.dup2, saved_fd, standard_fd)
+            os.dup2(terminal_fd, standard_fd)
         stack.callback(flush_streams)
-        yield _loan.receipt
+        yield _borrowed.return_message
 
 
 def _borrow(stack: contextlib.ExitStack) -> None:
+    """Ask the controller for the terminal, and add the steps that give it back to ``stack``."""
     own_connection = connection.current
     if own_connection is None:
         raise NoTerminal("this process is a child of a rank, not a rank")
     rejection, fds = own_connection.ask(WantTerminal(), wake_controller=True)
     if rejection is not None:
         raise NoTerminal(rejection)
-    _loan.fds, _loan.receipt = fds, TerminalReturned()
-    stack.callback(own_connection.send, _loan.receipt)
-    stack.callback(setattr, _loan, "fds", None)
+    _borrowed.fds = fds
+    _borrowed.return_message = TerminalReturned()
+    stack.callback(own_connection.send, _borrowed.return_message)
+    stack.callback(setattr, _borrowed, "fds", None)
     for fd in fds:
         stack.callback(os.close, fd)
     if system.is_main_thread():
@@ -125,10 +165,10 @@ def _borrow(stack: contextlib.ExitStack) -> None:
 
 @functools.cache
 def _restart_line_editor() -> None:
-    """Load ``readline`` again if it is based on libedit, as on macOS. Call this while on the terminal.
+    """Import ``readline`` again if it is based on libedit, as on macOS. Only the first call has an effect.
 
-    libedit looks for a terminal only as it loads, and a rank had none then. Without one it shows no prompt
-    and returns empty lines.
+    Call this while the terminal is borrowed. libedit looks for a terminal only when it is loaded, and the
+    rank had none at that time. Without a terminal, libedit shows no prompt and returns empty lines.
     """
     readline = sys.modules.get("readline")
     if readline is not None and "libedit" in (readline.__doc__ or ""):
@@ -136,5 +176,7 @@ def _restart_line_editor() -> None:
         importlib.import_module("readline")
 
 
-def _steps(debugger: Pdb) -> bool:
-    return getattr(debugger, "stoplineno", -1) != -1  # which is how bdb notes a `continue`
+def _is_stepping(debugger: Pdb) -> bool:
+    """Return whether the last command steps through the code, so that another prompt will follow."""
+    # bdb sets `stoplineno` to -1 for the `continue` command.
+    return getattr(debugger, "stoplineno", -1) != -1

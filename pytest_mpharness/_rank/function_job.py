@@ -1,4 +1,4 @@
-"""A launched function: what is sent to the ranks, and what they do with it."""
+"""The job that runs a launched function. The controller packs it, and each rank runs it."""
 
 from __future__ import annotations
 
@@ -19,32 +19,43 @@ __tracebackhide__ = True
 
 @light_dataclass
 class FunctionJob:
-    pickled: PickledValues  # the function, then the arguments, then the keyword arguments
-    keywords: tuple[str, ...]
+    """A launched function with its arguments, in the form in which they are sent to the ranks."""
+
+    pickled: PickledValues  # The function, then the positional arguments, then the keyword arguments.
+    keywords: tuple[str, ...]  # The names of the keyword arguments, in the same order.
     preparations: Preparations
 
     @classmethod
     def pack(
         cls, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], start_method: str
     ) -> FunctionJob:
-        plain = fn.func if isinstance(fn, functools.partial) else fn
-        values = {
-            f"the function {getattr(plain, '__name__', type(plain).__name__)!r}": fn,
-            **{f"args[{index}]": value for index, value in enumerate(args)},
-            **{f"kwargs[{name!r}]": value for name, value in kwargs.items()},
-        }
+        """Build the job in the controller. Raise ``Unsendable`` if a value cannot be pickled."""
+        unwrapped = fn.func if isinstance(fn, functools.partial) else fn
+        function_name = getattr(unwrapped, "__name__", type(unwrapped).__name__)
+        # Each key is the label by which an error message names the value.
+        values: dict[str, Any] = {f"the function {function_name!r}": fn}
+        for index, value in enumerate(args):
+            values[f"args[{index}]"] = value
+        for name, value in kwargs.items():
+            values[f"kwargs[{name!r}]"] = value
         preparations = Preparations.pack(host.current.preparations(start_method), start_method)
-        return cls(PickledValues.pack(values, start_method, may_use_a_file=True), tuple(kwargs), preparations)
+        pickled = PickledValues.pack(values, start_method, may_use_a_file=True)
+        return cls(pickled, tuple(kwargs), preparations)
 
     def run(self, connection: ControllerConnection) -> None:
+        """Load the function in this rank, call it, and report how it ended."""
+        # A forked rank inherits the controller's host, which would capture its output. Use a plain one.
         host.current.leave()
         host.set_host(host.Host())
         unhandled_exceptions.report_to_controller(connection)
         with connection.interruptible():
-            host.set_host(host.Host(self.preparations.run()))
+            # The host keeps the preparations, so that the ranks of a nested group run them too.
+            preparations = self.preparations.run()
+            host.set_host(host.Host(preparations))
             fn, *values = self.pickled.unpack().values()
-        positional = len(values) - len(self.keywords)
-        args, kwargs = values[:positional], dict(zip(self.keywords, values[positional:], strict=True))
+        positional_count = len(values) - len(self.keywords)
+        args = values[:positional_count]
+        kwargs = dict(zip(self.keywords, values[positional_count:], strict=True))
         connection.enter("body")
         try:
             with connection.interruptible():
@@ -53,10 +64,10 @@ class FunctionJob:
             connection.failed(error, may_exit=True)
             return
         connection.enter("exit")
-        connection.returned(None if result is None else _pack(result))
+        connection.returned(None if result is None else _pickle_return_value(result))
 
 
-def _pack(result: object) -> bytes:
+def _pickle_return_value(result: object) -> bytes:
     try:
         return pack_result(result)
     except Exception as error:

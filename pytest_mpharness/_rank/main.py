@@ -1,6 +1,15 @@
-"""The life of a rank, from its first instruction to its exit.
+"""The entry points of a rank, and the steps that it runs from its start to its exit.
 
-A rank's watch on its lifeline, where the kernel does not keep it.
+A spawned rank starts in ``run_spawned``, and a rank that the controller or a fork server has forked starts in
+``run_forked``. Both then run the same steps:
+
+1. Redirect the output, and wait for the controller's ``StartJob`` message.
+2. Set up signals, the environment and ``multiprocessing`` as that message says.
+3. Run the job, and send its result. A persistent rank then waits for its next job.
+4. Join threads, run exit handlers, and exit with the code that the result announced.
+
+A rank must die if its controller dies. Usually the kernel kills it when the parent-death pipe closes. Where
+the kernel cannot do that, a thread that this module starts watches the pipe.
 """
 
 from __future__ import annotations
@@ -26,79 +35,93 @@ from .connection import ControllerConnection, Job
 
 
 def run_spawned() -> NoReturn:
-    child_files = ChildFiles.from_fds([system.processes.inherit(int(number)) for number in sys.argv[2:]])
-    result = _live(child_files, None, None, is_forked=False)
+    """Run a rank in a new interpreter. The command line lists the files that the rank has inherited."""
+    fds = [system.processes.inherit(int(number)) for number in sys.argv[2:]]
+    child_files = ChildFiles.from_fds(fds)
+    result = _run_rank(child_files, None, None, is_forked=False)
     child_files.channel.leave_open()
     if result.exit_code >= 0:
-        sys.exit(result.exit_code)  # a whole finalisation, in which native code can still crash
-    _leave(result)
+        # Let the interpreter finalise in full, so that a crash in native code at that point is noticed.
+        sys.exit(result.exit_code)
+    _exit_process(result)
 
 
 def run_forked(
     child_files: ChildFiles, job: Job | None = None, restore: Callable[[], object] | None = None
 ) -> NoReturn:
-    """``job`` is given under fork. A template's rank reads it from the channel.
+    """Run a rank in a process that has just been forked.
 
-    ``restore`` puts back what the template's imports have changed in the rank's surroundings.
+    Args:
+        job: The job to run, under the ``fork`` start method. A rank that a fork server has forked gets None,
+            and reads its job from the channel.
+        restore: Applies the changes that the fork server's imports made to the state of the process. It is
+            called after the rank has taken on the controller's environment, which overwrites those changes.
     """
     interpreter.forget_parent()
-    _leave(_live(child_files, job, restore, is_forked=True))
+    result = _run_rank(child_files, job, restore, is_forked=True)
+    _exit_process(result)
 
 
-def _live(
+def _run_rank(
     child_files: ChildFiles, job: Job | None, restore: Callable[[], object] | None, *, is_forked: bool
 ) -> JobResult:
+    """Do everything that a rank does before it exits, and return the result of its last job."""
     from_fork_server = is_forked and job is None
     interpreter.redirect_output(child_files)
-    if not from_fork_server:  # which has done it
-        interpreter.renew_streams()
+    if not from_fork_server:  # The fork server has already replaced the streams.
+        interpreter.replace_standard_streams()
     connection = private_fds.private(lambda: ControllerConnection(child_files, is_forked=is_forked))
-    parent_death_pipe = os.dup(
-        child_files.parent_death_pipe.fileno()
-    )  # open for good: no object closes it at finalisation
+    # The pipe must stay open until the process is gone. Keep it as a bare descriptor, because a file object
+    # would close it when the interpreter finalises.
+    parent_death_pipe = os.dup(child_files.parent_death_pipe.fileno())
     child_files.parent_death_pipe.close()
 
-    # The controller sends this once the lifeline is armed. If it dies sooner, the channel ends.
+    # The controller sends StartJob only after it has armed the parent-death pipe. If the controller dies
+    # before that, the channel closes, which ends this wait.
     received = connection.channel.receive(wait=True)
     assert received is not None
     start_message, fds = received
     assert isinstance(start_message, StartJob)
     process_tags.tag_self(start_message.tag)
 
-    if not from_fork_server:  # a template's handlers are those of the imports that it did for this rank
+    # Keep the signal handlers of a fork server. They come from the imports that it ran for this rank.
+    if not from_fork_server:
         interpreter.reset_signals(*system.signals.TO_RESET, start_message.stop_signal)
     connection.listen(start_message)
     if start_message.watches_parent_death_pipe:
         _watch_parent_death_pipe(parent_death_pipe, start_message.tag)
     connection.when_loaded.append(debugger.install)
 
-    def move_in() -> None:
+    def prepare_first_job() -> None:
         system.signals.unblock_all()
         affinity.pin(start_message.cpus)
         interpreter.apply_environment(start_message)
         if restore is not None:
             restore()
-        interpreter.join_multiprocessing(
-            start_message, parent_death_pipe, fds.pop() if start_message.with_tracker else None
-        )
+        tracker_fd = fds.pop() if start_message.with_tracker else None
+        interpreter.join_multiprocessing(start_message, parent_death_pipe, tracker_fd)
 
-    _run_job(connection, job, fds, move_in, noop if is_forked else interpreter.start_collecting)
+    before_run = noop if is_forked else interpreter.enable_garbage_collection
+    _run_job(connection, job, fds, prepare_first_job, before_run)
     while connection.start_message.is_persistent:
-        _run_job(connection, None, connection.wait_for_next_job(), partial(_move_back_in, connection))
+        next_fds = connection.wait_for_next_job()
+        _run_job(connection, None, next_fds, partial(_prepare_next_job, connection))
     connection.leave()
     assert connection.result is not None
-    # The stop signal would not have waited for threads and children, so a stopped rank does not.
+    # A rank that was stopped does not wait for its threads and children. It imitates the effect of the stop
+    # signal, which would not have waited for them either.
     if connection.result.kind != "interrupted":
         with connection.around_exit():
             interpreter.wind_down()
             if from_fork_server:
-                interpreter.write_out_files()
+                interpreter.flush_open_files()
             if not connection.result.success:
                 connection.send(Finalizing())
     return connection.result
 
 
-def _move_back_in(connection: ControllerConnection) -> None:
+def _prepare_next_job(connection: ControllerConnection) -> None:
+    """Undo the last job's changes, and let the next job import modules that have been written since."""
     connection.saved_state.restore(connection.start_message)
     importlib.invalidate_caches()
 
@@ -108,19 +131,29 @@ def _run_job(
     job: Job | None,
     fds: list[int],
     prepare: Callable[[], object],
-    when_read: Callable[[], object] = noop,
+    before_run: Callable[[], object] = noop,
 ) -> None:
-    start_message, recorder = connection.start_message, None
+    """Run one job, and report any exception to the controller.
+
+    Args:
+        job: The job, or None to unpickle it from the current ``StartJob`` message.
+        fds: The descriptors that came with that message, to which the pickled values refer.
+        prepare: Called first, to set up the process for the job.
+        before_run: Called after the job has been unpickled, and before any of the user's code runs.
+    """
+    start_message = connection.start_message
+    recorder = None
     try:
         prepare()
-        recorder = CoverageRecorder(start_message.coverage) if start_message.coverage else None
+        if start_message.coverage:
+            recorder = CoverageRecorder(start_message.coverage)
         if job is None:
             assert start_message.job is not None
             interpreter.forget_cached_environment()
             pickling.set_received_fds(fds)
             with connection.interruptible():
                 job = pickle.loads(start_message.job)
-        when_read()
+        before_run()
         job.run(connection)
     except BaseException as error:
         connection.failed(error)
@@ -128,7 +161,8 @@ def _run_job(
         connection.send(recorder.finish())
 
 
-def _leave(result: JobResult) -> NoReturn:
+def _exit_process(result: JobResult) -> NoReturn:
+    """Exit without finalising the interpreter. A negative exit code names a signal to die from."""
     children.flush_streams()
     if result.exit_code < 0:
         system.processes.die_of(-result.exit_code)
@@ -136,17 +170,21 @@ def _leave(result: JobResult) -> NoReturn:
 
 
 def _watch_parent_death_pipe(read_end: int, tag: int) -> None:
-    _thread.start_new_thread(
-        _read_parent_death_pipe, (read_end, tag)
-    )  # the user's code would see a threading.Thread
+    # Use the low-level API, because the user's code would see a `threading.Thread` in its list of threads.
+    _thread.start_new_thread(_read_parent_death_pipe, (read_end, tag))
 
 
 def _read_parent_death_pipe(read_end: int, tag: int) -> None:
+    """Wait until the controller's end of the pipe closes, and then kill this rank's process group.
+
+    On a platform without signals, the controller also writes its requests to this pipe, as one byte each.
+    """
     with system.signals.blocked(system.signals.ALL):
         try:
             while request := os.read(read_end, 1):
                 system.signals.deliver(request[0])
-            if not system.HAS_SIGNALS:  # and so no warden
+            if not system.HAS_SIGNALS:
+                # Such a platform has no watchdog process, so the rank must kill its own descendants.
                 from .._system import process_tree
 
                 process_tree.kill_tagged({tag})

@@ -1,8 +1,11 @@
-"""The default process group of torch.distributed, for the ranks of a group. Only this imports torch."""
+"""Creates the default process group of ``torch.distributed`` for the ranks of a group. Runs in a rank.
+
+This is the only module that imports torch, and it does so only when a process group is requested.
+"""
 
 from __future__ import annotations
 
-import _socket as socket  # tests and plugins patch `socket`, and leave its C module alone
+import _socket as socket  # Tests and plugins patch `socket`, but not the C module behind it.
 import contextlib
 import os
 import sys
@@ -16,21 +19,39 @@ from .world import World, current_world
 __tracebackhide__ = True
 
 
-# Closing a failed rank's connections would make its peers fail before it has reported the cause.
+# This list keeps stores and process groups alive, so that their connections stay open. If a failed rank
+# closed its connections, its peers would fail before it had reported the cause.
 _left_open: list[object] = []
 
 
 class TooFewGpus(RuntimeError):
-    """The backend needs a GPU for each rank. ``mp_torch`` skips the test instead of raising this."""
+    """Raised by ``torch_process_group`` if the backend needs a GPU for each rank, and there are too few.
+
+    In the same situation, the ``mp_torch`` fixture skips the test.
+    """
 
     __module__ = "pytest_mpharness"
 
 
 @contextlib.contextmanager
 def torch_process_group(backend: str | None = None) -> Iterator[Any]:
-    """In each rank: an initialised default process group, destroyed afterwards. Gives the rank's device.
+    """Initialise the default ``torch.distributed`` process group for the block, and destroy it afterwards.
 
-    With no ``backend`` it is the ini file's ``mp_torch_backend`` under ``mp_context``, and else gloo.
+    This gives a launched function what the ``mp_torch`` fixture gives a rank test. Every rank must enter the
+    block.
+
+    Args:
+        backend: The name of the backend. The default is the ini key ``mp_torch_backend`` for ranks that were
+            launched through ``mp_context``, and otherwise ``"gloo"``.
+
+    Yields:
+        This rank's ``torch.device``. With ``nccl``, rank *n* gets GPU *n*. Otherwise it is the CPU.
+
+    Raises:
+        TooFewGpus: The backend is ``nccl``, and there are fewer GPUs than ranks.
+        ModuleNotFoundError: PyTorch is not installed.
+        RuntimeError: This process is not a rank, it already has a default process group, or PyTorch was built
+            without ``torch.distributed``.
     """
     try:
         world = current_world()
@@ -42,16 +63,17 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
     distributed = torch.distributed
     if distributed.is_initialized():
         raise RuntimeError("this rank has a default process group already. Destroy it, or use that one.")
-    device = _take_device(torch, backend, world)
+    device = _select_device(torch, backend, world)
     _left_open.clear()
-    with _on_the_loopback():
-        store = _meet(distributed, world)
+    with _using_loopback_interface():
+        store = _create_store(distributed, world)
         options = {"device_id": device} if device.type == "cuda" else {}
         distributed.init_process_group(
             backend, store=store, rank=world.rank, world_size=world.size, **options
         )
         try:
-            # A rank that is done with the set-up could close its connections while a peer still makes them.
+            # Wait for all ranks. Otherwise a fast rank could finish the block and close its connections
+            # while a peer is still connecting.
             world.barrier("torch_process_group")
             yield device
         except BaseException:
@@ -60,17 +82,22 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
         finally:
             if distributed.is_initialized():
                 distributed.destroy_process_group()
-        _left_open.append(store)  # rank 0 serves it, and a peer may still make a subgroup
+        # Rank 0 runs the store's server, and a slower peer may still need it to create a subgroup.
+        _left_open.append(store)
 
 
 def leave_to_the_exit() -> None:
-    """For a rank that is about to end: gloo takes 20 ms of timers to close what the kernel closes at once."""
+    """Keep the process group's connections open until the process exits. Call it when a rank is about to end.
+
+    gloo waits on timers for 20 ms when it closes them, but the kernel closes them at once. This helps only in
+    a forked rank, which exits without finalising the interpreter.
+    """
     if connection.current is not None and connection.current.is_forked and not is_missing():
         _left_open.append(sys.modules["torch.distributed"].group.WORLD)
 
 
 def is_missing() -> bool:
-    """Whether there is no default process group, as after a test that has destroyed it."""
+    """Return whether there is no default process group, for example because a test has destroyed it."""
     distributed = sys.modules.get("torch.distributed")
     return not (distributed and distributed.is_available() and distributed.is_initialized())
 
@@ -79,7 +106,8 @@ def _import_torch() -> Any:
     try:
         import torch.distributed
     except ModuleNotFoundError as error:
-        if (error.name or "").partition(".")[0] != "torch":
+        missing_package = (error.name or "").partition(".")[0]
+        if missing_package != "torch":
             raise
         raise ModuleNotFoundError(
             "mp_torch and torch_process_group need PyTorch, which is not installed. "
@@ -91,18 +119,23 @@ def _import_torch() -> Any:
     return torch
 
 
-def _take_device(torch: Any, backend: str, world: World) -> Any:
+def _select_device(torch: Any, backend: str, world: World) -> Any:
+    """Return the device for this rank. If it is a GPU, also make it the current CUDA device."""
     if "nccl" not in backend.lower():
         return torch.device("cpu")
-    if (count := torch.cuda.device_count()) < world.size:
+    count = torch.cuda.device_count()
+    if count < world.size:
         raise TooFewGpus(f"nccl needs a GPU for each of {world.size} ranks, and this machine has {count}")
     torch.cuda.set_device(world.rank)
     return torch.device("cuda", world.rank)
 
 
 @contextlib.contextmanager
-def _on_the_loopback() -> Iterator[None]:
-    """The backends would listen on the address of the machine's name, if that resolves at all."""
+def _using_loopback_interface() -> Iterator[None]:
+    """Make the backends use the loopback interface in the block, unless the user has chosen an interface.
+
+    By default they listen on the address of the machine's host name, which may not even resolve.
+    """
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
     added = {name: system.LOOPBACK for name in names if system.LOOPBACK and name not in os.environ}
     os.environ.update(added)
@@ -113,16 +146,23 @@ def _on_the_loopback() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _meet(distributed: Any, world: World) -> Any:
-    """Rank 0 listens before the others learn its port, so nothing collides and nobody has to try again."""
-    port, options = None, {}
+def _create_store(distributed: Any, world: World) -> Any:
+    """Return the ``TCPStore`` through which the ranks find each other.
+
+    Rank 0 binds a port and listens on it before it tells the other ranks the number. So no other program can
+    take the port, and no rank has to retry its connection.
+    """
+    port = None
+    options = {}
     if world.is_main:
         listener = socket.socket()
         listener.bind(("127.0.0.1", 0))
         listener.listen(world.size)
-        port, options = listener.getsockname()[1], {"master_listen_fd": listener.detach()}
+        _address, port = listener.getsockname()
+        options = {"master_listen_fd": listener.detach()}
     port = world.broadcast(port)
-    # From PyTorch 2.4 the default server is that of libuv, which long refused a socket that listens already.
+    # From PyTorch 2.4 on, the default server is based on libuv. In many versions, that server rejects a
+    # socket that is already listening.
     return distributed.TCPStore(
         "127.0.0.1", port, world.size, world.is_main, wait_for_workers=False, use_libuv=False, **options
     )

@@ -1,4 +1,12 @@
-"""A rank's side of collectives."""
+"""``World``, the object through which a rank calls collectives. Runs in a rank.
+
+Every collective is the same exchange. Each rank pickles its value and sends a ``Call`` to the controller.
+When all ranks have made the same call, the controller replies to each with the pickled values of all ranks,
+and the rank computes the result itself. A large value is written to a file, and only the descriptor is sent.
+
+If the call cannot complete, the controller replies with an exception. Its side of the exchange is in
+``_controller/collectives.py``.
+"""
 
 from __future__ import annotations
 
@@ -23,12 +31,24 @@ __tracebackhide__ = True
 
 T = TypeVar("T")
 
-_INLINE_LIMIT = 16 * 1024
-_NOTHING: Any = object()
+_INLINE_LIMIT = 16 * 1024  # A pickled value with more bytes than this is sent as a file.
+_NO_VALUE: Any = object()  # Marks a call to which this rank contributes no value, not even None.
 
 
 class World:
-    """The ranks of a group, as one of them sees them. All must make the same calls, in the same order."""
+    """The object through which a rank waits for the other ranks of its group, and exchanges values with them.
+
+    It is the value of the ``mp_world`` fixture, and the result of ``current_world()``. Do not create one
+    yourself.
+
+    All ranks must make the same calls in the same order. Each call except ``free_port`` waits for all ranks,
+    and values are pickled. A call that cannot complete raises one of these exceptions instead of hanging:
+
+    - ``CollectiveError``, if the ranks are in different calls, or disagree on ``name``, ``root`` or ``op``;
+    - ``PeerLost``, if another rank has already returned, failed or died;
+    - ``PeerRefused``, if another rank has passed an invalid argument to the same call;
+    - ``UnsendableValue``, if this rank's value cannot be pickled.
+    """
 
     def __init__(self, own_connection: connection.ControllerConnection) -> None:
         self._connection = own_connection
@@ -41,10 +61,12 @@ class World:
 
     @property
     def rank(self) -> int:
+        """The number of this rank, counted from 0."""
         return self._connection.start_message.rank
 
     @property
     def size(self) -> int:
+        """The number of ranks in the group."""
         return self._connection.start_message.size
 
     @property
@@ -53,52 +75,122 @@ class World:
         return self.rank == 0
 
     def barrier(self, name: str | None = None) -> None:
-        """Wait until all ranks are in a barrier of this name."""
-        with self._checking("barrier"):
-            if type(name).__repr__ is object.__repr__:  # an address, which would differ between ranks
+        """Wait until all ranks have called ``barrier``.
+
+        Args:
+            name: An optional label, which must be the same in all ranks. It appears in error messages.
+        """
+        with self._reporting_rejection("barrier"):
+            # The default repr contains the object's address, which would differ between ranks.
+            if type(name).__repr__ is object.__repr__:
                 raise TypeError(f"barrier({name!r}): a name is text, or a number.")
         self._exchange("barrier", "" if name is None else repr(name))
 
     def broadcast(self, value: T, root: int = 0) -> T:
-        """The value of rank ``root``."""
+        """Send one rank's value to all ranks.
+
+        Args:
+            value: The value to send. It is ignored in every rank but ``root``.
+            root: The number of the rank that sends.
+
+        Returns:
+            The value that rank ``root`` passed.
+
+        Raises:
+            ValueError: There is no rank with the number ``root``.
+        """
         root = self._check_root("broadcast", root)
-        values = self._exchange("broadcast", f"root={root}", value if root == self.rank else _NOTHING)
+        sent_value = value if root == self.rank else _NO_VALUE
+        values = self._exchange("broadcast", f"root={root}", sent_value)
         result: T = values[root]
         return result
 
     def gather(self, value: T, root: int = 0) -> list[T] | None:
-        """The values by rank in rank ``root``, and None in the others."""
+        """Collect the values of all ranks in one rank.
+
+        Args:
+            value: This rank's value.
+            root: The number of the rank that receives the values.
+
+        Returns:
+            In rank ``root``, a list of all ranks' values, indexed by rank. In the other ranks, None.
+
+        Raises:
+            ValueError: There is no rank with the number ``root``.
+        """
         root = self._check_root("gather", root)
-        return self._exchange("gather", f"root={root}", value, receiver=root) or None
+        values = self._exchange("gather", f"root={root}", value, receiver=root)
+        return values if root == self.rank else None
 
     def all_gather(self, value: T) -> list[T]:
-        """The values by rank."""
+        """Collect the values of all ranks in every rank.
+
+        Args:
+            value: This rank's value.
+
+        Returns:
+            A list of all ranks' values, indexed by rank.
+        """
         return self._exchange("all_gather", "", value)
 
     def all_reduce(self, value: Any, op: Op = "sum") -> Any:
-        """The values combined in the order of ranks: by "sum", "mean", "min", "max" or a function."""
-        with self._checking("all_reduce"):
+        """Combine the values of all ranks, and return the result in every rank.
+
+        Args:
+            value: This rank's value. The named operations combine numbers, NumPy arrays, tensors, and lists
+                and dicts of those, element by element. Booleans count as 0 and 1.
+            op: ``"sum"``, ``"mean"``, ``"min"``, ``"max"`` or a function. A function that requires exactly
+                one argument is called with the list of all values. Any other function is called with two
+                values at a time, in rank order.
+
+        Returns:
+            The combined value.
+
+        Raises:
+            ValueError: ``op`` is an unknown name, or the ranks' values differ in shape, length or keys.
+            TypeError: ``op`` is neither a name nor a function.
+        """
+        with self._reporting_rejection("all_reduce"):
             combine = reducer(op)
         name = repr(op) if isinstance(op, str) else getattr(op, "__name__", type(op).__name__)
-        # A function may work in place.
+        # A function may modify its arguments, so give it a copy of this rank's value and not the original.
         values = self._exchange("all_reduce", f"op={name}", value, keeps_own=isinstance(op, str))
         return combine(values, value)
 
     def assert_same(self, value: object) -> None:
-        """Fail in every rank unless all have equal values, be they arrays or containers of arrays."""
-        # Its own goes through pickle too, so that all ranks compare the same things.
-        if message := describe_differences(self._exchange("assert_same", "", value, keeps_own=False)):
+        """Check that all ranks have equal values.
+
+        Args:
+            value: This rank's value. It may be or contain arrays, tensors and pandas tables, whose shapes and
+                types must match. NaN counts as equal to NaN.
+
+        Raises:
+            AssertionError: The values differ. Every rank raises it, and it shows which ranks differ and how.
+        """
+        # Use the unpickled copy of this rank's value too, so that all ranks compare the same things.
+        values = self._exchange("assert_same", "", value, keeps_own=False)
+        message = describe_differences(values)
+        if message:
             raise AssertionError(message)
 
     def free_port(self) -> int:
-        """Another TCP port at each call. The n-th is the same in all ranks, and it waits for none."""
-        port: int | OSError = self._connection.ask(WantPort(), wake_controller=True)[0]
+        """Return a new free TCP port. The n-th call returns the same port in all ranks.
+
+        This does not wait for the other ranks. No other controller on the machine gets the port while the
+        group is running.
+
+        Raises:
+            OSError: No port could be reserved.
+        """
+        port: int | OSError
+        port, _ = self._connection.ask(WantPort(), wake_controller=True)
         if isinstance(port, OSError):
             raise port
         return port
 
     def _check_root(self, name: str, root: int) -> int:
-        with self._checking(name):
+        """Check that ``root`` is the number of a rank, and return it as an ``int``."""
+        with self._reporting_rejection(name):
             if isinstance(root, bool) or not hasattr(root, "__index__"):
                 raise TypeError(f"{name}(root={root!r}): give the number of a rank.")
             if not 0 <= root < self.size:
@@ -106,31 +198,44 @@ class World:
         return int(root)
 
     @contextlib.contextmanager
-    def _checking(self, name: str) -> Iterator[None]:
-        """The peers must not wait for a call that has failed here."""
+    def _reporting_rejection(self, name: str) -> Iterator[None]:
+        """Tell the controller if the block raises, so that the peers do not wait for this rank's call."""
         try:
             yield
         except Exception as error:
-            self._connection.send(CallRejected(name, _callers_line(), _summary(error)))
+            self._connection.send(CallRejected(name, _callers_line(), _summarize_error(error)))
             raise
 
     def _exchange(
         self,
         name: str,
         arguments: str,
-        value: Any = _NOTHING,
+        value: Any = _NO_VALUE,
         *,
         receiver: int | None = None,
         keeps_own: bool = True,
     ) -> list[Any]:
-        handled = sys.exc_info()[1]
+        """Send this rank's part of a collective, wait for all ranks, and return their values by rank.
+
+        Args:
+            name: The name of the collective.
+            arguments: The arguments on which all ranks must agree, as text.
+            value: This rank's value. If it is left out, this rank's entry is None for the other ranks.
+            receiver: The only rank that gets the values. The others get an empty list. None means all ranks.
+            keeps_own: Whether this rank's entry is ``value`` itself, instead of an unpickled copy.
+        """
+        # If the ranks turn out to be in different calls, the error names the exception that each was
+        # handling.
+        handled_error = sys.exc_info()[1]
         with contextlib.ExitStack() as stack:
             fds = []
-            with self._checking(name):
-                payload = None if value is _NOTHING else _pack(name, value)
+            with self._reporting_rejection(name):
+                payload = None if value is _NO_VALUE else _pack(name, value)
                 if payload is not None and len(payload) > _INLINE_LIMIT:
-                    fds, payload = [stack.enter_context(file_holding(payload)).fileno()], None
-            handling = None if handled is None else _summary(handled)
+                    file = stack.enter_context(file_holding(payload))
+                    fds = [file.fileno()]
+                    payload = None
+            handling = None if handled_error is None else _summarize_error(handled_error)
             call = Call(
                 name,
                 f"{name}({arguments})",
@@ -140,19 +245,28 @@ class World:
                 receiver,
                 payload,
             )
-            reply, fds = self._connection.ask(call, fds, wake_controller=True)
-            for fd in fds:
+            reply, received_fds = self._connection.ask(call, fds, wake_controller=True)
+            for fd in received_fds:
                 stack.callback(os.close, fd)
             if isinstance(reply, Exception):
                 raise reply
-            return [
-                value if keeps_own and rank == self.rank else _unpack(name, rank, each, fds)
-                for rank, each in enumerate(reply)
-            ]
+            values = []
+            for rank, received_payload in enumerate(reply):
+                if keeps_own and rank == self.rank:
+                    values.append(value)
+                else:
+                    values.append(_unpack(name, rank, received_payload, received_fds))
+            return values
 
 
 def current_world() -> World:
-    """The world of the rank that calls it: in a launched function, what ``mp_world`` is in a rank test."""
+    """Return the ``World`` of the calling rank.
+
+    This gives a launched function what the ``mp_world`` fixture gives a rank test.
+
+    Raises:
+        RuntimeError: This process is not a rank, or it is a worker of an ``Executor``.
+    """
     if connection.current is None or not connection.current.start_message.size:
         raise RuntimeError(
             "current_world() works only in a rank, and this process is not one. "
@@ -161,6 +275,7 @@ def current_world() -> World:
     return _world_of(connection.current)
 
 
+# The cache makes `current_world` return the same object each time.
 _world_of = functools.cache(World)
 
 
@@ -175,16 +290,26 @@ def _pack(name: str, value: object) -> bytes:
 
 
 class UnsendableValue(pickle.PicklingError, TypeError):
-    """A collective's value cannot be pickled. pickle itself raises either of the bases for that."""
+    """Raised by a collective if the value that it was given cannot be pickled.
+
+    It is both a ``PicklingError`` and a ``TypeError``, because pickle itself raises either of those.
+    """
 
     __module__ = "pytest_mpharness"
 
 
 def _unpack(name: str, rank: int, payload: bytes | int | None, fds: list[int]) -> object:
+    """Unpickle the value that ``rank`` has sent.
+
+    ``payload`` is the pickled value, the index in ``fds`` of a file that holds it, or None for no value.
+    """
     try:
+        if payload is None:
+            return None
         if not isinstance(payload, int):
-            return None if payload is None else pickle.loads(payload)
-        with mmap.mmap(fds[payload], 0, access=mmap.ACCESS_READ) as data:  # all readers share one offset
+            return pickle.loads(payload)
+        # Map the file instead of reading it, because all the ranks that received it share one file offset.
+        with mmap.mmap(fds[payload], 0, access=mmap.ACCESS_READ) as data:
             return pickle.loads(data)
     except Exception as error:
         raise pickle.UnpicklingError(
@@ -192,11 +317,12 @@ def _unpack(name: str, rank: int, payload: bytes | int | None, fds: list[int]) -
         ) from None
 
 
-def _summary(error: BaseException) -> str:
+def _summarize_error(error: BaseException) -> str:
     return first_line(f"{type(error).__name__}: {error}".removesuffix(": "))
 
 
 def _callers_line() -> str:
+    """Return the file name and line number of the code that has called the collective."""
     frame = sys._getframe(1)
     while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
         frame = frame.f_back

@@ -1,5 +1,5 @@
-"""What ``all_reduce`` and ``assert_same`` compute, once a rank has the values of all ranks.
+"""The computations behind ``all_reduce`` and ``assert_same``, which run once a rank has all ranks' values.
 
 Runs in: a rank.
-May import: what ``_rank`` may.
+May import: the same packages as ``_rank``.
 """
