@@ -1,7 +1,10 @@
-"""Line coverage of ranks, wherever coverage.py measures their controller.
+"""Measures the code coverage of ranks whenever coverage.py is measuring their controller.
 
-A rank measures in memory and sends what it found, which joins the controller's own data. So there is nothing
-to configure or to combine. All use of coverage.py's private state is here.
+The controller sends its settings to each rank as a ``CoverageConfig``. The rank's ``CoverageRecorder``
+measures in memory, and sends back a ``CoverageData`` when the job ends. The controller's ``CoverageMerger``
+adds that to its own data. The user therefore has nothing to configure, and no data files to combine.
+
+This is the only module that uses the private state of coverage.py.
 """
 
 from __future__ import annotations
@@ -16,26 +19,45 @@ from typing import Any
 from .._util.records import light_dataclass
 from .._util.unpatched import os
 
+# This maps the name of each of coverage.py's tracers to the value of the setting `core` that selects it.
 _CORES = {"CTracer": "ctrace", "PyTracer": "pytrace", "SysMonitor": "sysmon"}
 
 
 @light_dataclass
 class CoverageConfig:
+    """The controller's coverage settings, which it sends to a rank.
+
+    Attributes:
+        settings: The attributes of coverage.py's configuration object.
+        folder: The folder to which the paths in the settings are relative.
+        has_unimported_packages: Whether the controller measures any package that it has not imported.
+    """
+
     settings: dict[str, Any]
-    folder: str  # that the paths in the settings are relative to
-    unimported: bool  # the controller has not imported all packages that it measures
+    folder: str
+    has_unimported_packages: bool
 
 
 @light_dataclass
 class CoverageData:
-    by_file: dict[str, set[Any]]  # lines or arcs, in the form that the tracer keeps them in
+    """A rank's message with the coverage that it has measured during one job.
+
+    Attributes:
+        by_file: The lines or arcs that ran in each file, in the form in which the tracer stores them.
+        tracers: For each file that a coverage.py plugin has traced, the name of that plugin.
+        unimported_packages: The packages that are to be measured, and that the rank has not imported.
+        unexecuted_files: The source files that belong in the report even if they never ran. coverage.py can
+            list a package's files only after it has been imported, which may have happened only in the rank.
+    """
+
+    by_file: dict[str, set[Any]]
     tracers: dict[str, str]
-    unimported: list[str]
-    unexecuted: list[str]  # the files of packages that only the rank has imported, and so can list
+    unimported_packages: list[str]
+    unexecuted_files: list[str]
 
 
 class CoverageMerger:
-    """The controller's side."""
+    """Adds the ranks' data to the controller's ``Coverage`` object. ``config`` is what the ranks are sent."""
 
     def __init__(self, coverage: Any) -> None:
         self._coverage = coverage
@@ -44,69 +66,85 @@ class CoverageMerger:
         self.config = CoverageConfig(settings, folder, bool(coverage._inorout.source_pkgs_unmatched))
 
     def add(self, coverage_data: CoverageData) -> None:
-        """To the data in memory, since a test may have mocked sqlite3 or the file system."""
+        """Add a rank's data to the controller's data in memory.
+
+        The lines do not go to the data file yet, because a test may have mocked sqlite3 or the file system.
+        """
         coverage = self._coverage
         for file, found in coverage_data.by_file.items():
             coverage._collector.data.setdefault(file, set()).update(found)
         coverage._collector.file_tracers.update(coverage_data.tracers)
+        # If the rank has imported a package that the controller has not, add that package's files to the
+        # report. Also take it off the list, or coverage.py would warn that it was never imported.
         unimported = coverage._inorout.source_pkgs_unmatched
-        if any(name not in coverage_data.unimported for name in unimported):
+        if any(name not in coverage_data.unimported_packages for name in unimported):
             add = coverage._data.add_arcs if coverage.config.branch else coverage._data.add_lines
-            with contextlib.suppress(Exception):  # the next rank tries again
-                add({})  # which settles the kind of data
-                coverage._data.touch_files(coverage_data.unexecuted)
-                unimported[:] = [name for name in unimported if name in coverage_data.unimported]
+            # This does write to the data file. If that fails, it is tried again with the next rank's data.
+            with contextlib.suppress(Exception):
+                add({})  # `touch_files` works only once the file is marked as holding lines or arcs.
+                coverage._data.touch_files(coverage_data.unexecuted_files)
+                unimported[:] = [name for name in unimported if name in coverage_data.unimported_packages]
 
 
 def current_merger() -> CoverageMerger | None:
-    coverage = _running()
+    """Return a merger for this process's measurement, or None if coverage.py is not measuring."""
+    coverage = _running_coverage()
     return None if coverage is None else CoverageMerger(coverage)
 
 
 class CoverageRecorder:
-    """A rank's side."""
+    """Measures coverage in a rank, from the moment when it is created until ``finish`` is called."""
 
     def __init__(self, config: CoverageConfig) -> None:
         import coverage  # type: ignore[import-not-found, unused-ignore]
 
         self._config = config
-        # One that came with the fork, or that coverage.py's own support for subprocesses has started.
-        while (other := _running()) is not None:
+        # Stop any other measurement, and remove its SIGTERM handler. The rank may have inherited one through
+        # a fork, or coverage.py's own support for subprocesses may have started one.
+        other = _running_coverage()
+        while other is not None:
             other.stop()
-        if isinstance(getattr(signal.getsignal(signal.SIGTERM), "__self__", None), coverage.Coverage):
+            other = _running_coverage()
+        sigterm_handler = signal.getsignal(signal.SIGTERM)
+        if isinstance(getattr(sigterm_handler, "__self__", None), coverage.Coverage):
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._coverage: Any = coverage.Coverage(data_file=None, config_file=False)
         vars(self._coverage.config).update(config.settings, sigterm=False, dynamic_context=None)
-        with _quietly_in(config.folder):
+        with _in_folder_without_warnings(config.folder):
             self._coverage.start()
 
     def finish(self) -> CoverageData:
+        """Stop measuring, and return the data to send to the controller."""
         coverage = self._coverage
-        while coverage in coverage._instances:  # with any that the target has left running above it
+        # Measurements form a stack. First stop any that the user's code has started and left running.
+        while coverage in coverage._instances:
             coverage.current().stop()
         unexecuted = []
-        if self._config.unimported:
-            with (
-                _quietly_in(self._config.folder),
-                contextlib.suppress(Exception),
-            ):  # mocks may be left in force
+        if self._config.has_unimported_packages:
+            # Listing the files may fail, because the user's code may have left mocks in place.
+            with _in_folder_without_warnings(self._config.folder), contextlib.suppress(Exception):
                 files = coverage._inorout.find_possibly_unexecuted_files()
                 unexecuted = [coverage._file_mapper(file) for file, plugin in files if not plugin]
         collector = coverage._collector
-        by_file = {file: found.copy() for file, found in collector.data.copy().items()}  # threads may run on
+        # Copy the data, because other threads may still be running and adding to it.
+        by_file = {file: found.copy() for file, found in collector.data.copy().items()}
         return CoverageData(
             by_file, collector.file_tracers, coverage._inorout.source_pkgs_unmatched, unexecuted
         )
 
 
-def _running() -> Any:
-    kind = getattr(sys.modules.get("coverage"), "Coverage", None)
-    return kind.current() if hasattr(kind, "current") else None  # type: ignore[union-attr]
+def _running_coverage() -> Any:
+    """Return the ``Coverage`` object that is measuring this process, or None. This imports nothing."""
+    coverage_class: Any = getattr(sys.modules.get("coverage"), "Coverage", None)
+    return coverage_class.current() if hasattr(coverage_class, "current") else None
 
 
 @contextlib.contextmanager
-def _quietly_in(folder: str) -> Iterator[None]:
-    """The controller has given the warnings that the settings deserve."""
+def _in_folder_without_warnings(folder: str) -> Iterator[None]:
+    """Run the block with ``folder`` as the working directory, if that is possible, and ignore warnings.
+
+    The controller has already shown any warnings about the settings, so the ranks need not repeat them.
+    """
     with warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore")
         with contextlib.suppress(OSError):

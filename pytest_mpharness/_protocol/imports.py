@@ -1,4 +1,9 @@
-"""Modules travel by name and path: under some of pytest's import modes a name alone finds nothing."""
+"""Lets a rank import the same modules as its controller, even those that are not on ``sys.path``.
+
+A pickle refers to a module only by its name. Under some of pytest's import modes, that name is not enough to
+find a test module. So the controller records the file of each module that a pickle needs, in a ``Modules``
+object. The rank or fork server that receives this object installs it as an import finder.
+"""
 
 from __future__ import annotations
 
@@ -16,13 +21,22 @@ from .._util.unpatched import os
 
 
 class _Location(NamedTuple):
-    path: str | None  # None for a package that has no file
-    search_path: list[str] | None  # None unless it is a package
+    """The place from which the controller has loaded a module."""
+
+    path: str | None  # This is the module's file, or None for a package that has no file.
+    search_path: list[str] | None  # This is a package's `__path__`, or None for any other module.
 
 
 @light_dataclass
 class Modules:
-    """The modules that a pickle needs. In a rank it is also the finder that supplies them."""
+    """The modules that a pickle needs. In a rank, this object is also the import finder for them.
+
+    Attributes:
+        needed: The names of the modules, except for those that a rank can always import.
+        locations: The locations of those modules and of their parent packages, by name. Modules whose asserts
+            pytest has rewritten are left out, because ``rewriter`` knows their files.
+        rewriter: The object that loads modules with rewritten asserts, or None if there is none.
+    """
 
     needed: tuple[str, ...]
     locations: Mapping[str, _Location]
@@ -30,40 +44,53 @@ class Modules:
 
     @classmethod
     def locate(cls, names: Iterable[str]) -> Modules:
-        needed = tuple(
-            sorted(name for name in set(names) if name in sys.modules and not _is_everywhere(name))
-        )
+        """Record where this process has loaded the named modules from. Skip any that it has not imported."""
+        needed = sorted(name for name in set(names) if name in sys.modules and not _is_always_available(name))
         rewritten = host.rewriter.paths() if host.rewriter else {}
         locations = {}
         for name in needed:
-            while name:
-                if location := _locate(name, rewritten):
+            while name:  # Locate the module, and then each of its parent packages.
+                location = _locate(name, rewritten)
+                if location is not None:
                     locations[name] = location
                 name = name.rpartition(".")[0]
-        return cls(needed, locations, host.rewriter)
+        return cls(tuple(needed), locations, host.rewriter)
 
     @staticmethod
     def versions(names: Iterable[str]) -> Iterator[Hashable]:
-        """Tells apart two modules of one name, such as those that tests write to temporary folders."""
+        """Yield a key for each module, which consists of its name, its file and the file's modification time.
+
+        The keys distinguish modules that have the same name, such as those that tests write to temporary
+        folders.
+        """
         for name in names:
             path = getattr(sys.modules.get(name), "__file__", None)
-            yield name, path, os.stat(path).st_mtime_ns if path and os.path.exists(path) else None
+            modified_at = os.stat(path).st_mtime_ns if path and os.path.exists(path) else None
+            yield name, path, modified_at
 
     def install(self) -> None:
-        sys.meta_path[:] = [self, *(finder for finder in sys.meta_path if not isinstance(finder, Modules))]
+        """Make this object the first import finder of the process, and remove any earlier ``Modules``."""
+        other_finders = [finder for finder in sys.meta_path if not isinstance(finder, Modules)]
+        sys.meta_path[:] = [self, *other_finders]
         if self.rewriter is not None:
             host.set_rewriter(self.rewriter)
             self.rewriter.arrive(self.needed)
 
     def import_these(self, names: Iterable[str]) -> None:
+        """Install this finder and import the named modules. A fork server preloads modules in this way."""
         self.install()
         for name in names:
             unpatched.import_module(name)
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if self.rewriter and (file := self.rewriter.paths().get(name)):
-            return importlib.util.spec_from_file_location(name, file, loader=self.rewriter.loader(name, file))
-        if (location := self.locations.get(name)) is None:
+        """Tell the import system how to load a module, or return None to leave it to the other finders."""
+        if self.rewriter:
+            file = self.rewriter.paths().get(name)
+            if file:
+                loader = self.rewriter.loader(name, file)
+                return importlib.util.spec_from_file_location(name, file, loader=loader)
+        location = self.locations.get(name)
+        if location is None:
             return None
         if location.path is not None:
             return importlib.util.spec_from_file_location(
@@ -74,17 +101,25 @@ class Modules:
         return spec
 
 
-def _is_everywhere(name: str) -> bool:
-    """Whether a rank has the module with no help. What ``__main__`` defines travels by value."""
+def _is_always_available(name: str) -> bool:
+    """Return whether a rank can use the module without being told its location.
+
+    That includes ``__main__``, because the functions and classes that it defines are pickled by value.
+    """
     top = name.partition(".")[0]
     if top in ("__main__", "pytest_mpharness", "cloudpickle"):
         return True
-    # The importlib mode names modules after folders, and those may be called "code" or "platform".
+    # A test module can look like part of the standard library. pytest's importlib mode names modules after
+    # their folders, and a folder may be called "code" or "platform".
     return top in sys.stdlib_module_names and not (host.rewriter and name in host.rewriter.paths())
 
 
 def _locate(name: str, rewritten: Mapping[str, str]) -> _Location | None:
-    """None where an import hook of someone else's made the module, and should make it again."""
+    """Return the location of an ordinary source module, or of a parent package that has no file.
+
+    Return None for any other module. In particular, if another library's import hook has created the module,
+    that hook should create it in the rank too.
+    """
     module = sys.modules.get(name)
     if module is None or name in rewritten:
         return None

@@ -1,4 +1,12 @@
-"""What a controller and a rank say to each other. Anything else on the channel is a client's note."""
+"""The messages that a controller and its ranks send to each other. Both ends use this module.
+
+The controller begins a job with ``StartJob``. The rank sends ``StageChanged`` as it makes progress, and a
+``JobResult`` when its target has ended. It then exits or, if it is a persistent rank, sends ``JobDone``. In
+between, a rank may send a ``Request`` and wait for the ``Reply``.
+
+Each kind of job can define further messages in its own module. The supervisor passes those to a listener, or
+stores them to be read later.
+"""
 
 from __future__ import annotations
 
@@ -12,51 +20,86 @@ from .._util.records import light_dataclass
 from .coverage import CoverageConfig
 from .remote_errors import RemoteError
 
-# Only ranks with fixtures pass through "setup" and "teardown".
+# These are the stages of a job, in order. Only ranks with fixtures pass through "setup" and "teardown".
 Stage = Literal["load", "setup", "body", "teardown", "exit"]
 
 
 @light_dataclass
 class StartJob:
-    """The controller's first message for a job: who the rank is, and the state that it starts from."""
+    """The controller's first message for a job. It gives the rank its identity and its initial state.
+
+    Attributes:
+        name: The name of the rank's process in ``multiprocessing``. ``authkey`` and ``daemon`` also become
+            attributes of that process.
+        size: The number of ranks in the rank's world. It is 0 if there is no world, as in a fork server.
+        tag: The process tag, which the rank and its descendants carry.
+        cpus: The CPUs to which the rank pins itself, or None if it is not pinned.
+        late_environ: The variables to set again once the target has loaded, so that they override what its
+            imports have set. A value of None removes the variable.
+        limits: The resource limits that the rank applies.
+        temporary_folder: The folder that ``tempfile`` would choose, or None if the controller does not know.
+        parent: The controller's name in ``multiprocessing``, and its pid.
+        controller_listens: Whether the rank may send ``system.signals.ALARM`` to make a busy controller
+            answer a request.
+        watches_parent_death_pipe: Whether the rank must watch that pipe with a thread, because the kernel
+            will not kill the rank when the pipe closes.
+        job: The pickled job, or None if the rank has inherited the job under ``fork``.
+        with_tracker: Whether the last descriptor that comes with this message is that of multiprocessing's
+            resource tracker.
+        coverage: The settings with which to measure coverage, or None not to measure it.
+        torch_backend: The default backend of ``torch_process_group``.
+        is_persistent: Whether the rank waits for another ``StartJob`` after this job, instead of exiting.
+    """
 
     name: str
     rank: int
-    size: int  # of its world. 0 where it has none, as in a template
+    size: int
     tag: int
     cpus: frozenset[int] | None
     environ: dict[str, str]
-    late_environ: dict[str, str | None]  # set again once the target has loaded
+    late_environ: dict[str, str | None]
     cwd: str
     limits: Limits
-    temporary_folder: str | None  # what `tempfile` would find, if the controller knows
+    temporary_folder: str | None
     sys_path: list[str]
     argv: list[str]
     authkey: bytes
     daemon: bool
     stop_signal: int
-    parent: tuple[str, int]  # the controller's name and pid
-    controller_listens: bool  # for system.signals.ALARM
-    watches_parent_death_pipe: bool  # with a thread, since the kernel does not
-    job: bytes | None  # None under fork, where the rank has inherited it
-    with_tracker: bool  # the last descriptor is that of multiprocessing's resource tracker
+    parent: tuple[str, int]
+    controller_listens: bool
+    watches_parent_death_pipe: bool
+    job: bytes | None
+    with_tracker: bool
     coverage: CoverageConfig | None
     torch_backend: str
-    is_persistent: bool  # after its report it rests, and another Begin follows
+    is_persistent: bool
 
 
 @light_dataclass
 class StageChanged:
+    """A rank's message that its job has reached ``stage`` at the time ``at``."""
+
     stage: Stage
     at: float
 
 
 @light_dataclass
 class JobResult:
-    """How the rank's target ended, and the exit code that should follow. A rank sends at most one.
+    """A rank's message about how its target has ended. A rank sends at most one for each job.
 
-    "skipped" is a skip, which excuses the rank from its expectation.
-    "interrupted" means that the rank gave way to the controller's stop.
+    Attributes:
+        kind: How the target ended. "exited" means that it raised SystemExit. "skipped" means that the test
+            was skipped, so the rank need not meet its expectation. "interrupted" means that the controller's
+            stop has unwound the target.
+        stage: The stage in which the target ended.
+        at: The time at which it ended.
+        exit_code: The code with which the rank should now exit. A negative code stands for a signal.
+        success: Whether this ending counts as a success if the rank has no expectation.
+        value: The pickled return value, if there is one.
+        error: The exception that the target has raised, if any.
+        frees_peers: Whether the controller should stop the other ranks after a short time. This rank has not
+            failed, but they may be waiting for something that it will never do.
     """
 
     kind: Literal["returned", "raised", "exited", "skipped", "interrupted"]
@@ -66,62 +109,99 @@ class JobResult:
     success: bool = False
     value: bytes | None = None
     error: RemoteError | None = None
-    frees_peers: bool = False  # no failure, but the peers may be waiting for this rank in vain
+    frees_peers: bool = False
 
 
 @light_dataclass
 class Unhandled:
-    """An exception in a thread, or one that Python could not raise."""
+    """A rank's message about an exception that no caller could catch.
+
+    ``in_thread`` is True if the exception ended a thread, and False if it was unraisable, as in a finalizer.
+    """
 
     text: str
     in_thread: bool
 
 
 class Finalizing:
-    """A rank that has failed has joined its threads and run its exit handlers, and only frees memory now."""
+    """A failed rank's message that it has joined its threads and run its exit handlers.
+
+    The rank now only frees memory. That can take seconds, so the controller waits longer before it kills it.
+    """
 
 
 class JobDone:
-    """The end of a lasting rank's turn. It stands in for the exit that its report has announced."""
+    """A persistent rank's message that it has finished its job, and is waiting for the next one.
+
+    The controller treats it as if the process had exited with the code in its ``JobResult``.
+    """
 
 
 @light_dataclass
 class StopReply:
-    """The rank has seen the stop request. If its own code handles the stop signal, it wants that."""
+    """A rank's message that it has received a stop request.
+
+    ``wants_signal`` is True if the user's code handles, blocks or ignores the stop signal. The controller
+    then sends that signal.
+    """
 
     wants_signal: bool
 
 
 @light_dataclass
 class Request:
-    """A note whose sender waits for the answer."""
+    """The base class of the messages after which a rank waits for a ``Reply``.
+
+    Attributes:
+        serial: A number that is unique within the rank, and that the reply repeats.
+        files: The files whose descriptors came with the request. The controller fills in this list before it
+            passes the request to a listener.
+    """
 
     serial: int = field(default_factory=itertools.count().__next__, kw_only=True)
-    files: list[FileIO] = field(default_factory=list, kw_only=True)  # that came with it, for its listener
+    files: list[FileIO] = field(default_factory=list, kw_only=True)
 
 
 @light_dataclass
 class Reply:
+    """The controller's reply to the ``Request`` that has the same ``serial``."""
+
     serial: int
     value: object
 
 
 @light_dataclass
 class Call(Request):
-    """Answered with an exception, or with each rank's payload: bytes, the index of a descriptor, or None."""
+    """A rank's call of a collective.
+
+    The reply is an exception to raise, or a list of all ranks' payloads. Each entry of that list is a pickled
+    value, the index of the descriptor of a file that holds one, or None.
+
+    Attributes:
+        name: The name of the collective.
+        text: The name together with the arguments on which all ranks must agree, as in ``gather(root=0)``.
+        line: The file name and line number of the caller.
+        stage: The stage of the job in which the call was made.
+        handling: A summary of the exception that the caller is handling, if there is one.
+        receiver: The only rank that gets the payloads, or None if all ranks get them.
+        payload: This rank's pickled value. It is None if there is no value, or if it is sent as a file.
+    """
 
     name: str
-    text: str  # with the arguments on which ranks must agree
+    text: str
     line: str
     stage: Stage
-    handling: str | None  # the exception that the caller is unwinding from
-    receiver: int | None  # None for all
-    payload: bytes | None  # None if there is none, or if it comes as a file
+    handling: str | None
+    receiver: int | None
+    payload: bytes | None
 
 
 @light_dataclass
 class CallRejected:
-    """A rank's call had a bad argument, and has raised there."""
+    """A rank's message that its call of a collective had a bad argument, and has raised in that rank.
+
+    The controller makes the peers' matching calls fail. ``name`` and ``line`` are the same as in ``Call``.
+    """
 
     name: str
     line: str
@@ -129,4 +209,4 @@ class CallRejected:
 
 
 class WantPort(Request):
-    """Answered with the port, or with the OSError."""
+    """A rank's request for a free port. The reply is the port, or the OSError from trying to reserve one."""

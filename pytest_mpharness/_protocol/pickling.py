@@ -1,6 +1,16 @@
-"""Values on their way to ranks, and results on their way back.
+"""Pickles the values that a controller sends to its ranks, and the results that ranks send back.
 
-Finds the part of a value that keeps it from being pickled.
+The standard ``pickle`` is not enough for either direction. Tests pass lambdas and local classes, which need
+cloudpickle, together with queues and locks, which need the reducers of ``multiprocessing``. A reducer is a
+function that tells pickle how to rebuild an object. cloudpickle pickles a function or a class *by reference*,
+as its module and name, if it can be imported. Otherwise it pickles it *by value*, with its code.
+
+- ``PickledValues.pack`` runs in the controller. It makes one pickle for all ranks, and collects the file
+  descriptors and the modules that the pickle needs. If pickling fails, it searches the values for the part
+  that cannot be pickled, so that the error can name it.
+- ``PickledValues.unpack`` runs in a rank.
+- ``pack_result`` pickles return values, exceptions and the values of collectives. A class that the controller
+  has sent by value arrives back there as the original class.
 """
 
 from __future__ import annotations
@@ -17,7 +27,7 @@ import sys
 import weakref
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from io import BytesIO, FileIO  # before any test can mock them
+from io import BytesIO, FileIO  # These are bound now, before a test can mock them.
 from itertools import islice
 from multiprocessing import connection, context, reduction
 from pickle import dumps
@@ -34,17 +44,17 @@ from .imports import Modules
 
 Reducer = Callable[[Any], Any]
 
-_LARGE = 1 << 20  # bytes
-_ATOMS = (type(None), bool, int, float, str)
-_WINDOWS_PIPE = getattr(connection, "PipeConnection", None)
+_IN_MEMORY_LIMIT = 1 << 20  # A pickle of more bytes than this goes to a file, if the caller allows that.
+_SIMPLE_TYPES = (type(None), bool, int, float, str)  # A result of these types does not need cloudpickle.
+_WINDOWS_PIPE = getattr(connection, "PipeConnection", None)  # This is None on other systems.
 
-# In a rank: the descriptors that came with its job.
+# In a rank, this holds the descriptors that came with the message whose values are being unpickled.
 _received_fds: list[int] = []
 
-# In a rank: its own copies of the modules that a parcel names by path.
+# In a rank, this holds the rank's own copies of the modules that a pickle refers to by path.
 _modules_by_path: dict[str, ModuleType] = {}
 
-# In a rank: for each class that came by value, the id of the controller's original.
+# In a rank, this maps each class that was pickled by value to the id of the original in the controller.
 _originals: dict[type, int] = {}
 
 
@@ -59,29 +69,54 @@ def register_modules(modules: Iterable[ModuleType]) -> None:
 
 
 def module_at(path: str | None) -> ModuleType | None:
+    """Return the module that ``register_modules`` has recorded for this file, or None."""
     return _modules_by_path.get(path or "")
 
 
 class Unsendable(Exception):
+    """Raised if a value cannot be pickled for the ranks. The caller builds the user's message from it.
+
+    Attributes:
+        label: The label of the value that cannot be pickled.
+        explanation: The text of the pickling error, and the part of the value that has caused it.
+        advice: What the user should do if the cause is a lock of the ``fork`` start method, and otherwise
+            None. It must replace the usual advice to build the value in each rank, because the ranks would
+            then not share the lock.
+    """
+
     def __init__(self, label: str, explanation: str, advice: str | None) -> None:
-        """With ``advice`` the value is a lock, of which no rank must be told to build its own."""
         super().__init__(label, explanation, advice)
-        self.label, self.explanation, self.advice = label, explanation, advice
+        self.label = label
+        self.explanation = explanation
+        self.advice = advice
 
 
-class _LockOfFork(pickle.PicklingError):
+class _ForkLockError(pickle.PicklingError):
+    """Raised for a lock that was made for the ``fork`` start method. A process can only inherit that."""
+
     ADVICE = "Make it with mp_context or, in a fixture of wider scope, with pytest_mpharness.get_context()."
 
 
 @light_dataclass
 class PickledValues:
-    """Values by label. Under fork it holds the values themselves, and nothing is pickled."""
+    """A set of labelled values, in the form in which they are sent to ranks.
+
+    Under ``fork`` nothing is pickled, because the ranks inherit this object together with the values.
+
+    Attributes:
+        values: The original values, by label. It is None in a rank that has received them as a pickle.
+        data: The pickle, unless it is in ``file``.
+        modules: The modules that the pickle refers to.
+        fds: The descriptors that the controller must send together with this object.
+        file: The file that holds a large pickle instead of ``data``. It is a ``_SentFd`` in the controller,
+            and a descriptor in a rank.
+    """
 
     values: Mapping[str, Any] | None
     data: bytes = b""
     modules: Modules | None = None
     fds: tuple[int, ...] = ()
-    file: _SentFd | int | None = None  # which holds the data in its place, if that is large
+    file: _SentFd | int | None = None
 
     @classmethod
     def pack(
@@ -94,63 +129,74 @@ class PickledValues:
         share_tensors: bool = True,
         may_use_a_file: bool = False,
     ) -> PickledValues:
-        """Raises Unsendable, with the label of the value at fault.
+        """Pack values in the controller. Raise ``Unsendable`` if one of them cannot be pickled.
 
-        ``by_path`` are modules that the rank will have loaded, but whose name may stand for another.
-        ``reduce`` is asked first how to pickle each object, and returns NotImplemented to decline.
-        ``may_use_a_file`` spares the controller copies of large data, and costs it a descriptor.
+        Args:
+            values: The values, each under the label by which an error message names it.
+            start_method: The ranks' start method. Any method but ``fork`` makes a pickle.
+            by_path: Modules that the rank will have loaded, but whose names are ambiguous, as those of
+                conftests are. The pickle refers to their functions and classes by the module's file.
+            reduce: A reducer that is tried first for each object. It returns NotImplemented to decline.
+            share_tensors: Whether PyTorch's tensors are moved to shared memory, instead of being copied.
+            may_use_a_file: Whether a large pickle may be written to a file. The controller then makes no
+                copies of the data in its memory, but holds one more descriptor.
         """
         if start_method == "fork" or not values:
             return cls(values)
         new_pickler = functools.partial(_OutboundPickler, by_path, reduce, share_tensors)
-        output = _Output(_LARGE if may_use_a_file else math.inf)
+        output = _Output(_IN_MEMORY_LIMIT if may_use_a_file else math.inf)
         try:
             pickler = new_pickler(output)
             pickler.write(values)
         except Exception as error:
             label, path, cause = _find_unpicklable_part(
-                values, lambda x: new_pickler(BytesIO()).write(x), error
+                values, lambda part: new_pickler(BytesIO()).write(part), error
             )
             reason = str(cause).rstrip(".") or type(cause).__name__
-            advice = cause.ADVICE if isinstance(cause, _LockOfFork) else None
+            advice = cause.ADVICE if isinstance(cause, _ForkLockError) else None
             raise Unsendable(label, f"{reason}, in {path}" if path else reason, advice) from None
         modules = Modules.locate(pickler.modules)
         file = None if output.file is None else pickler.duplicate_for_child(output.file.fileno())
-        # The values stay alive with the parcel: a lock that is collected is gone for the ranks too.
+        # Keep the values alive. A lock that is garbage-collected here could no longer be opened by the ranks.
         pickled = cls(values, output.memory.getvalue(), modules, tuple(pickler.fds), file)
-        vars(pickled)["output"] = output  # and so does the file
+        # Keep the output alive too, because its file is closed when it is garbage-collected.
+        vars(pickled)["output"] = output
         return pickled
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return PickledValues, (None, self.data, self.modules, (), self.file) if self.data or self.file else (
-            {},
-        )
+        """Send only the pickle, without the original values. If there is no pickle, send no values."""
+        if self.data or self.file:
+            return PickledValues, (None, self.data, self.modules, (), self.file)
+        return PickledValues, ({},)
 
     def unpack(self) -> Mapping[str, Any]:
+        """Return the values by label. If they came with descriptors, call ``set_received_fds`` first."""
         if self.values is not None:
             return self.values
         if self.modules is not None:
             self.modules.install()
         if not isinstance(self.file, int):
             return _load(BytesIO(self.data), len(self.data))
-        # All ranks share the file's offset, so each reads it through a mapping.
+        # Map the file instead of reading it, because all ranks share one file offset.
         with FileIO(self.file), mmap.mmap(self.file, 0, access=mmap.ACCESS_READ) as data:
             return _load(data, len(data))
 
 
 def _load(file: Any, size: int) -> Mapping[str, Any]:
+    """Unpickle what ``_OutboundPickler.write`` has written, which is ``size`` bytes long."""
     unpickler = pickle.Unpickler(file)
     values: Mapping[str, Any] = unpickler.load()
     if file.tell() < size:
-        classes, of_main = unpickler.load()
-        _originals.update(classes)
-        # The script does not run again, but what came from it must pickle by name, as for a queue.
-        vars(sys.modules["__main__"]).update(of_main)
+        class_ids, main_globals = unpickler.load()
+        _originals.update(class_ids)
+        # A rank does not run the controller's script again. Put the script's functions and classes into
+        # `__main__`, so that the standard pickle can find them by name, as when the rank uses a queue.
+        vars(sys.modules["__main__"]).update(main_globals)
     return values
 
 
 class _Output:
-    """Takes a pickle into memory, and moves it to a file once it passes ``limit`` bytes."""
+    """A pickler's output, which is kept in memory until it exceeds ``limit`` bytes, and then in a file."""
 
     def __init__(self, limit: float) -> None:
         self.memory = BytesIO()
@@ -172,7 +218,10 @@ class _Output:
 
 @light_dataclass
 class _SentFd:
-    """It arrives as the rank's own number for the descriptor."""
+    """A placeholder for a descriptor, which is unpickled as the rank's own number for that descriptor.
+
+    ``index`` is the descriptor's position among those that are sent with the message.
+    """
 
     index: int
 
@@ -186,6 +235,8 @@ def _received_fd(index: int) -> int:
 
 @light_dataclass
 class _DupFd:
+    """The wrapper in which the reducers of ``multiprocessing`` expect to receive a descriptor."""
+
     fd: int
 
     def detach(self) -> int:
@@ -193,6 +244,8 @@ class _DupFd:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """A cloudpickle pickler that keeps the file names of code objects."""
+
     def __init__(self, output: BytesIO | _Output) -> None:
         super().__init__(output, pickle.HIGHEST_PROTOCOL)
 
@@ -203,15 +256,23 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return output.getvalue()
 
     def reducer_override(self, obj: Any) -> Any:
-        if type(obj) is CodeType:  # cloudpickle would drop the file name, and tracebacks their source
+        # cloudpickle would drop the code's file name, and tracebacks would then show no source lines.
+        if type(obj) is CodeType:
             return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 
 class _OutboundPickler(_Pickler):
-    """cloudpickle for code, and multiprocessing's own reducers for queues, locks and shared memory.
+    """Pickles values for ranks, and collects the descriptors and the modules that the pickle needs.
 
-    To those reducers it poses as the Popen of a process that is being spawned.
+    It uses cloudpickle for code, and the reducers of ``multiprocessing`` for queues, locks and shared memory.
+    Those reducers expect a process to be in the middle of being spawned, and pass descriptors through its
+    ``Popen`` object. This class acts as that object, which is why it has ``DupFd`` and
+    ``duplicate_for_child``.
+
+    Attributes:
+        fds: The descriptors to send with the pickle.
+        modules: The names of the modules that the pickle refers to.
     """
 
     dispatch_table: ClassVar[Mapping[type, Any]] = ChainMap(
@@ -233,53 +294,73 @@ class _OutboundPickler(_Pickler):
         self._reduce = reduce
         self.fds: list[int] = []
         self.modules: set[str] = set()
-        self._classes: list[tuple[type, int]] = []
-        self._of_main: dict[str, object] = {}
+        # These record what has been pickled by value: each class with its id, and the globals of `__main__`.
+        self._class_ids: list[tuple[type, int]] = []
+        self._main_globals: dict[str, object] = {}
 
     def write(self, value: object) -> None:
-        before = context.get_spawning_popen()
+        """Pickle the value. A second pickle follows if ``_load`` must register what was pickled by value."""
+        previous_popen = context.get_spawning_popen()
         context.set_spawning_popen(self)
         try:
             self.dump(value)
-            if self._classes or self._of_main:
-                self.dump((list(self._classes), dict(self._of_main)))
+            if self._class_ids or self._main_globals:
+                # Both pickles use the same memo, so this one refers to the objects in the first.
+                self.dump((list(self._class_ids), dict(self._main_globals)))
         finally:
-            context.set_spawning_popen(before)
+            context.set_spawning_popen(previous_popen)
 
     def duplicate_for_child(self, fd: int) -> _SentFd:
+        """Add a descriptor to those that will be sent, and return the placeholder to pickle for it."""
         self.fds.append(system.pipes.Handle(fd))
         return _SentFd(len(self.fds) - 1)
 
     def reducer_override(self, obj: Any) -> Any:
-        if self._reduce is not None and (reduced := self._reduce(obj)) is not NotImplemented:
-            return reduced
+        """Return a reduce tuple for ``obj``, or NotImplemented to have it pickled in the usual way."""
+        if self._reduce is not None:
+            reduced = self._reduce(obj)
+            if reduced is not NotImplemented:
+                return reduced
+
         kind = type(obj)
         if "torch" in sys.modules and str(kind.__module__).partition(".")[0] == "torch":
             from . import tensors
 
-            if (reduced := tensors.reduce(obj, share=self._share_tensors)) is not NotImplemented:
+            reduced = tensors.reduce(obj, share=self._share_tensors)
+            if reduced is not NotImplemented:
                 return reduced
+
+        # A rank opens a lock by its name, and a lock that was made for `fork` has none. On Windows no lock
+        # has a name, and its handle is sent instead.
         locks = sys.modules.get("multiprocessing.synchronize")
         if locks and issubclass(kind, locks.SemLock) and obj._semlock.name is None and not _WINDOWS_PIPE:
-            raise _LockOfFork("it holds a lock of the fork start method")
-        if kind is _WINDOWS_PIPE:  # whose own reducer serves only one receiver
+            raise _ForkLockError("it holds a lock of the fork start method")
+        if kind is _WINDOWS_PIPE:  # The standard reducer for this class works for only one receiver.
             return kind, (self.duplicate_for_child(obj.fileno()), obj.readable, obj.writable)
-        if issubclass(kind, type | FunctionType) and (path := _home_among(self._by_path, obj)):
-            return _from_module_at, (path, obj.__qualname__)
+
+        is_class_or_function = issubclass(kind, type | FunctionType)
+        if is_class_or_function:
+            path = _defining_file(self._by_path, obj)
+            if path:
+                return _from_module_at, (path, obj.__qualname__)
+
+        # Let cloudpickle decide, and record what the rank will need to unpickle the object.
         reduced = super().reducer_override(obj)
         if issubclass(kind, ModuleType):
             self.modules.add(obj.__name__)
-        elif issubclass(kind, type | FunctionType) and reduced is NotImplemented:
+        elif is_class_or_function and reduced is NotImplemented:  # It is pickled by reference.
             self.modules.add(obj.__module__)
-        elif issubclass(kind, type | FunctionType):
+        elif is_class_or_function:  # It is pickled by value.
             if issubclass(kind, type):
-                self._classes.append((obj, id(obj)))
-            if vars(sys.modules["__main__"]).get(name := obj.__name__) is obj:
-                self._of_main[name] = obj
+                self._class_ids.append((obj, id(obj)))
+            name = obj.__name__
+            if vars(sys.modules["__main__"]).get(name) is obj:
+                self._main_globals[name] = obj
         return reduced
 
 
-def _home_among(modules: Sequence[ModuleType], obj: Any) -> str | None:
+def _defining_file(modules: Sequence[ModuleType], obj: Any) -> str | None:
+    """Return the file of the module in ``modules`` that defines this function or class, or None."""
     for module in modules:
         with contextlib.suppress(AttributeError):
             if obj.__module__ == module.__name__ and operator.attrgetter(obj.__qualname__)(module) is obj:
@@ -288,39 +369,53 @@ def _home_among(modules: Sequence[ModuleType], obj: Any) -> str | None:
 
 
 def _from_module_at(path: str, qualname: str) -> object:
+    """Return a function or class from the rank's own copy of a module. Unpickling calls this in a rank."""
     return operator.attrgetter(qualname)(_modules_by_path[path])
 
 
 class _ResultPickler(_Pickler):
-    """Sends a local class home as the class that the controller has, so that isinstance and == hold."""
+    """Pickles a rank's results, so that a local class arrives as the class that the controller already has.
+
+    If the controller got a copy of the class instead, ``isinstance`` and ``==`` would fail for its instances.
+    """
 
     def reducer_override(self, obj: Any) -> Any:
         reduced = super().reducer_override(obj)
-        is_local = reduced is not NotImplemented and issubclass(type(obj), type)
-        if not is_local or obj.__module__ == "builtins":
+        is_local_class = reduced is not NotImplemented and issubclass(type(obj), type)
+        # cloudpickle also has reducers for built-in types such as NoneType, which are not local classes.
+        if not is_local_class or obj.__module__ == "builtins":
             return reduced
-        copy = None
+        pickled_copy = None
         with contextlib.suppress(Exception):
-            copy = _Pickler.pack(obj)
-        # Under fork a class has the id that it had in the controller.
-        return _same_class, (obj.__bases__[0], obj.__name__, _originals.get(obj, id(obj)), copy)
+            pickled_copy = _Pickler.pack(obj)
+        # A class that was inherited through a fork still has the id that it had in the controller.
+        original_id = _originals.get(obj, id(obj))
+        return _find_original_class, (obj.__bases__[0], obj.__name__, original_id, pickled_copy)
 
 
-def _same_class(base: type, name: str, original_id: int, copy: bytes | None) -> Any:
+def _find_original_class(base: type, name: str, original_id: int, pickled_copy: bytes | None) -> Any:
+    """Return the subclass of ``base`` that has this name and id. Unpickling a result calls this.
+
+    If this process has no such class, as when the rank has defined it, unpickle the copy instead.
+    """
     candidate: type
     for candidate in type.__subclasses__(base):
         if id(candidate) == original_id and candidate.__name__ == name:
             return candidate
-    if copy is None:
+    if pickled_copy is None:
         raise pickle.UnpicklingError(f"class {name} exists only in the rank, and cannot be pickled")
-    return pickle.loads(copy)
+    return pickle.loads(pickled_copy)
 
 
 def pack_result(value: object) -> bytes:
-    """Without multiprocessing's reducers, which need the sender alive. ``pickle.loads`` reads it."""
-    return dumps(value) if type(value) in _ATOMS else _ResultPickler.pack(value)
+    """Pickle a result, in a form that a plain ``pickle.loads`` can read.
+
+    The reducers of ``multiprocessing`` are not used, because they need the sender to be still alive.
+    """
+    return dumps(value) if type(value) in _SIMPLE_TYPES else _ResultPickler.pack(value)
 
 
+# The search for an unpicklable part goes this many levels deep, and tries this many parts of each object.
 _MAX_DEPTH = 5
 _MAX_PARTS = 200
 
@@ -328,10 +423,18 @@ _MAX_PARTS = 200
 def _find_unpicklable_part(
     values: Mapping[str, object], pack: Callable[[object], object], error: Exception
 ) -> tuple[str, str, Exception]:
-    """The label of the value at fault, a phrase for the part of it (or ""), and that part's error."""
+    """Find the cause of ``error``, which was raised by pickling all the values together.
+
+    Call ``pack`` on each value to find the first that fails, then on each part of that value, and so on.
+
+    Returns:
+        The label of the value, a phrase that names the unpicklable part, and the error for that part. The
+        phrase reads like "item 0 of the captured variable 'locks'", and is empty if no part was found. If no
+        value fails by itself, the label lists all of them.
+    """
     label = ", ".join(values)
-    steps: list[str] = []
-    seen: set[int] = set()
+    steps: list[str] = []  # These names lead from the value down to the unpicklable part.
+    seen: set[int] = set()  # This holds the ids of the objects on that path, so that a cycle is not followed.
     parts: Iterator[tuple[str, object]] = iter(values.items())
     for depth in range(_MAX_DEPTH):
         for name, part in parts:
@@ -339,21 +442,29 @@ def _find_unpicklable_part(
                 continue
             try:
                 pack(part)
-            except Exception as its_error:
-                if depth and type(its_error) is not type(error):
-                    continue  # such as the raw lock inside one that has said why it cannot travel
-                error = its_error
+            except Exception as part_error:
+                # A part that fails in another way is not the cause. For example, a lock of the fork start
+                # method has its own helpful error, and the raw lock inside it has only a generic one.
+                if depth > 0 and type(part_error) is not type(error):
+                    continue
+                error = part_error
                 seen.add(id(part))
-                label, steps = (label, [*steps, name]) if depth else (name, steps)
+                if depth == 0:
+                    label = name
+                else:
+                    steps.append(name)
                 parts = iter(_readable_parts(part))
                 break
         else:
-            break
+            break  # No part fails, so the object that contains them is the cause.
     return label, " of ".join(reversed(steps)), error
 
 
 def _readable_parts(value: object) -> list[tuple[str, object]]:
-    """Return the parts up to the first error. A mock that poses as a function may raise one."""
+    """Return the named parts of a value, up to the first one that cannot be read.
+
+    Reading the parts can raise an exception, as it does for a mock that claims to be a function.
+    """
     found = []
     with contextlib.suppress(Exception):
         for part in islice(_parts(value), _MAX_PARTS):
@@ -362,11 +473,12 @@ def _readable_parts(value: object) -> list[tuple[str, object]]:
 
 
 def _parts(value: object) -> Iterator[tuple[str, object]]:
+    """Yield the objects that ``value`` refers to, each with the phrase that names it in an error message."""
     if isinstance(value, FunctionType):
         for name, cell in zip(value.__code__.co_freevars, value.__closure__ or (), strict=True):
-            with contextlib.suppress(ValueError):  # an empty cell
+            with contextlib.suppress(ValueError):  # The cell is empty if the variable has no value.
                 yield f"the captured variable {name!r}", cell.cell_contents
-        for name in _names(value.__code__):
+        for name in _names_used_by(value.__code__):
             if name in value.__globals__:
                 yield f"the global {name!r}", value.__globals__[name]
         for name, parameter in inspect.signature(value).parameters.items():
@@ -375,18 +487,23 @@ def _parts(value: object) -> Iterator[tuple[str, object]]:
         yield "the object", value.__self__
     elif isinstance(value, functools.partial):
         yield "the function", value.func
-        yield from ((f"argument {key!r}", x) for key, x in (*enumerate(value.args), *value.keywords.items()))
+        for key, argument in [*enumerate(value.args), *value.keywords.items()]:
+            yield f"argument {key!r}", argument
     elif isinstance(value, dict):
-        yield from ((f"item {key!r}", item) for key, item in value.items())
+        for key, item in value.items():
+            yield f"item {key!r}", item
     elif isinstance(value, list | tuple):
-        yield from ((f"item {index}", item) for index, item in enumerate(value))
+        for index, item in enumerate(value):
+            yield f"item {index}", item
     else:
-        public = ((name, x) for name, x in getattr(value, "__dict__", {}).items() if name[:1] != "_")
-        yield from ((f"attribute {name!r}", item) for name, item in public)
+        for name, attribute in getattr(value, "__dict__", {}).items():
+            if name[:1] != "_":
+                yield f"attribute {name!r}", attribute
 
 
-def _names(code: CodeType) -> Iterator[str]:
+def _names_used_by(code: CodeType) -> Iterator[str]:
+    """Yield the names of the globals and attributes that the code uses, including in its nested functions."""
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names(constant)
+            yield from _names_used_by(constant)

@@ -1,4 +1,8 @@
-"""The functions that plugins ask each rank to call before it runs the user's code."""
+"""Sends a rank the functions that plugins want it to call before it runs the user's code.
+
+Plugins return these functions from the hook ``pytest_mp_prepare_rank``. The controller packs them, and each
+rank runs them.
+"""
 
 from __future__ import annotations
 
@@ -12,18 +16,25 @@ __tracebackhide__ = True
 
 @light_dataclass
 class Preparations:
-    """They are pickled apart from the rank's target, which may need them before it can be unpickled."""
+    """The functions that prepare a rank, in the form in which they are sent to it.
+
+    They are pickled separately from the rank's target, because they may have to run before the target can be
+    unpickled.
+    """
 
     pickled: PickledValues
 
     @classmethod
     def pack(cls, functions: Sequence[Callable[[], object]], start_method: str) -> Preparations:
-        """Raises Unsendable."""
-        labelled = {f"result {i} of the hook pytest_mp_prepare_rank": x for i, x in enumerate(functions, 1)}
+        """Pack the functions in the controller. Raise ``Unsendable`` if one of them cannot be pickled."""
+        labelled = {
+            f"result {number} of the hook pytest_mp_prepare_rank": function
+            for number, function in enumerate(functions, 1)
+        }
         return cls(PickledValues.pack(labelled, start_method))
 
     def run(self) -> list[Callable[[], object]]:
-        """Call the functions, and return them."""
+        """Call the functions in this rank, and return them so that it can pass them on to nested groups."""
         functions = list(self.pickled.unpack().values())
         for function in functions:
             function()

@@ -1,4 +1,11 @@
-"""An exception, in a form that always survives the trip from a rank."""
+"""Sends an exception to another process, even if the exception cannot be pickled.
+
+Many exceptions cannot be pickled, or cannot be unpickled. A ``RemoteError`` therefore holds, as plain text,
+everything that reports and expectations need. It also holds pickles of the exception where those can be made,
+from which the receiver can try to rebuild it.
+
+Usually a rank captures the error and the controller reads it. The error of a fixture goes the other way.
+"""
 
 from __future__ import annotations
 
@@ -12,31 +19,42 @@ from .._util.records import light_dataclass
 
 @light_dataclass
 class RemoteError:
-    summary: str  # "ValueError: boom"
-    message: str  # what `match` searches: the text and the notes
-    lineage: frozenset[tuple[str, str]]  # the module and name of its class, and of every base
+    """A description of an exception that can always be pickled.
+
+    Attributes:
+        summary: The name of the exception's class and its text, as in "ValueError: boom".
+        message: The exception's text and its notes. This is what the ``match`` of ``Raises`` searches.
+        lineage: The module and the name of the exception's class, and of each of its base classes.
+        traceback: The formatted traceback, without the frames of the harness and pytest.
+        pickled: A pickle of the exception and its ``args``, or None if pickling failed.
+        pickled_parts: A pickle of the exception's class, ``args`` and attributes, or None. It is the fallback
+            for an exception whose ``__init__`` cannot be called with its ``args``, as unpickling does.
+    """
+
+    summary: str
+    message: str
+    lineage: frozenset[tuple[str, str]]
     traceback: str
     pickled: bytes | None
-    parts: bytes | None  # its class, arguments and attributes, if unpickling cannot call its __init__
+    pickled_parts: bytes | None
 
     @classmethod
     def capture(cls, error: BaseException) -> RemoteError:
+        """Describe an exception that was raised in this process."""
         from .pickling import pack_result
 
         try:
             text = str(error)
         except Exception:
             text = "<str() failed>"
-        pickled = parts = None
+        pickled = pickled_parts = None
         with contextlib.suppress(Exception):
             pickled = pack_result((error, error.args))
         lineage = frozenset((base.__module__, base.__name__) for base in type(error).__mro__)
-        if (
-            "pytest_mpharness",
-            "ProcessException",
-        ) not in lineage:  # which always unpickles, and may be large
+        # A ProcessException needs no fallback, because it can always be unpickled. It may also be large.
+        if ("pytest_mpharness", "ProcessException") not in lineage:
             with contextlib.suppress(Exception):
-                parts = pack_result((type(error), error.args, vars(error)))
+                pickled_parts = pack_result((type(error), error.args, vars(error)))
         described = traceback.TracebackException.from_exception(error, lookup_lines=False)
         described.stack[:] = [frame for frame in described.stack if not is_internal_file(frame.filename)]
         name = type(error).__name__
@@ -46,21 +64,24 @@ class RemoteError:
             lineage=lineage,
             traceback="".join(described.format()).rstrip("\n"),
             pickled=pickled,
-            parts=parts,
+            pickled_parts=pickled_parts,
         )
 
     def is_a(self, kind: type[BaseException]) -> bool:
+        """Return whether the exception is an instance of ``kind``, comparing classes by module and name."""
         return (kind.__module__, kind.__name__) in self.lineage
 
     def rebuild(self) -> BaseException | None:
+        """Return a copy of the original exception, or None if it cannot be rebuilt in this process."""
         error = None
         with contextlib.suppress(Exception):
             error, args = pickle.loads(self.pickled or b"")
-            # Unpickling calls __init__ again, which garbles a message that __init__ formats.
+            # Restore the original arguments. Unpickling has called __init__ again, and an __init__ that
+            # formats its message has now formatted it twice.
             error.args = args
-        if error is None and self.parts is not None:
+        if error is None and self.pickled_parts is not None:
             with contextlib.suppress(Exception):
-                kind, args, attributes = pickle.loads(self.parts)
+                kind, args, attributes = pickle.loads(self.pickled_parts)
                 error = kind.__new__(kind)
                 error.args = args
                 vars(error).update(attributes)

@@ -1,4 +1,11 @@
-"""Turns faulthandler's dumps into stacks that show the user's frames alone."""
+"""Formats the stacks of a process for a report, so that they show only the user's frames.
+
+When a rank crashes or is asked for its stacks, faulthandler writes those of all its threads to a pipe. That
+dump has the newest frame first, has no source lines, and includes the frames of the harness and pytest. This
+module parses it, and formats each stack like a traceback.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -11,43 +18,65 @@ from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
 
-_ENTRY = os.path.join(PACKAGE_FOLDER, "_rank", "main.py")
+# The code of every rank starts in this file.
+_RANK_MAIN_FILE = os.path.join(PACKAGE_FOLDER, "_rank", "main.py")
 
+# These patterns match a thread's heading, a frame, and an escaped character in faulthandler's ASCII output.
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
 _FRAME = re.compile(r'^  File "(.*)", line (\d+|\?\?\?) in (.*)$', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(x[0-9a-f]{2}|u[0-9a-f]{4}|U[0-9a-f]{8})")
 
 
 def format_stacks(dump: str) -> str:
-    """Each thread that has frames of the user's, oldest frame first, as a traceback reads."""
+    """Format a dump from faulthandler, with the oldest frame of each thread first.
+
+    Threads that have none of the user's frames are left out. Threads with the same stack are shown together.
+    """
     dump = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), dump)
     stacks = [_format_thread(text) for text in _THREAD.split(dump)[1:]]
     if len(stacks) == 1:
         return stacks[0]
-    # faulthandler lists the newest hundred threads, the newest first.
-    is_cut = dump.rstrip().endswith("\n...")
-    alike = ranks_by_key(enumerate(reversed(stacks), 1 if is_cut else 0))
-    texts = [f"{_name_threads(numbers)}:\n{stack}" for stack, numbers in alike.items() if stack]
-    return "\n".join(["(the main thread is not among the newest hundred, which follow)"] * is_cut + texts)
+    # faulthandler lists the newest thread first, and stops with "..." after a hundred threads. Number them
+    # from the oldest. The number 0 stands for the main thread, which a truncated dump does not include.
+    is_truncated = dump.rstrip().endswith("\n...")
+    first_number = 1 if is_truncated else 0
+    threads_by_stack = ranks_by_key(enumerate(reversed(stacks), first_number))
+    texts = [f"{_name_threads(numbers)}:\n{stack}" for stack, numbers in threads_by_stack.items() if stack]
+    if is_truncated:
+        texts.insert(0, "(the main thread is not among the newest hundred, which follow)")
+    return "\n".join(texts)
 
 
 def format_frames(frames: Iterable[tuple[str, int, str]]) -> str:
-    """Each is a file, a line and a function, and the newest comes first."""
+    """Format the user's frames of one stack like a traceback, with the oldest frame first.
+
+    ``frames`` gives the file name, line number and function name of each frame, with the newest frame first.
+    """
     texts = []
     for filename, line, function in frames:
-        if filename == _ENTRY:
-            break  # older frames of a forked rank are its parent's
+        if filename == _RANK_MAIN_FILE:
+            break  # In a forked rank, any older frames were inherited from its parent.
         if not is_internal_file(filename):
             source = linecache.getline(filename, line).strip()
-            texts.append(f'  File "{filename}", line {line}, in {function}' + (source and f"\n    {source}"))
+            text = f'  File "{filename}", line {line}, in {function}'
+            if source:
+                text += f"\n    {source}"
+            texts.append(text)
     return "\n".join(reversed(texts))
 
 
 def _format_thread(text: str) -> str:
+    """Format one thread's part of a dump. An unknown line number, which appears as "???", becomes 0."""
     found = _FRAME.findall(text)
     return format_frames((file, int(line) if line.isdecimal() else 0, name) for file, line, name in found)
 
 
 def _name_threads(numbers: list[int]) -> str:
-    others = [number for number in numbers if number]
-    return " and ".join(["main thread"] * (0 in numbers) + [name_ranks(others, "thread")] * bool(others))
+    """Return a phrase that names these threads, such as "main thread and thread 2"."""
+    names = []
+    if 0 in numbers:
+        names.append("main thread")
+    others = [number for number in numbers if number != 0]
+    if others:
+        names.append(name_ranks(others, "thread"))
+    return " and ".join(names)
