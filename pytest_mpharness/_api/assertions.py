@@ -1,4 +1,7 @@
-"""Asserts that processes end."""
+"""The implementations of ``assert_dead`` and ``assert_no_orphans``. Runs in the controller.
+
+This module imports psutil, which is slow to load, so its callers import it only when they need it.
+"""
 
 from __future__ import annotations
 
@@ -15,33 +18,42 @@ from .._util.unpatched import psutil
 
 __tracebackhide__ = True
 
-_DEATH_LAG = 0.25  # a rank that the test has just killed by its pid must count as ended
+# Wait at least this many seconds for a rank to end. A rank that the test has just killed by its pid takes a
+# moment to die, and must count as ended.
+_MIN_WAIT_FOR_EXIT = 0.25
 
 
 def assert_dead(pids: int | Iterable[int], within: float) -> None:
-    until = system.now() + check_seconds(within, f"assert_dead(within={within!r})")
+    """Raise AssertionError unless all the processes end within ``within`` seconds."""
+    deadline = system.now() + check_seconds(within, f"assert_dead(within={within!r})")
     processes = []
-    for pid in [pids] if isinstance(pids, int) else pids:
+    if isinstance(pids, int):
+        pids = [pids]
+    for pid in pids:
         if type(pid) is not int or pid <= 0:
             raise TypeError(f"assert_dead: {pid!r} is not a process id.")
         with contextlib.suppress(psutil.NoSuchProcess):
             processes.append(psutil.Process(pid))
-    if alive := process_tree.wait(processes, until, open_groups.poll):
-        raise AssertionError(
-            f"still alive after {within:g} s: {'; '.join(map(process_tree.describe, alive))}"
-        )
+    alive = process_tree.wait(processes, deadline, open_groups.poll)
+    if alive:
+        descriptions = "; ".join(process_tree.describe(process) for process in alive)
+        raise AssertionError(f"still alive after {within:g} s: {descriptions}")
     open_groups.poll()
 
 
 def assert_no_orphans(group: Group, within: float) -> None:
+    """Raise AssertionError if a descendant of an ended rank stays alive, or has been killed as a leak."""
     within = check_seconds(within, f"assert_no_orphans(within={within!r})")
-    _await_the_dying(group, within)
+    _wait_for_ranks_to_end(group, within)
     if all(rank.running for rank in group.ranks):
         host.current.warn(f"assert_no_orphans has checked nothing: no rank has ended within {within:g} s.")
-    until = system.now() + within
+    deadline = system.now() + within
     ended = [rank for rank in group.ranks if not rank.running]
-    while (found := leaks.descendants(ended)) and system.now() < until:
-        process_tree.wait(found, until, open_groups.poll)
+    # Search again after each wait, because a descendant may have started another process before it ended.
+    found = leaks.descendants(ended)
+    while found and system.now() < deadline:
+        process_tree.wait(found, deadline, open_groups.poll)
+        found = leaks.descendants(ended)
 
     lines = []
     for rank in ended:
@@ -53,10 +65,11 @@ def assert_no_orphans(group: Group, within: float) -> None:
         raise AssertionError("\n".join([f"{count} outlived a rank", *lines]))
 
 
-def _await_the_dying(group: Group, within: float) -> None:
+def _wait_for_ranks_to_end(group: Group, within: float) -> None:
+    """Wait until at least one rank has ended, and so has every rank that the test has sent a signal to."""
     signalled = [rank for rank in group.ranks if rank.was_signalled]
 
     def have_ended() -> bool:
         return not any(rank.running for rank in signalled) and not all(rank.running for rank in group.ranks)
 
-    group.supervisor.run_until(have_ended, system.now() + max(within, _DEATH_LAG))
+    group.supervisor.run_until(have_ended, system.now() + max(within, _MIN_WAIT_FOR_EXIT))

@@ -1,4 +1,8 @@
-"""An executor whose workers may crash."""
+"""``Executor``, a process pool in which a crash fails only one future. Runs in the controller.
+
+This module checks the arguments and pickles the jobs. The thread in ``executor_dispatcher`` hands the jobs to
+the workers, which run the loop in ``_rank/executor_worker.py``.
+"""
 
 from __future__ import annotations
 
@@ -30,9 +34,21 @@ T = TypeVar("T")
 
 
 class Executor(concurrent.futures.Executor):
-    """Its workers start at once. A crash, a timeout or a result that cannot travel fails that future alone.
+    """A ``concurrent.futures.Executor`` whose worker processes may crash without breaking it.
 
-    The options and their defaults are those of the package's ``start_processes``.
+    If a job crashes its worker, runs for too long, or returns a result that cannot be pickled, only the
+    future of that job fails, and the worker is replaced. The workers start immediately.
+
+    Args:
+        max_workers: The number of workers. The default is the number of CPUs.
+        initializer: A function that each worker calls before its first job. If it fails, all futures and
+            all later calls fail with ``BrokenProcessPool``.
+        initargs: The arguments for ``initializer``. Under ``fork``, pass queues and locks here.
+        pickler: An object with ``dumps`` and ``loads``, which serialises jobs and results.
+        job_timeout: The seconds for which each job may run, or None for no limit.
+        **options: The same options as for the package's ``start_processes``, with the same defaults, except
+            for ``expect`` and ``retries``. ``timeout`` limits how long a worker may take to start and to
+            exit.
     """
 
     def __init__(
@@ -57,7 +73,9 @@ class Executor(concurrent.futures.Executor):
         job_timeout: float | None,
         given: Mapping[str, object],
     ) -> None:
-        if scope := launcher.scope:
+        """Check the arguments and start the workers. ``Context.executor`` calls this with its launcher."""
+        scope = launcher.scope
+        if scope is not None:
             scope.launches += 1
         options = replace(launcher.defaults.overridden(given, "Executor"), expect=None)
         reject_retries(given, "Executor")
@@ -71,8 +89,10 @@ class Executor(concurrent.futures.Executor):
         if not all(callable(getattr(pickler, name, None)) for name in ("dumps", "loads")):
             raise TypeError(f"Executor: pickler={pickler!r}: give an object that has dumps and loads.")
 
+        # None selects the harness's own pickling, which is built on cloudpickle.
         self._pickler = None if pickler is cloudpickle else pickler
-        self._max_workers = options.nprocs  # which libraries read, as of the standard executors
+        # The standard executors have this private attribute, and some libraries read it.
+        self._max_workers = options.nprocs
         self._pid = system.getpid()
         job_spec = launcher.job_spec(serve, (self._pickler, initializer, *initargs), {}, options)
         loads = pickle.loads if self._pickler is None else pickler.loads
@@ -85,7 +105,23 @@ class Executor(concurrent.futures.Executor):
     def submit(
         self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> concurrent.futures.Future[T]:
-        """Pickles the job now. If that fails, so does the future."""
+        """Schedule ``fn(*args, **kwargs)`` to run in a worker.
+
+        The job is pickled immediately. If that fails, the future gets the exception.
+
+        Args:
+            fn: The function to run. It may be a lambda or a closure.
+            *args: The positional arguments for ``fn``.
+            **kwargs: The keyword arguments for ``fn``.
+
+        Returns:
+            The job's future. It fails with ``ProcessExitedException`` if the worker dies, and with
+            ``ProcessTimeoutException`` if the job runs for ``job_timeout`` seconds.
+
+        Raises:
+            BrokenProcessPool: A worker has failed to start, or the workers have been stopped.
+            RuntimeError: The executor has been shut down, or was created by another process.
+        """
         dispatcher = self._dispatcher
         future: concurrent.futures.Future[T] = concurrent.futures.Future()
         if self._pid != system.getpid():
@@ -96,8 +132,10 @@ class Executor(concurrent.futures.Executor):
         except Exception as error:
             future.set_exception(error)
         with dispatcher.lock:
-            if dispatcher.broken is not None:
-                raise type(dispatcher.broken)(*dispatcher.broken.args) from dispatcher.broken.__cause__
+            broken = dispatcher.broken
+            if broken is not None:
+                # Raise a copy, so that the exception that the futures share does not collect tracebacks.
+                raise type(broken)(*broken.args) from broken.__cause__
             if dispatcher.is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             if job is not None:
@@ -105,10 +143,21 @@ class Executor(concurrent.futures.Executor):
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Accept no more jobs, and let the workers exit when they have run the jobs that were submitted.
+
+        Args:
+            wait: Whether to wait until all futures are done and the workers have exited.
+            cancel_futures: Whether to cancel the jobs that have not started.
+
+        Raises:
+            ProcessException: ``wait`` is true, and a worker has crashed while it was exiting, or has leaked
+                a process under ``leaks="fail"``.
+        """
         dispatcher = self._dispatcher
         if self._pid != system.getpid():
             return
         dispatcher.shut_down(cancel=cancel_futures)
+        # A future's callback runs in the dispatcher's thread, which cannot wait for itself.
         if not wait or threading.current_thread() is dispatcher.thread:
             return
         try:
@@ -119,7 +168,7 @@ class Executor(concurrent.futures.Executor):
         self._group.raise_unobserved_error()
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Ctrl-C and the test's timeout do not wait for jobs."""
+        """Shut down and wait for the jobs. After Ctrl-C or the test's timeout, stop the workers instead."""
         if kind is not None and not issubclass(kind, Exception):
             self._group.cancel()
         self.shutdown()
@@ -127,10 +176,12 @@ class Executor(concurrent.futures.Executor):
     def _pack(
         self, fn: Callable[..., object], args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> PickledValues:
+        """Pickle a job, and record where a worker can find the modules that it needs."""
         if self._pickler is not None:
             modules = Modules.locate([getattr(fn, "__module__", None) or ""])
             return PickledValues(None, self._pickler.dumps((fn, args, kwargs)), modules)
         try:
+            # The workers already exist and cannot inherit the job, so always pickle it as for spawn.
             return PickledValues.pack({"the job": (fn, args, kwargs)}, "spawn")
         except Unsendable as error:
             hint = " Under fork, give queues and locks through initargs." if error.advice else ""

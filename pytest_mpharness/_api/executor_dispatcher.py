@@ -1,4 +1,15 @@
-"""The thread behind an executor. It hands jobs to workers, and replaces those that end."""
+"""The thread behind an ``Executor``. It hands jobs to workers, and replaces workers that end.
+
+The workers are the ranks of one group, which gets a new rank for each replacement. Each job is a message to a
+worker, because a group for each job would cost more than a short job does. A worker asks for a job with a
+``TaskDone`` request, and stays idle until the dispatcher replies to it.
+
+If a worker dies, the dispatcher must know whether the worker had taken its job. Each worker therefore counts
+the jobs that it has taken in the offset of a file that it shares with the dispatcher. A job that was taken
+fails, and any other goes to the next worker.
+
+Runs in the controller. The workers' side is in ``_rank/executor_worker.py``.
+"""
 
 from __future__ import annotations
 
@@ -38,14 +49,22 @@ __tracebackhide__ = True
 
 @dataclass(eq=False)
 class Submission:
+    """A submitted job, with its future."""
+
     future: Future[Any]
     pickled: PickledValues
-    has_started: bool = False  # as a future
+    has_started: bool = False  # Whether the future is marked as running. That remains so if it is requeued.
 
     def finish(self, result: object, error: BaseException | None) -> None:
+        """Give the future its exception, or its result if ``error`` is None. This runs its callbacks."""
         try:
-            self.future.set_result(result) if error is None else self.future.set_exception(error)
-        except BaseException:  # from a callback, such as pytest.fail. The future logs the other kinds
+            if error is None:
+                self.future.set_result(result)
+            else:
+                self.future.set_exception(error)
+        except BaseException:
+            # The future catches and logs an Exception from a callback, but not other kinds, such as the one
+            # that pytest.fail raises. Log those in the same way.
             logging.getLogger("concurrent.futures").exception(
                 "exception calling callback for %r", self.future
             )
@@ -53,17 +72,38 @@ class Submission:
 
 @dataclass(eq=False)
 class _Worker:
+    """The dispatcher's record of one worker.
+
+    Attributes:
+        spec: The specification from which the worker was started, and from which its replacement starts.
+        deadline: The time by which the worker must have started, finished its job, or exited.
+        task_counter: The file whose offset counts the jobs that the worker has taken. It is None until the
+            worker has run its initializer.
+        jobs_sent: The number of jobs that the dispatcher has sent to the worker.
+        job: The job that the worker has been sent and has not finished.
+        request: The worker's latest request for a job. The next job is sent as the reply to it.
+        modules: The names of the modules whose locations the worker has been sent.
+    """
+
     rank: RankHandle
     spec: RankSpec
-    deadline: float  # of its start, or of its job
-    task_counter: FileIO | None = None  # once it has started
-    given: int = 0
+    deadline: float
+    task_counter: FileIO | None = None
+    jobs_sent: int = 0
     job: Submission | None = None
     request: TaskDone | None = None
     modules: set[str] = field(default_factory=set)
 
 
 class Dispatcher:
+    """Starts an executor's workers, and runs the thread that gives them jobs.
+
+    Attributes:
+        broken: The exception for all futures and later calls, once the executor cannot run any more jobs.
+        is_shut_down: Whether ``shutdown`` has been called.
+        lock: Guards those two attributes, so that no job is queued after either has been set.
+    """
+
     # These are set as the launch begins.
     group: Group
     _starter: RankStarter
@@ -80,22 +120,22 @@ class Dispatcher:
     ) -> None:
         self.broken: BaseException | None = None
         self.is_shut_down = False
-        self.lock = threading.RLock()  # keeps a job from being queued after either
-        self._timeout, self._job_timeout, self._loads = options.timeout, job_timeout, loads
+        self.lock = threading.RLock()
+        self._timeout = options.timeout  # This limits the start and the exit of each worker.
+        self._job_timeout = job_timeout
+        self._loads = loads
         self._queue: deque[Submission] = deque()
         self._workers: dict[RankHandle, _Worker] = {}
         self._inbox: deque[tuple[RankHandle, WorkerReady | TaskDone]] = deque()
         self._idle: deque[_Worker] = deque()
-        self._told_to_exit: set[RankHandle] = set()  # whose ends are no future's news
-        self._is_leaving = False
+        self._told_to_exit: set[RankHandle] = set()  # No future reports a failure of one of these workers.
+        self._are_workers_exiting = False
         self._pauses = Pauses()
-        listeners: dict[type, Any] = dict.fromkeys(
-            (WorkerReady, TaskDone), lambda *letter: self._inbox.append(letter)
-        )
+        listeners: dict[type, Any] = {WorkerReady: self._add_to_inbox, TaskDone: self._add_to_inbox}
         self._job_spec = replace(job_spec, listeners=listeners, has_world=False)
         self._rank_env = RankEnvironment.at_launch(options, job_spec.import_environ)
         rank_specs = [RankSpec(Rule(), cpus) for cpus in affinity.assign_cpus(options.cpus, options.nprocs)]
-        self._late: set[RankHandle] = set()
+        self._timed_out: set[RankHandle] = set()  # The workers that were stopped at their own deadline.
         self.thread = threading.Thread(target=self._run, name="mpharness-executor", daemon=True)
 
         def start(starter: RankStarter) -> None:
@@ -107,6 +147,7 @@ class Dispatcher:
             self.thread.start()
 
         plan = LaunchPlan(rank_specs, start, can_grow=True)
+        # The group as a whole has no timeout, because each worker has its own deadline.
         launch(
             plan,
             replace(options, timeout=None),
@@ -116,73 +157,98 @@ class Dispatcher:
         )
 
     def add(self, job: Submission) -> None:
+        """Queue a job. The caller must hold ``lock``."""
         self._queue.append(job)
         if self._idle:
             self._supervisor.wake()
 
     def shut_down(self, *, cancel: bool) -> None:
+        """Make the workers exit once the queue is empty. With ``cancel``, cancel the queued jobs first."""
         with self.lock:
             self.is_shut_down = True
-        for job in list(self._queue) if cancel else ():
-            job.future.cancel()
+        if cancel:
+            for job in list(self._queue):
+                job.future.cancel()
         self._supervisor.wake()
 
+    def _add_to_inbox(self, rank: RankHandle, request: WorkerReady | TaskDone) -> None:
+        """Keep a worker's request for the dispatcher's thread to handle."""
+        self._inbox.append((rank, request))
+
     def _run(self) -> None:
+        """Run the dispatcher's thread, until no worker is left."""
         try:
             while self._workers:
-                due = min(worker.deadline for worker in self._workers.values())
-                self._supervisor.run_until(self._has_news, due)
-                self._act()
+                next_deadline = min(worker.deadline for worker in self._workers.values())
+                self._supervisor.run_until(self._has_events, next_deadline)
+                self._handle_events()
         except BaseException as error:
-            self._break("the executor has failed", error)
+            self._fail_pending_jobs("the executor has failed", error)
             self.group.close("cancel")
         finally:
-            self._break("its workers were stopped, as they are at the end of a test", None)
+            self._fail_pending_jobs("its workers were stopped, as they are at the end of a test", None)
             self.group.end_launch()
 
-    def _has_news(self) -> bool:
-        can_move = self._idle and (
-            self._queue or (self.is_shut_down and len(self._idle) == len(self._workers))
-        )
-        has_ended = not all(rank.running for rank in self._workers)
-        return bool(self._inbox or can_move or has_ended or self._has_cancelled())
+    def _has_events(self) -> bool:
+        """Return whether ``_handle_events`` has something to do."""
+        if self._idle:
+            can_exit = self.is_shut_down and len(self._idle) == len(self._workers)
+            if self._queue or can_exit:
+                return True
+        has_worker_ended = not all(rank.running for rank in self._workers)
+        return bool(self._inbox) or has_worker_ended or self._is_next_job_cancelled()
 
-    def _has_cancelled(self) -> bool:
+    def _is_next_job_cancelled(self) -> bool:
+        """Return whether the executor is shut down, and the first job in the queue has been cancelled."""
         return self.is_shut_down and bool(self._queue) and self._queue[0].future.cancelled()
 
-    def _act(self) -> None:
-        now = system.now()  # of the last look. Callbacks and replacements take time in which results come
-        if pause := self._pauses.take():
+    def _handle_events(self) -> None:
+        """Handle requests and ended workers, hand out jobs, enforce deadlines, and carry out a shutdown."""
+        # Read the clock first, just after the supervisor has read the workers' messages. Callbacks and
+        # replacements take time, and a job whose result arrives meanwhile must not count as timed out.
+        now = system.now()
+        # Time spent suspended or under a debugger does not count towards a deadline.
+        pause = self._pauses.take()
+        if pause:
             for worker in self._workers.values():
                 worker.deadline += pause
         ended = [worker for worker in self._workers.values() if not worker.rank.running]
         while self._inbox:
-            self._take(*self._inbox.popleft())
+            rank, request = self._inbox.popleft()
+            self._handle_request(rank, request)
         for worker in ended:
             self._remove_worker(worker)
-        while self._has_cancelled():
+        while self._is_next_job_cancelled():
             self._queue.popleft().future.set_running_or_notify_cancel()
-        self._hand_out()
+        self._assign_jobs()
         for worker in self._workers.values():
             if now >= worker.deadline:
                 worker.deadline = math.inf
-                self._late.add(worker.rank)
+                self._timed_out.add(worker.rank)
                 self._supervisor.stop([worker.rank], "timeout")
         if self.is_shut_down and not self._queue and len(self._idle) == len(self._workers):
-            self._is_leaving = True
+            self._are_workers_exiting = True
             while self._idle:
-                self._told_to_exit.add(self._idle[0].rank)
-                self._tell_to_exit(self._idle.popleft())
+                worker = self._idle.popleft()
+                self._told_to_exit.add(worker.rank)
+                self._tell_to_exit(worker)
 
-    def _take(self, rank: RankHandle, request: WorkerReady | TaskDone) -> None:
-        if (worker := self._workers.get(rank)) is None or rank.record.stop_reason is not None:
+    def _handle_request(self, rank: RankHandle, request: WorkerReady | TaskDone) -> None:
+        """Handle a worker's message that it is ready, or that it has finished a job and wants another."""
+        worker = self._workers.get(rank)
+        if worker is None or rank.record.stop_reason is not None:
             return
         if isinstance(request, WorkerReady):
             worker.task_counter = private_fds.private(system.files.in_memory)
             self._supervisor.reply(rank, request, None, [worker.task_counter.fileno()])
             return
-        job, worker.job, worker.request, worker.deadline = worker.job, None, request, math.inf
-        result, error, must_be_replaced = None, None, request.must_be_replaced
+        job = worker.job
+        worker.job = None
+        worker.request = request
+        worker.deadline = math.inf
+        result = None
+        error = None
+        must_be_replaced = request.must_be_replaced
         if request.error is not None:
             error = request.error.rebuild() or ProcessRaisedException(
                 request.error.summary, rank.record.rank, rank.record.pid
@@ -192,30 +258,34 @@ class Dispatcher:
             try:
                 result = self._loads(request.result)
             except Exception as cause:
-                error, must_be_replaced = (
-                    pickle.UnpicklingError(f"the job's result cannot be rebuilt: {cause!r}"),
-                    True,
-                )
+                error = pickle.UnpicklingError(f"the job's result cannot be rebuilt: {cause!r}")
+                must_be_replaced = True
         if must_be_replaced:
             self._supervisor.stop([rank], "cancel")
         elif rank.running:
             self._idle.append(worker)
-            self._hand_out()  # before the future's callbacks, which may take their time
+            # Send the next job before finishing this one, because the future's callbacks may be slow.
+            self._assign_jobs()
         if job is not None:
             job.finish(result, error)
 
-    def _hand_out(self) -> None:
+    def _assign_jobs(self) -> None:
+        """Send queued jobs to idle workers, and drop the jobs that have been cancelled."""
         while self._idle and self._queue:
             job = self._queue.popleft()
-            if not (job.has_started or job.future.set_running_or_notify_cancel()):
-                continue
-            worker, modules = self._idle.popleft(), job.pickled.modules
-            job.has_started, worker.job = True, job
-            worker.given += 1
+            if not job.has_started and not job.future.set_running_or_notify_cancel():
+                continue  # The future has been cancelled.
+            worker = self._idle.popleft()
+            job.has_started = True
+            worker.job = job
+            worker.jobs_sent += 1
             worker.deadline = system.now() + (self._job_timeout or math.inf)
-            if modules is not None and worker.given > 1 and worker.modules.issuperset(modules.needed):
+            # After a worker's first job, send the locations of modules only if it lacks some of them.
+            modules = job.pickled.modules
+            if modules is not None and worker.jobs_sent > 1 and worker.modules.issuperset(modules.needed):
                 modules = None
-            worker.modules.update(modules.needed if modules else ())
+            if modules is not None:
+                worker.modules.update(modules.needed)
             assert worker.request is not None
             self._supervisor.reply(worker.rank, worker.request, (job.pickled.data, modules), job.pickled.fds)
 
@@ -230,42 +300,58 @@ class Dispatcher:
         self._workers[rank] = _Worker(rank, spec, system.now() + (self._timeout or math.inf))
 
     def _remove_worker(self, worker: _Worker) -> None:
-        rank, job = worker.rank, worker.job
+        """Fail or requeue the job of a worker that has ended, and start a replacement if one is needed."""
+        rank = worker.rank
+        job = worker.job
         with contextlib.suppress(ValueError):
             self._idle.remove(worker)
-        is_over = self.group.is_ending or self._is_leaving or self.broken is not None
-        if worker.task_counter is None and not is_over:
-            self._break("a worker has failed to start, or in its initializer", self._explain(worker))
-            is_over = True
+        is_ending = self.group.is_ending or self._are_workers_exiting or self.broken is not None
+        if worker.task_counter is None and not is_ending:
+            self._fail_pending_jobs(
+                "a worker has failed to start, or in its initializer", self._exception_for(worker)
+            )
+            is_ending = True
         if job is not None and worker.task_counter is not None:
-            if worker.task_counter.tell() < worker.given and not (is_over or rank in self._late):
-                self._queue.appendleft(job)  # it had died before it took this one
+            has_taken_job = worker.task_counter.tell() >= worker.jobs_sent
+            if not has_taken_job and not is_ending and rank not in self._timed_out:
+                # The job did not cause this worker's death, so give it to another worker.
+                self._queue.appendleft(job)
             else:
-                job.finish(None, self._explain(worker))
+                job.finish(None, self._exception_for(worker))
         private_fds.close(worker.task_counter)
         del self._workers[rank]
-        if not is_over and not (self.is_shut_down and not self._queue):
+        may_get_more_jobs = not self.is_shut_down or bool(self._queue)
+        if may_get_more_jobs and not is_ending:
             self._starter.add_rank_spec(worker.spec)
             self._start_worker(worker.spec)
 
-    def _explain(self, worker: _Worker) -> BaseException:
+    def _exception_for(self, worker: _Worker) -> BaseException:
+        """Return the exception that describes how a worker has ended."""
         record = worker.rank.record
         if record.kind == "stopped":
             return BrokenProcessPool("the job's worker was stopped, as it is at the end of a test")
-        limit = self._timeout if worker.task_counter is None else self._job_timeout
-        summary = FailureSummary(
-            [record], [Failure(record, None)], limit if worker.rank in self._late else self.group.timeout
-        )
+        # Choose the limit that the message names if the worker has timed out.
+        if worker.rank not in self._timed_out:
+            limit = self.group.timeout
+        elif worker.task_counter is None:
+            limit = self._timeout
+        else:
+            limit = self._job_timeout
+        summary = FailureSummary([record], [Failure(record, None)], limit)
         error: ProcessException = summary.exception(
             worker.rank.stderr.tail(), self.group.log_note(), alone=True
         )
         return error
 
-    def _break(self, reason: str, cause: BaseException | None) -> None:
-        """No future is left pending."""
+    def _fail_pending_jobs(self, reason: str, cause: BaseException | None) -> None:
+        """Mark the executor as broken, stop its workers, and fail every future that is still pending.
+
+        This also runs after a normal shutdown, which does not count as broken.
+        """
         with self.lock:
-            if self.broken is None and (cause is not None or not self.is_shut_down or self._queue):
-                self.broken = BrokenProcessPool(f"{reason}{f': {cause}' if cause else ''}")
+            is_normal_shutdown = cause is None and self.is_shut_down and not self._queue
+            if self.broken is None and not is_normal_shutdown:
+                self.broken = BrokenProcessPool(f"{reason}: {cause}" if cause else reason)
                 self.broken.__cause__ = cause
         jobs = [worker.job for worker in self._workers.values() if worker.job]
         for worker in self._workers.values():
@@ -279,6 +365,10 @@ class Dispatcher:
                 job.finish(None, self.broken)
 
     def _is_reported_elsewhere(self, rank: RankHandle) -> bool:
-        """Its end is a future's news. A crash on the way out is not, nor is the timeout of the test."""
-        is_tests_timeout = rank.record.stop_reason == "timeout" and rank not in self._late
-        return not (is_tests_timeout or rank in self._told_to_exit)
+        """Return whether this worker's exit is reported through a future, and so must not fail the group.
+
+        That is true except for a worker that was told to shut down, and for one that was stopped by the
+        test's timeout.
+        """
+        is_test_timeout = rank.record.stop_reason == "timeout" and rank not in self._timed_out
+        return not (is_test_timeout or rank in self._told_to_exit)

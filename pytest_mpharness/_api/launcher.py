@@ -1,6 +1,10 @@
-"""Launches functions, with the defaults and the owner of a test or of the package.
+"""Launches a function in a group of ranks. Runs in the controller.
 
-The option ``retries``: after a timeout, and after nothing else, fresh ranks try again.
+A ``Launcher`` holds the default options of a test or of the package, and knows which test or fixture cleans
+up after a launch. It checks the arguments, packs the function, and decides what a fork server may preload.
+
+This module also implements the ``retries`` option, which launches new ranks after a timeout. No other failure
+is retried.
 """
 
 from __future__ import annotations
@@ -32,26 +36,41 @@ from .process_group import ProcessGroup, process_group_of
 
 __tracebackhide__ = True
 
-_SOURCE = "start_processes"
+_SOURCE = "start_processes"  # The name of the call in error messages.
 
 
 @light_dataclass
 class Launcher:
+    """The defaults and the owner of the launches that are made through one context.
+
+    Attributes:
+        defaults: The options that apply unless a call overrides them.
+        own_scope: The scope that closes the groups. None means the test or fixture that is running at the
+            time of each launch.
+        live_output: How the ranks' output is copied to the controller's streams.
+        import_environ: The environment variables from before any test changed them, if they are known.
+    """
+
     defaults: Options
-    own_scope: cleanup_scope.CleanupScope | None = None  # None: whichever test or fixture runs at the time
+    own_scope: cleanup_scope.CleanupScope | None = None
     live_output: LiveOutput = "plain"
-    import_environ: Mapping[str, str] | None = None  # the environment before any test had changed it
+    import_environ: Mapping[str, str] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.defaults.nested(),)
 
-    def here(self) -> Launcher:
-        """A forked rank inherits its test's launcher, but not that test's clean-up."""
+    def for_this_process(self) -> Launcher:
+        """Return the launcher to use in the calling process.
+
+        A forked rank inherits its test's launcher, but the test's scope is closed only in the controller. So
+        the rank gets a launcher for nested groups, like the one that a spawned rank unpickles.
+        """
         inherited = self.own_scope is not None and self.own_scope.is_inherited()
         return Launcher(self.defaults.nested()) if inherited else self
 
     @property
     def scope(self) -> cleanup_scope.CleanupScope | None:
+        """The scope that must close a group that is launched at this moment, or None if there is none."""
         return self.own_scope or cleanup_scope.innermost()
 
     def start(
@@ -64,23 +83,26 @@ class Launcher:
         join: bool,
         daemon: bool = False,
     ) -> ProcessGroup:
-        if scope := self.scope:
+        """Implement ``start_processes``. ``given`` holds the options that the caller has passed."""
+        scope = self.scope
+        if scope is not None:
             scope.launches += 1
         options = self.defaults.overridden(given, _SOURCE)
         rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
         check_target(fn, args, _SOURCE)
         if kwargs and not isinstance(kwargs, Mapping):
             raise TypeError(f"{_SOURCE}: kwargs={kwargs!r}: give a dict of keyword arguments.")
-        job_spec = replace(
-            self.job_spec(fn, args, kwargs or {}, options), runs_in_background=not join, daemon=daemon
-        )
+        job_spec = self.job_spec(fn, args, kwargs or {}, options)
+        job_spec = replace(job_spec, runs_in_background=not join, daemon=daemon)
         if not join:
             reject_retries(given, f"{_SOURCE}(join=False)")
-        return retried(options.retries if join else 0, lambda: self._attempt(job_spec, options, rules, join))
+        retries = options.retries if join else 0
+        return call_with_retries(retries, lambda: self._attempt(job_spec, options, rules, join))
 
     def _attempt(
         self, job_spec: JobSpec, options: Options, rules: Sequence[Rule], join: bool
     ) -> ProcessGroup:
+        """Launch the group once, and wait for it if ``join`` is true."""
         scope = self.scope
         group = launch(same_job_for_all(job_spec, options, rules), options, self.live_output, scope)
         try:
@@ -89,6 +111,8 @@ class Launcher:
                 return handle
             handle.join()
         except BaseException:
+            # If all ranks have ended, leave the group open for its scope to close, as after a success. Close
+            # it here if there is no scope, if ranks are still running, or if a retry may follow.
             is_left_to_the_scope = scope is not None and not options.retries and group.supervisor.all_ended()
             if not is_left_to_the_scope:
                 group.cancel()
@@ -102,50 +126,70 @@ class Launcher:
     def job_spec(
         self, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], options: Options
     ) -> JobSpec:
+        """Pack the function and its arguments into a job. Raise ``CannotPickle`` if they cannot be sent."""
         try:
             job = FunctionJob.pack(fn, args, kwargs, options.start_method)
         except Unsendable as error:
             advice = error.advice or "Build it inside the function, or pass plain data to build it from."
-            news = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
-            raise CannotPickle(f"{news}\n{advice}", 0, None) from None
+            problem = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
+            raise CannotPickle(f"{problem}\n{advice}", 0, None) from None
         preload = None
         if options.start_method == "forkserver" and options.preload and job.pickled.modules:
-            preload = _preload(fn, job.pickled.modules)
-        # Test modules import pytest, which is no user code and takes long.
-        warm = [FunctionJob.__module__, *(["pytest"] if "pytest" in sys.modules else [])]
-        return JobSpec(job, job.pickled, preload, warm, import_environ=self.import_environ)
+            preload = _plan_preload(fn, job.pickled.modules)
+        # A fork server imports these modules even without preloading. Test modules import pytest, which is
+        # slow to load and is not the user's code.
+        extra_libraries = [FunctionJob.__module__]
+        if "pytest" in sys.modules:
+            extra_libraries.append("pytest")
+        return JobSpec(job, job.pickled, preload, extra_libraries, import_environ=self.import_environ)
 
 
-def _preload(fn: Callable[..., object], modules: Modules) -> Preload:
-    """``modules`` are those that a rank imports as it unpickles the function and its arguments."""
+def _plan_preload(fn: Callable[..., object], modules: Modules) -> Preload:
+    """Return what a fork server should import before it forks the ranks that run ``fn``.
+
+    ``modules`` are those that a rank imports as it unpickles the function and its arguments. Libraries come
+    first. The project's packages that the function's module depends on are a separate step, which other
+    modules can share. The last step imports the project's modules among ``modules``.
+    """
     project = project_at(host.current.project_root())
     libraries = [name for name in modules.needed if project.is_library(sys.modules[name])]
-    own = [name for name in modules.needed if name not in libraries]
-    home = getattr(fn.func if isinstance(fn, functools.partial) else fn, "__module__", None) or ""
-    # A lambda travels without its module, but a rank is likely to use that module's libraries.
-    leading = leading_imports(None if home in libraries else sys.modules.get(home), project)
+    project_modules = [name for name in modules.needed if name not in libraries]
+    unwrapped = fn.func if isinstance(fn, functools.partial) else fn
+    fn_module_name = getattr(unwrapped, "__module__", None) or ""
+    # A lambda is pickled by value, so a rank does not import its module. The rank is still likely to need
+    # the libraries that this module imports.
+    fn_module = None if fn_module_name in libraries else sys.modules.get(fn_module_name)
+    leading = leading_imports(fn_module, project)
     steps = []
-    if home in own and (packages := [*filter(None, [home.rpartition(".")[0]]), *leading.packages]):
-        steps.append(_import_step(Modules.locate([*own, *packages]), packages))
-    if own:
-        steps.append(_import_step(modules, own))
+    if fn_module_name in project_modules:
+        packages = list(leading.packages)
+        parent_package = fn_module_name.rpartition(".")[0]
+        if parent_package:
+            packages.insert(0, parent_package)
+        if packages:
+            steps.append(_import_step(Modules.locate([*project_modules, *packages]), packages))
+    if project_modules:
+        steps.append(_import_step(modules, project_modules))
     return Preload(None, [*leading.libraries, *libraries], steps)
 
 
 def _import_step(modules: Modules, names: Sequence[str]) -> Step:
+    """Return a preloading step that imports ``names`` from the locations in ``modules``."""
     load = functools.partial(modules.import_these, names)
     return Step(tuple(modules.versions(names)), ", ".join(names), load)
 
 
 def reject_retries(given: Mapping[str, object], source: str) -> None:
+    """Raise ValueError if the caller has asked for retries. Call it for a launch that does not block."""
     if given.get("retries"):
         raise ValueError(f"{source}: retries={given['retries']!r}: only a launch that blocks can be retried.")
 
 
 def check_target(fn: object, args: object, source: str) -> None:
+    """Raise TypeError unless calling ``fn`` runs its body, and ``args`` is a collection of arguments."""
     if not callable(fn):
         raise TypeError(f"{source}: {fn!r} is not callable. Pass the function itself, and do not call it.")
-    if any(is_lazy(fn) for is_lazy in (inspect.iscoroutinefunction, inspect.isasyncgenfunction)):
+    if inspect.iscoroutinefunction(fn) or inspect.isasyncgenfunction(fn):
         raise TypeError(f"{source}: {fn!r} is async, so its body would never run. Call it in asyncio.run().")
     if inspect.isgeneratorfunction(fn):
         raise TypeError(f"{source}: {fn!r} is a generator, so its body would never run. Remove the yield.")
@@ -157,22 +201,30 @@ T = TypeVar("T")
 
 
 class Attempts:
+    """Counts the attempts of a launch that has ``retries``, and keeps the reports of those that timed out."""
+
     def __init__(self, retries: int) -> None:
         self._total = retries + 1
-        self.earlier: list[tuple[str, str]] = []  # a title and a report for each
+        self.earlier: list[tuple[str, str]] = []  # A title and a report for each attempt that was retried.
 
     def has_more(self) -> bool:
+        """Return whether another attempt may follow the current one."""
         return len(self.earlier) + 1 < self._total
 
     def try_again(self, report: str) -> None:
+        """Record that the current attempt has timed out, restart the test's time limit, and warn the user."""
         title = f"attempt {len(self.earlier) + 1} of {self._total} timed out"
         self.earlier.append((title, report))
         timers.restart_limits()
         host.current.warn(f"{title}, so fresh ranks try again: {first_line(report)}")
 
 
-def retried(retries: int, attempt: Callable[[], T]) -> T:
-    """``attempt`` leaves nothing running when it raises."""
+def call_with_retries(retries: int, attempt: Callable[[], T]) -> T:
+    """Call ``attempt`` and return its result. After a timeout, call it again, up to ``retries`` times.
+
+    ``attempt`` must leave no ranks running when it raises. If the last attempt times out too, its exception
+    also gets the reports of the earlier ones.
+    """
     attempts = Attempts(retries)
     while True:
         try:

@@ -1,4 +1,8 @@
-"""Follows the output of a group, or of one of its ranks."""
+"""Implements ``wait_for_output`` and ``lines`` for a group or for one of its ranks. Runs in the controller.
+
+Ranks write their output to files. There is no portable way to wait for a file to grow, so this module polls,
+and runs the group's supervisor between the polls. It stops when no process can write any more output.
+"""
 
 from __future__ import annotations
 
@@ -23,94 +27,126 @@ if TYPE_CHECKING:
 __tracebackhide__ = True
 
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 0.001, 0.02
-_LINE_TIMEOUT = 0.25  # print writes a line in pieces, and half a port number would match too
+_FIRST_POLL_INTERVAL = 0.001
+_MAX_POLL_INTERVAL = 0.02
+# The seconds to wait for the rest of a line after a match in it. `print` writes a line in several pieces, and
+# a pattern for a port number would also match the first half of the number.
+_LINE_TIMEOUT = 0.25
 
 
-class Watcher:
+class OutputWatcher:
+    """Searches the stdout and stderr of some ranks, and remembers where the last match in each ended."""
+
     def __init__(self, group: Group, ranks: Sequence[RankHandle]) -> None:
         self._group = group
         self._ranks = ranks
         self._name = name_ranks(rank.record.rank for rank in ranks)
-        self._resume = {stream: 0 for rank in ranks for stream in (rank.stdout, rank.stderr)}
+        # For each stream, this is the offset at which the next search starts.
+        self._positions = {stream: 0 for rank in ranks for stream in (rank.stdout, rank.stderr)}
 
-    def wait_for(self, regex: Regex, timeout: float | None, until: float) -> re.Match[str]:
+    def wait_for(self, regex: Regex, timeout: float | None, deadline: float) -> re.Match[str]:
+        """Return the next match, or raise if none comes by ``deadline``. ``timeout`` is for the message."""
         pattern = compile_pattern(regex, "wait_for_output")
-        searches = {stream: Search(stream, pattern, start) for stream, start in self._resume.items()}
-        settled_at = math.inf
-        for may_grow in self._looks():
+        searches = {stream: Search(stream, pattern, start) for stream, start in self._positions.items()}
+        line_deadline = math.inf
+        for may_grow in self._polls():
             now = system.now()
             for stream, search in searches.items():
-                if found := search.find():
-                    if not (found.is_open and may_grow and now < min(settled_at, until)):
-                        self._resume[stream] = found.end
-                        return found.match
-                    settled_at = min(settled_at, now + _LINE_TIMEOUT)
-            if may_grow and now >= until:
-                raise TimeoutError(self._miss(pattern, f" within {timeout:g} s"))
+                found = search.find()
+                if found is None:
+                    continue
+                waits_for_line_end = found.is_open and may_grow and now < min(line_deadline, deadline)
+                if not waits_for_line_end:
+                    self._positions[stream] = found.end
+                    return found.match
+                line_deadline = min(line_deadline, now + _LINE_TIMEOUT)
+            if may_grow and now >= deadline:
+                raise TimeoutError(self._no_match_message(pattern, f" within {timeout:g} s"))
         first = self._ranks[0].record
-        endings = "; ".join(f"rank {r.record.rank} {describe(r.record)}" for r in self._ranks[:4])
-        raise ProcessException(self._miss(pattern, f": {endings}"), first.rank, first.pid)
+        endings = "; ".join(f"rank {rank.record.rank} {describe(rank.record)}" for rank in self._ranks[:4])
+        raise ProcessException(self._no_match_message(pattern, f": {endings}"), first.rank, first.pid)
 
     def lines(self, regex: Regex | None, *, follow: bool) -> Iterator[str]:
+        """Return an iterator over the lines that match. With ``follow``, it waits for more output."""
         pattern = compile_pattern("" if regex is None else regex, "lines")
-        readers = [LineReader(stream) for stream in self._resume]
-        looks = self._looks() if follow else [False]
-        lines = (line for may_grow in looks for reader in readers for line in reader.read(final=not may_grow))
-        return filter(pattern.search, lines)
+        readers = [LineReader(stream) for stream in self._positions]
+        polls = self._polls() if follow else [False]
 
-    def _looks(self) -> Iterator[bool]:
-        """Whether more may be written, at each moment to look. The last one is false."""
-        supervisor, lengths = self._group.supervisor, pauses()
+        def read_lines() -> Iterator[str]:
+            for may_grow in polls:
+                for reader in readers:
+                    yield from reader.read(final=not may_grow)
+
+        return filter(pattern.search, read_lines())
+
+    def _polls(self) -> Iterator[bool]:
+        """Yield each time the caller should read the output, and wait in between.
+
+        Each value says whether more output may still be written, so only the last one is false.
+        """
+        supervisor = self._group.supervisor
+        intervals = poll_intervals()
         supervisor.poll()
         while not self._have_ended():
             yield True
-            supervisor.run_until(self._have_ended, system.now() + next(lengths))
-        while system.now() < supervisor.deadline and (writers := self._other_writers()):
+            supervisor.run_until(self._have_ended, system.now() + next(intervals))
+        # The ranks have ended, but their descendants may still write. Follow those until the group's timeout.
+        while system.now() < supervisor.deadline:
+            writers = self._writing_descendants()
+            if not writers:
+                break
             from .._system import process_tree
 
             while system.now() < supervisor.deadline and writers:
                 yield True
-                alive = process_tree.wait(writers, system.now() + _LONGEST_PAUSE, supervisor.poll)
-                writers = list(filter(self._may_write, alive))
+                alive = process_tree.wait(writers, system.now() + _MAX_POLL_INTERVAL, supervisor.poll)
+                writers = [process for process in alive if self._may_write(process)]
         yield False
 
-    def _other_writers(self) -> list[psutil.Process]:
-        """The descendants of ended ranks. After a failure that the test has not caused, they do not count."""
+    def _writing_descendants(self) -> list[psutil.Process]:
+        """Return the descendants of the ranks that still have the output files open.
+
+        The descendants of a failed rank are left out, so that the failure is raised at once. They do count if
+        the test has sent that rank a signal, because the test has then caused the failure itself.
+        """
         failed = {failure.record.rank for failure in self._group.failures()}
         ranks = [rank for rank in self._ranks if rank.was_signalled or rank.record.rank not in failed]
-        return list(filter(self._may_write, leaks.descendants(ranks)))
+        return [process for process in leaks.descendants(ranks) if self._may_write(process)]
 
     def _may_write(self, process: psutil.Process) -> bool:
-        return any(stream.is_open_in(process.pid) for stream in self._resume)
+        return any(stream.is_open_in(process.pid) for stream in self._positions)
 
     def _have_ended(self) -> bool:
         return not any(rank.running for rank in self._ranks)
 
-    def _miss(self, pattern: re.Pattern[str], reason: str) -> str:
-        more = " more" if any(self._resume.values()) else ""
+    def _no_match_message(self, pattern: re.Pattern[str], reason: str) -> str:
+        """Return the message for a search that has found nothing, with the last lines of the output."""
+        more = " more" if any(self._positions.values()) else ""
         tails = last_lines(self._ranks[:4], 5)
         return "\n\n".join([f"no{more} output of {self._name} matched {pattern.pattern!r}{reason}", *tails])
 
 
-def pauses() -> Iterator[float]:
-    """A file cannot be waited on, so it is looked at: soon at first, and then less often."""
-    pause = _FIRST_PAUSE
+def poll_intervals() -> Iterator[float]:
+    """Yield the seconds to wait between polls. The intervals start short, and double up to a limit."""
+    interval = _FIRST_POLL_INTERVAL
     while True:
-        yield pause
-        pause = min(2 * pause, _LONGEST_PAUSE)
+        yield interval
+        interval = min(2 * interval, _MAX_POLL_INTERVAL)
 
 
 def last_lines(ranks: Sequence[RankHandle], count: int) -> list[str]:
-    return [
-        f"The {name} of rank {rank.record.rank} ends:\n{tail}"
-        for rank in ranks
-        for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr))
-        if (tail := stream.tail(count))
-    ]
+    """Return the last ``count`` lines of each stream that is not empty, as paragraphs for a message."""
+    paragraphs = []
+    for rank in ranks:
+        for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
+            tail = stream.tail(count)
+            if tail:
+                paragraphs.append(f"The {name} of rank {rank.record.rank} ends:\n{tail}")
+    return paragraphs
 
 
 def compile_pattern(regex: Regex, source: str) -> re.Pattern[str]:
+    """Check a user's pattern, and compile a string with ``re.MULTILINE``. ``source`` is for messages."""
     if not isinstance(getattr(regex, "pattern", regex), str):
         raise TypeError(f"{source}: {regex!r} is not a text pattern. Give a str, or a compiled one.")
     try:

@@ -1,4 +1,8 @@
-"""The user's view of a group and of its processes."""
+"""``ProcessGroup`` and ``RankProcess``, the public objects for a group and for one of its processes.
+
+They are thin wrappers around the controller's ``Group`` and ``RankHandle``. The supervisor has no thread, so
+most properties poll it first to learn what has happened since the last call.
+"""
 
 from __future__ import annotations
 
@@ -18,20 +22,36 @@ from .._model.options import check_seconds
 from .._model.outcomes import Outcome
 from .._system.signal_names import SIGKILL, parse_signal
 from .._util.text import name_ranks, suggest
-from .output_watcher import Watcher
+from .output_watcher import OutputWatcher
 
 __tracebackhide__ = True
 
 
-class _Output:
-    """What a group and a process both offer, over stdout and stderr."""
+class _OutputMethods:
+    """The methods for reading stdout and stderr, which a group and a single process both have."""
 
     def __init__(self, group: Group, ranks: Sequence[RankHandle]) -> None:
-        self._watcher = Watcher(group, ranks)
+        self._watcher = OutputWatcher(group, ranks)
 
     def wait_for_output(self, regex: Regex, timeout: float | None = None) -> re.Match[str]:
-        """The next match. TimeoutError after ``timeout``, and ProcessException once none can come."""
-        return self._watcher.wait_for(regex, timeout, _until(timeout))
+        """Wait until stdout or stderr matches a regular expression, and return the match.
+
+        The next call continues from the end of this match. The group and each of its processes keep
+        separate positions.
+
+        Args:
+            regex: The pattern. If it is a string, ``^`` and ``$`` match at the start and end of each line.
+            timeout: The seconds to wait, or None to wait for as long as more output can be written.
+
+        Returns:
+            The ``re.Match``.
+
+        Raises:
+            TimeoutError: ``timeout`` has expired without a match.
+            ProcessException: There is no match, and the ranks have failed, or they and all descendants that
+                share their output have ended.
+        """
+        return self._watcher.wait_for(regex, timeout, _deadline_after(timeout))
 
     @overload
     def lines(self, regex: Regex | None = None, follow: Literal[False] = False) -> list[str]: ...
@@ -40,13 +60,22 @@ class _Output:
     def lines(self, regex: Regex | None = None, follow: Literal[True] = ...) -> Iterator[str]: ...
 
     def lines(self, regex: Regex | None = None, follow: bool = False) -> Iterable[str]:
-        """The lines so far that match. With ``follow``, an iterator that ends when the writers have."""
+        """Return the lines of stdout and stderr.
+
+        Args:
+            regex: If given, only the lines that contain a match are returned.
+            follow: Whether to keep reading as more output is written.
+
+        Returns:
+            A list of the lines so far. With ``follow=True``, an iterator that ends when all the processes
+            that write the output have ended.
+        """
         lines = self._watcher.lines(regex, follow=follow)
         return lines if follow else list(lines)
 
 
-class RankProcess(_Output):
-    """One process of a group."""
+class RankProcess(_OutputMethods):
+    """The process of one rank. Get it from ``group.processes``, or by indexing the group."""
 
     def __init__(self, group: Group, rank: RankHandle) -> None:
         super().__init__(group, [rank])
@@ -58,51 +87,71 @@ class RankProcess(_Output):
 
     @property
     def pid(self) -> int | None:
-        """None only if the timeout passed before the process was created."""
+        """The process id. It is None only if the timeout expired before the process was created."""
         return self._rank.record.pid
 
     @property
     def exitcode(self) -> int | None:
-        """None while it runs. Negative for a signal."""
+        """The exit code, or None while the process is running. It is negative if a signal ended it."""
         self._supervisor.poll()
         return self._rank.record.exit_code
 
     @property
     def stdout(self) -> str:
-        """All that it has written so far."""
+        """Everything that the process has written to its standard output so far."""
         return self._rank.stdout.text()
 
     @property
     def stderr(self) -> str:
-        """All that it has written so far."""
+        """Everything that the process has written to its standard error so far."""
         return self._rank.stderr.text()
 
     def is_alive(self) -> bool:
+        """Return whether the process is still running."""
         self._supervisor.poll()
         return self._rank.running
 
     def join(self, timeout: float | None = None) -> None:
-        """Wait for this process alone, as ``multiprocessing.Process.join`` does. It judges nothing."""
-        self._supervisor.run_until(lambda: not self._rank.running, _until(timeout))
+        """Wait for this one process to end, as ``multiprocessing.Process.join`` does.
+
+        This does not raise an exception if the process has failed, or if ``timeout`` expires.
+
+        Args:
+            timeout: The seconds to wait, or None for no limit.
+        """
+        self._supervisor.run_until(lambda: not self._rank.running, _deadline_after(timeout))
 
     def descendants(self) -> list[int]:
-        """The pids of the living processes that it has started, at any depth, orphans included."""
+        """Return the pids of this process's living descendants, at any depth, including orphans."""
         self._supervisor.poll()
         return [process.pid for process in leaks.descendants([self._rank])]
 
     def send_signal(self, sig: int | str) -> None:
-        """Signal this process alone. Does nothing once it has ended."""
+        """Send a signal to this process, but not to its descendants. Do nothing if it has ended.
+
+        Args:
+            sig: The signal, as a number or as a name such as ``"SIGINT"``.
+        """
         self._supervisor.signal(self._rank, parse_signal(sig))
 
     def terminate(self) -> None:
+        """Send SIGTERM to this process, but not to its descendants."""
         self.send_signal(signal.SIGTERM)
 
     def kill(self) -> None:
+        """Send SIGKILL to this process, but not to its descendants."""
         self.send_signal(SIGKILL)
 
 
-class ProcessGroup(_Output):
-    """The ranks of one launch. ``start_processes`` and ``launch`` return it."""
+class ProcessGroup(_OutputMethods):
+    """The ranks of one launch. ``start_processes`` and ``launch`` return it. Do not create one yourself.
+
+    A group closes at the end of its ``with`` block, when you call ``cancel``, or at the test's teardown.
+    Closing stops the ranks that are still running, and kills the processes that they have leaked.
+
+    Attributes:
+        processes: The processes of the ranks, indexed by rank.
+    """
 
     def __init__(self, group: Group) -> None:
         super().__init__(group, group.ranks)
@@ -114,14 +163,25 @@ class ProcessGroup(_Output):
         return f"<ProcessGroup {self.id} of {name_ranks(range(len(self.processes)))}>"
 
     def __getitem__(self, key: int | str | tuple[str, int]) -> RankProcess:
-        """By rank, by role and replica, or by a role that has one rank."""
+        """Return the process of one rank.
+
+        Args:
+            key: A rank's number, a pair of a role's name and a replica's number, or only the name of a role
+                that has one replica.
+
+        Raises:
+            KeyError: There is no such role.
+            IndexError: There is no such rank or replica, or the role has several replicas and none is given.
+        """
         if not isinstance(key, str | tuple):
             return self.processes[key]
         role, replica = (key, None) if isinstance(key, str) else key
         records = self._group.records
-        if not (ranks := [record.rank for record in records if record.role == role]):
+        ranks = [record.rank for record in records if record.role == role]
+        if not ranks:
             roles = dict.fromkeys(record.role for record in records if record.role)
-            raise KeyError(f"there is no role {role!r}. {suggest(role, roles) if roles else 'Give a rank.'}")
+            advice = suggest(role, roles) if roles else "Give a rank."
+            raise KeyError(f"there is no role {role!r}. {advice}")
         if replica is None and len(ranks) == 1:
             replica = 0
         if replica is None or not -len(ranks) <= replica < len(ranks):
@@ -134,7 +194,7 @@ class ProcessGroup(_Output):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """Stop what still runs, and raise a failure that the block did not see."""
+        """Close the group. If the block has ended normally, raise any failure that it has not seen."""
         if kind is None:
             self._group.close()
             self._group.raise_unobserved_error()
@@ -144,20 +204,22 @@ class ProcessGroup(_Output):
 
     @property
     def id(self) -> str:
+        """A unique string that identifies the group."""
         return self._group.id
 
     @property
     def log_dir(self) -> Path | None:
-        """This group's own folder, under the option ``log_dir``."""
+        """The folder that holds this group's logs, or None if the ``log_dir`` option is not set."""
         return Path(self._group.log_directory.folder) if self._group.log_directory else None
 
     @property
     def state(self) -> State:
+        """One of ``"running"``, ``"succeeded"``, ``"failed"`` and ``"cancelled"``."""
         return self._group.state()
 
     @property
     def outcomes(self) -> list[Any]:
-        """An Outcome for each rank that has ended, and None for each that still runs."""
+        """The ``Outcome`` of each rank, indexed by rank. A rank that is still running has None."""
         self._group.supervisor.poll()
         for rank in self._group.ranks:
             if not rank.running and rank not in self._outcomes:
@@ -166,56 +228,103 @@ class ProcessGroup(_Output):
 
     @property
     def results(self) -> list[Any]:
-        """What each rank's function returned, and None where it has not."""
+        """The return value of each rank, indexed by rank. A rank that has not returned has None."""
         self._group.supervisor.poll()
         return [record.value for record in self._group.records]
 
     @property
     def start_seconds(self) -> float:
-        """From the launch until the last rank had loaded its target. Waits for that."""
+        """The seconds from the launch until the last rank had loaded its target.
+
+        Reading it waits until every rank has loaded or ended.
+        """
         group = self._group
         group.supervisor.run_until(group.all_loaded)
         last = max(record.loaded_at or record.ended_at or 0 for record in group.records)
         return last - group.launched_at
 
     def pids(self) -> list[int]:
+        """Return the process ids of the ranks, in rank order."""
         return [process.pid for process in self.processes if process.pid is not None]
 
     def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
-        """True once all ranks have ended as expected. False, with nothing stopped, after ``timeout``.
+        """Wait for the ranks to end. If one fails, stop the others and raise an exception.
 
-        On a failure it gives the peers ``grace_period`` seconds, stops them, and raises.
+        Args:
+            timeout: The seconds to wait in this call. None waits until the group ends or reaches its own
+                timeout.
+            grace_period: The seconds for which the other ranks may keep running after one has failed. The
+                default is the group's ``grace_period`` option.
+
+        Returns:
+            True if all ranks have ended as expected. False if ``timeout`` has expired first, in which case
+            nothing is stopped.
+
+        Raises:
+            ProcessException: A rank has failed, or the group has timed out or has been cancelled. The
+                subclass says how the first failure happened.
         """
         if grace_period is not None:
             check_seconds(grace_period, f"join(grace_period={grace_period!r})")
-        if not self._settle(timeout, grace_period):
+        if not self._run_to_end(timeout, grace_period):
             return False
-        if error := self._group.error() or self._group.cancellation():
+        error = self._group.error()
+        if error is None:
+            error = self._group.cancellation()
+        if error is not None:
             raise error
         return True
 
     def wait(self, timeout: float | None = None) -> list[Outcome]:
-        """Like ``join``, but returns the outcomes and does not raise for a failure."""
-        if not self._settle(timeout, None):
+        """Wait for the ranks as ``join`` does, but do not raise an exception if one fails.
+
+        Args:
+            timeout: The seconds to wait in this call. None waits until the group ends or reaches its own
+                timeout.
+
+        Returns:
+            The ``Outcome`` of each rank, indexed by rank.
+
+        Raises:
+            TimeoutError: ``timeout`` has expired first. Nothing is stopped.
+        """
+        if not self._run_to_end(timeout, None):
             running = name_ranks(rank.record.rank for rank in self._group.ranks if rank.running)
             raise TimeoutError(f"{running} still ran after {timeout:g} s")
         return self.outcomes
 
     def cancel(self) -> None:
-        """Stop what still runs, and close the group."""
+        """Stop the ranks that are still running, and close the group.
+
+        Raises:
+            ProcessException: A rank has leaked a process, and the ``leaks`` option is ``"fail"``.
+        """
         self._group.cancel()
         self._group.report_findings()
 
     def assert_no_orphans(self, within: float = 5) -> None:
-        """Fail if descendants of ended ranks live after ``within`` seconds, or have had to be killed."""
-        from .assertions import assert_no_orphans  # psutil is slow to import
+        """Check that the ranks that have ended have left no processes behind.
+
+        This first waits for a rank to end, and gives a warning if none does. It then waits for the
+        descendants of the ended ranks to end.
+
+        Args:
+            within: The seconds allowed for each of the two waits.
+
+        Raises:
+            AssertionError: A descendant is still alive, or the harness has already had to kill one.
+        """
+        from .assertions import assert_no_orphans  # It imports psutil, which is slow to load.
 
         assert_no_orphans(self._group, within)
 
-    def _settle(self, timeout: float | None, grace_period: float | None) -> bool:
-        settled = self._group.run_to_end(_until(timeout), grace_period)
-        self._group.observed |= settled
-        return settled
+    def _run_to_end(self, timeout: float | None, grace_period: float | None) -> bool:
+        """Supervise the group until it ends or ``timeout`` expires, and return whether it has ended."""
+        has_ended = self._group.run_to_end(_deadline_after(timeout), grace_period)
+        if has_ended:
+            # The caller learns how the group ended, so its failure must not be reported again later.
+            self._group.observed = True
+        return has_ended
 
 
 def process_group_of(group: Group) -> ProcessGroup:
@@ -226,7 +335,8 @@ def process_group_of(group: Group) -> ProcessGroup:
     return handle
 
 
-def _until(timeout: float | None) -> float:
+def _deadline_after(timeout: float | None) -> float:
+    """Return the time at which a timeout that starts at this moment expires. None gives infinity."""
     if timeout is not None and math.isnan(timeout):
         raise ValueError("timeout=nan: give a number of seconds, or None.")
     return math.inf if timeout is None else system.now() + timeout

@@ -1,4 +1,8 @@
-"""Ranks that stay, as an object."""
+"""``RankPool``, which keeps ranks alive to run one function after another. Runs in the controller.
+
+The pool is built on ``PersistentRanks``. Its start, each call of ``run`` and its shutdown are each one job,
+with a group of its own.
+"""
 
 from __future__ import annotations
 
@@ -19,16 +23,26 @@ from .._model.options import PACKAGE_DEFAULTS, Options
 from .._model.verdicts import Rule
 from .._rank.connection import rank_connection
 from .._util.callbacks import call_with_or_without, noop
-from .launcher import Launcher, check_target, retried
+from .launcher import Launcher, call_with_retries, check_target
 from .process_group import process_group_of
 
 __tracebackhide__ = True
 
 
 class RankPool:
-    """``nprocs`` ranks that start at once, call ``initializer``, and then run one function after another.
+    """A set of ranks that stay alive, and run one function after another.
 
-    The options and their defaults are those of the package's ``start_processes``.
+    The ranks start immediately. The pool closes at the end of its ``with`` block, at the end of the test or
+    fixture that created it, or when the program exits.
+
+    Args:
+        nprocs: The number of ranks.
+        initializer: A function that each rank calls once, when it starts. If it requires an argument, it
+            receives the rank's number. Its changes to the environment and the working directory last.
+        **options: The same options as for the package's ``start_processes``, with the same defaults.
+
+    Raises:
+        ProcessException: A rank cannot start, or the initializer has failed.
     """
 
     def __init__(self, nprocs: int, initializer: Callable[..., object] | None = None, **options: Any) -> None:
@@ -54,13 +68,31 @@ class RankPool:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        with contextlib.nullcontext() if kind is None else contextlib.suppress(ProcessException, Warning):
+        if kind is None:
             self.close()
+        else:
+            # A failure during the shutdown must not replace the block's own exception.
+            with contextlib.suppress(ProcessException, Warning):
+                self.close()
 
     def run(self, fn: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[Any]:
-        """Call ``fn(rank, *args, **kwargs)`` in all ranks, and return the results by rank.
+        """Call ``fn(rank, *args, **kwargs)`` in all ranks, and wait for them.
 
-        It raises if a rank fails, or has died since the last call. The next call then gets fresh ranks.
+        The function and its arguments are always pickled, even under ``fork``. The timeout applies to each
+        call separately.
+
+        Args:
+            fn: The function to run.
+            *args: The positional arguments that follow the rank's number.
+            **kwargs: The keyword arguments for ``fn``.
+
+        Returns:
+            A list of the ranks' return values, indexed by rank.
+
+        Raises:
+            ProcessException: A rank has failed or timed out, or has died since the previous call. The next
+                call gets new ranks.
+            RuntimeError: The pool is closed, or was created by another process.
         """
         check_target(fn, args, "RankPool.run")
         if self._pid != system.getpid():
@@ -68,10 +100,14 @@ class RankPool:
         with self._lock:
             if self._is_closed:
                 raise RuntimeError("this RankPool is closed, as it is after its with block, test or fixture")
-            return retried(self._options.retries, lambda: self._attempt(fn, args, kwargs))
+            return call_with_retries(self._options.retries, lambda: self._attempt(fn, args, kwargs))
 
     def close(self) -> None:
-        """Let the ranks exit. Raises if one fails on its way out."""
+        """Let the ranks exit, and wait for them. Later calls do nothing.
+
+        Raises:
+            ProcessException: A rank has failed while it was exiting.
+        """
         with self._lock:
             if not self._is_closed and self._pid == system.getpid():
                 self._is_closed = True
@@ -79,18 +115,22 @@ class RankPool:
                 self._shut_down(may_raise=True)
 
     def _attempt(self, fn: Callable[..., object], args: Any, kwargs: Any) -> list[Any]:
+        """Run the function once. If the ranks cannot be reused, replace them first."""
         if not self._ranks.can_be_reused():
             self._shut_down(may_raise=self._ranks.has_lost_an_idle_rank())
             self._start()
         return self._run_job(fn, args, kwargs, self._options, self._rules)
 
     def _start(self) -> None:
+        """Start new ranks, and run the initializer in them. The ``expect`` option does not apply to this."""
         options = replace(self._options, expect=None)
-        self._run_job(partial(_initialize, self._initializer), (), {}, options, [Rule()] * options.nprocs)
+        initialize = partial(_initialize, self._initializer)
+        self._run_job(initialize, (), {}, options, [Rule()] * options.nprocs)
 
     def _run_job(
         self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options, rules: list[Rule]
     ) -> list[Any]:
+        """Run a function in the ranks, and return the results. If it fails, shut them down and raise."""
         group = self._launch(fn, args, kwargs, options, rules, is_persistent=True)
         handle = process_group_of(group)
         try:
@@ -105,6 +145,10 @@ class RankPool:
         return handle.results
 
     def _shut_down(self, *, may_raise: bool) -> None:
+        """Give the idle ranks an empty last job, after which they exit, and kill any that remain.
+
+        With ``may_raise``, raise an exception if a rank has failed in that job.
+        """
         try:
             if self._ranks.has_idle_ranks():
                 options = self._ranks.shutdown_options(self._options)
@@ -126,17 +170,18 @@ class RankPool:
         rules: list[Rule],
         is_persistent: bool,
     ) -> Group:
-        # Ranks that exist inherit nothing more.
+        # A rank that already exists cannot inherit the function, so pickle it as for spawn.
         method = "spawn" if self._ranks.has_idle_ranks() else options.start_method
         job_spec = Launcher(options).job_spec(fn, args, kwargs, replace(options, start_method=method))
         scope = cleanup_scope.innermost()
-        # The last job only lets the ranks exit, and so is of no interest to hooks.
+        # The last job only lets the ranks exit, so `pytest_mp_group_finished` is not called for it.
         return self._ranks.launch(
             job_spec, options, rules, "plain", scope, is_persistent=is_persistent, announces_end=is_persistent
         )
 
 
 def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:
+    """Call the pool's initializer in a rank, and keep its changes to the environment for all later jobs."""
     if initializer is not None:
         with rank_connection().saved_state.keeping():
             call_with_or_without(initializer, rank)

@@ -1,4 +1,10 @@
-"""A program as a rank: how it is started, and the files through which it reports."""
+"""Starts a command, which is a rank that runs an external program, and reads the files that it writes.
+
+A command has no channel to the controller. The controller knows only its exit code, its output, and the two
+JSON files that the command may write.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -18,9 +24,15 @@ from .._util.unpatched import os
 from . import watchdog
 from .rank_environment import RankEnvironment
 
-# The arguments follow as "$@", so the shell never reads them, and in a function the prelude cannot change
-# them. Its stdin is the pipe on which it says how far it has come: a plain shell names no descriptor above 9.
-_SCRIPT = """exec 9>&0 </dev/null
+# This shell script runs a command's prelude, and then replaces itself with the program.
+#
+# The program's arguments are passed as "$@", so the shell never interprets them. The prelude runs inside a
+# function, so it cannot change them either.
+#
+# The script reports its progress on a pipe that `RankHandle.read_stacks` reads. It writes "." just before it
+# runs the program, or "?" and the program's name if there is no such program. The pipe is passed as stdin and
+# then moved to descriptor 9, because a plain POSIX shell cannot refer to a descriptor above 9.
+_PRELUDE_SCRIPT = """exec 9>&0 </dev/null
 mp_prelude() {{ :
 {prelude}
 }}
@@ -34,7 +46,8 @@ printf . >&9
 exec "$@" 9>&-
 """
 
-_HINTS = {
+# These texts explain why a program could not be started.
+_HINTS_BY_ERRNO = {
     errno.ENOENT: "there is no such program, or no interpreter for it",
     errno.EACCES: "it is not executable. Use chmod +x, or put its interpreter before it",
     errno.ENOEXEC: "it is not a program. Give it a #! line, or put its interpreter before it",
@@ -43,28 +56,42 @@ _HINTS = {
 
 @light_dataclass
 class Command:
+    """A program with its arguments, and the shell code to run before it."""
+
     argv: tuple[str, ...]
     prelude: str | None = None
 
 
 def start(
     command: Command,
-    own: RankEnvironment,
+    rank_env: RankEnvironment,
     variables: Mapping[str, str],
     cpus: frozenset[int] | None,
     child_files: ChildFiles,
 ) -> Child:
+    """Start the command's process. Raises OSError, with advice if the program cannot be run.
+
+    ``variables`` are added to the environment in ``rank_env``.
+    """
+
     def prepare() -> None:
-        """Before the program can have children."""
-        process_tags.tag_process(0, own.tag)
+        """Set up the new process before ``exec``, so that this is done before the program has children."""
+        process_tags.tag_process(0, rank_env.tag)
         affinity.pin(cpus)
         for number in system.signals.TO_RESET:
             system.signals.set_handler(number, system.signals.DEFAULT)
         system.signals.unblock_all()
 
-    argv, program = list(command.argv), _find(command.argv[0], own)
+    argv = list(command.argv)
+    program = _find_program(command.argv[0], rank_env)
     if command.prelude is not None:
-        argv = [system.processes.shell(), "-c", _SCRIPT.format(prelude=command.prelude), "prelude", *argv]
+        argv = [
+            system.processes.shell(),
+            "-c",
+            _PRELUDE_SCRIPT.format(prelude=command.prelude),
+            "prelude",
+            *argv,
+        ]
     try:
         with system.signals.blocked(system.signals.ALL), private_fds.handing_over(*child_files):
             pid = system.processes.start(
@@ -73,28 +100,36 @@ def start(
                 stdin=unpatched.subprocess.DEVNULL if command.prelude is None else child_files.stacks,
                 stdout=child_files.stdout,
                 stderr=child_files.stderr,
-                env={**own.environ, **variables},
-                cwd=own.cwd,
+                env={**rank_env.environ, **variables},
+                cwd=rank_env.cwd,
                 prepare=prepare,
             )
     except OSError as error:
-        if error.errno not in _HINTS or error.filename == own.cwd:
+        if error.errno not in _HINTS_BY_ERRNO or error.filename == rank_env.cwd:
             raise
-        place = own.cwd if os.sep in program else f"PATH and {own.cwd}"
-        looked = f" (looked in {place})" if error.errno == errno.ENOENT and not os.path.isabs(program) else ""
-        raise OSError(f"{command.argv[0]!r}: {_HINTS[error.errno]}{looked}") from None
+        message = f"{command.argv[0]!r}: {_HINTS_BY_ERRNO[error.errno]}"
+        if error.errno == errno.ENOENT and not os.path.isabs(program):
+            searched = rank_env.cwd if os.sep in program else f"PATH and {rank_env.cwd}"
+            message += f" (looked in {searched})"
+        raise OSError(message) from None
     return Child(pid)
 
 
-def _find(program: str, own: RankEnvironment) -> str:
-    """A bare name is looked for on the PATH, and then in the working directory."""
-    if os.sep in program or unpatched.shutil.which(program, path=own.environ.get("PATH", os.defpath)):
+def _find_program(program: str, rank_env: RankEnvironment) -> str:
+    """Return the path to execute. A bare name is looked up on the PATH, and then in the working directory."""
+    if os.sep in program or unpatched.shutil.which(program, path=rank_env.environ.get("PATH", os.defpath)):
         return program
-    return os.path.join(os.curdir, program) if os.path.isfile(os.path.join(own.cwd, program)) else program
+    if os.path.isfile(os.path.join(rank_env.cwd, program)):
+        return os.path.join(os.curdir, program)
+    return program
 
 
-class Files:
-    """In a folder of their own, so that a command can write one under another name and rename it."""
+class ResultFiles:
+    """The paths at which one command may write its result and its error.
+
+    They are in a folder of their own, so that the command can write a file under another name and then rename
+    it.
+    """
 
     def __init__(self, name: str) -> None:
         self._folder = watchdog.current.make_folder(name)
@@ -104,7 +139,7 @@ class Files:
         }
 
     def read(self, record: RankRecord) -> None:
-        """Of a rank that has ended."""
+        """Copy the contents of the files into the record. Call this after the command has ended."""
         for variable, path in self.variables.items():
             try:
                 with FileIO(path) as file:
@@ -114,6 +149,7 @@ class Files:
                     record.value = content
                 elif isinstance(content, dict) and "message" in content:
                     record.written_error = content
+                    # Convert the file's wall-clock time to the monotonic clock that orders failures.
                     record.written_at = system.now() - (system.wall_clock() - written_at)
                 else:
                     record.bad_file = f'its {variable} holds no JSON object with a "message"'

@@ -1,9 +1,16 @@
-"""The warm processes from which ``forkserver`` ranks are forked. Each is a rank with a supervisor.
+"""Starts fork servers, sends them requests, and keeps a pool of them.
 
-Forks share their parent's hash seed, and with it the order of sets. So a template is a pair of processes
-that do the same imports, and ranks are forked from the two in turn.
+A fork server imports modules once, and ``forkserver`` ranks are then forked from it. The controller treats
+each of its processes as a rank that runs a ``ForkServerJob``, under a supervisor of the fork server's own.
 
-The controller's templates. It keeps a few, and ends those that were used least recently.
+A forked process has the same hash seed as its parent, and therefore the same order of sets. Spawned ranks
+would differ in that. So one ``ForkServer`` is a pair of processes that do the same imports with different
+seeds, and ranks are forked from the two alternately.
+
+The pool keeps a few fork servers, and shuts down the least recently used one when it is full. ``preloading``
+decides which one a launch uses.
+
+Runs in the controller. The fork server's own code is in the ``_forkserver`` package.
 """
 
 from __future__ import annotations
@@ -33,30 +40,39 @@ from .rank_handle import RankHandle
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 
-_FORK_TIMEOUT = 10.0  # one launch's short timeout must not cost other groups their template
+# A fork server gets at least this many seconds to fork. A timeout kills the fork server, and other groups
+# must not lose it just because one launch has a short timeout.
+_FORK_TIMEOUT = 10.0
 
 
 class ForkServerTimeout(Exception):
+    """A fork server did not answer a request in time. ``stacks`` shows where it was stuck."""
+
     def __init__(self, stacks: str) -> None:
         self.stacks = stacks
 
 
 class ForkServerDied(OSError):
+    """A fork server's process ended while the controller was waiting for its answer."""
+
     exit_code: int | None
 
 
 class ForkServer:
+    """The controller's handle on one fork server, which has two processes unless the hash seed is fixed."""
+
     def __init__(self, rank_env: RankEnvironment, parent: ForkServer | None = None) -> None:
-        """It is forked from ``parent``, or else spawned."""
+        """Start the processes. They are forked from ``parent`` if it is given, and spawned otherwise."""
         self.parent = parent
         self.used_at = system.now()
-        self.modules: frozenset[str] = frozenset()
-        self.step: ImportReport | None = None  # of the project's code that it has run
-        self.read_by_libraries: set[str] = set()  # variables
-        self._users = 0  # launches under way, and ranks that it has forked
+        self.modules: frozenset[str] = frozenset()  # all the modules that it has imported
+        self.step_report: ImportReport | None = None  # the report on the preloading step that it has run
+        self.read_by_libraries: set[str] = set()  # the environment variables that its libraries have read
+        # The users are the pool, each launch in progress, and each live process that was forked from it.
+        self._users = 0
         self._users_lock = threading.RLock()
         self._is_shut_down = False
-        self._lock = threading.RLock()
+        self._request_lock = threading.RLock()
         self._supervisor = Supervisor(StopRoutine(SIGKILL, 0))
         self._ranks = self._supervisor.ranks
         seed = rank_env.environ.get("PYTHONHASHSEED", "")
@@ -68,69 +84,91 @@ class ForkServer:
             self._supervisor.close()
             raise
 
-    def _start_process(self, index: int, own: RankEnvironment) -> None:
+    def _start_process(self, index: int, rank_env: RankEnvironment) -> None:
         starter: children.Starter
         if self.parent is None:
-            starter = partial(map, partial(children.spawn, environ=own.environ, cwd=own.cwd))
+            spawn_one = partial(children.spawn, environ=rank_env.environ, cwd=rank_env.cwd)
+            starter = partial(map, spawn_one)
         else:
             starter = partial(self.parent.fork, first_process=index, deadline=system.now())
-        self._supervisor.start(starter, [own.tag])
-        self._ranks[index].send(*own.start_message("fork server", pickle.dumps(ForkServerJob())))
+        self._supervisor.start(starter, [rank_env.tag])
+        message, fds = rank_env.start_message("fork server", pickle.dumps(ForkServerJob()))
+        self._ranks[index].send(message, fds)
 
     def is_alive(self) -> bool:
+        """Return whether all of its processes are running."""
         self._supervisor.poll()
         return all(rank.running for rank in self._ranks)
 
     def load(self, load: Callable[[], object], timeout: float) -> ImportReport:
+        """Call ``load`` in each process, and return a report on what its imports have done.
+
+        If a process dies, the report gives that as its obstacle. Raises ForkServerTimeout.
+        """
         request = Import(load, project_at(host.current.project_root()))
         try:
-            reports = self._ask(request, dict.fromkeys(self._ranks, ()), system.now() + timeout).values()
+            answers = self._ask(request, dict.fromkeys(self._ranks, ()), system.now() + timeout)
         except ForkServerDied as death:
             return ImportReport(
                 f"its import outside a rank has ended the process with code {death.exit_code}"
             )
-        report: ImportReport = max(reports, key=lambda each: each.obstacle is not None)
+        # An obstacle in either process makes the whole fork server unusable.
+        reports: list[ImportReport] = list(answers.values())
+        with_obstacle = [report for report in reports if report.obstacle is not None]
+        report = with_obstacle[0] if with_obstacle else reports[0]
         self.modules = report.modules
         return report
 
     def fork(
         self, batch: Sequence[ChildFiles], first_process: int, deadline: float
     ) -> Iterator[children.Process]:
-        """``first_process`` says which of its processes forks the first of the batch."""
+        """Fork one process for each item of ``batch``, and yield the processes in that order.
+
+        The fork server's processes take turns. ``first_process``, modulo their number, selects the one that
+        forks the first item.
+        """
         parents = [self._ranks[(first_process + index) % len(self._ranks)] for index in range(len(batch))]
-        statuses: list[FileIO] = []
+        status_pipes: list[FileIO] = []  # the read ends on which the exit codes will arrive
         try:
             with ExitStack() as stack:
                 fds: dict[RankHandle, list[int]] = {}
                 for parent, child_files in zip(parents, batch, strict=True):
-                    status, theirs = private_fds.pipe()
-                    statuses.append(status)
-                    stack.callback(private_fds.close, theirs)
-                    system.pipes.never_wait(status)
-                    fds.setdefault(parent, []).extend([*child_files.fds(), theirs.fileno()])
+                    read_end, write_end = private_fds.pipe()
+                    status_pipes.append(read_end)
+                    stack.callback(private_fds.close, write_end)
+                    system.pipes.never_wait(read_end)
+                    fds.setdefault(parent, []).extend([*child_files.fds(), write_end.fileno()])
                 replies = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_TIMEOUT))
-            # After an error, a later fork of the other process finds its channel closed, and exits.
+            # If one fork has failed, the fork server's other process may still have forked later ranks. Those
+            # ranks find their channels closed, and exit.
             for parent in parents:
                 reply = replies[parent].pop(0)
                 if isinstance(reply, OSError):
                     raise reply
-                yield _Grandchild(reply, statuses.pop(0), self)
+                yield _ForkedProcess(reply, status_pipes.pop(0), self)
         finally:
-            private_fds.close(*statuses)
+            private_fds.close(*status_pipes)
 
     def wake(self) -> None:
+        """Resume the fork server's processes, in case they are suspended."""
         for rank in self._ranks:
             rank.send_request_signal(system.signals.CONTINUE)
 
     def hold(self) -> None:
+        """Keep the fork server running until a matching call of ``release``."""
         with self._users_lock:
             self._users += 1
 
     def release(self, *, shut_down: bool = False) -> None:
-        """A retired template takes no more launches, and ends with its last rank."""
+        """Undo one call of ``hold``.
+
+        The pool passes ``shut_down=True`` when it drops the fork server. From then on the fork server gets no
+        new launches, and it is killed as soon as its last user has released it.
+        """
         with self._users_lock:
             self._users -= 1
-            self._is_shut_down |= shut_down
+            if shut_down:
+                self._is_shut_down = True
             unused = self._is_shut_down and self._users == 0
         if unused:
             self._supervisor.close()
@@ -138,7 +176,10 @@ class ForkServer:
     def _ask(
         self, request: object, fds: Mapping[RankHandle, Sequence[int]], deadline: float
     ) -> dict[RankHandle, Any]:
-        """Send the request to each of these processes, with its descriptors, and return their answers."""
+        """Send the request to each process in ``fds``, with its descriptors, and return the answers.
+
+        Raises ForkServerTimeout or ForkServerDied. After any exception the fork server has been killed.
+        """
         supervisor = self._supervisor
 
         def have_answered() -> bool:
@@ -147,24 +188,27 @@ class ForkServer:
         def has_one_died() -> bool:
             return any(not rank.running and rank.record.stop_reason is None for rank in fds)
 
-        with self._lock:
+        with self._request_lock:
             supervisor.set_deadline(deadline)
             try:
-                for rank, own in fds.items():
-                    rank.send(request, own)
+                for rank, rank_fds in fds.items():
+                    rank.send(request, rank_fds)
                 supervisor.run_until(lambda: have_answered() or has_one_died())
                 if have_answered():
                     return {rank: rank.messages.pop() for rank in fds}
                 ended = [rank for rank in fds if not rank.running]
-                raise _explain_end(min(ended, key=lambda rank: bool(rank.messages)))
+                unanswered = [rank for rank in ended if not rank.messages]
+                raise _error_for_ended(unanswered[0] if unanswered else ended[0])
             except BaseException:
-                supervisor.close()  # an answer would be taken for that of the next request
+                # Kill the fork server, or a late answer would be mistaken for the answer to the next request.
+                supervisor.close()
                 raise
             finally:
                 supervisor.set_deadline(math.inf)
 
 
-def _explain_end(rank: RankHandle) -> Exception:
+def _error_for_ended(rank: RankHandle) -> Exception:
+    """Return the exception to raise for a fork server's process that has ended."""
     record = rank.record
     if record.kind == "timed_out":
         return ForkServerTimeout(record.stacks)
@@ -174,8 +218,12 @@ def _explain_end(rank: RankHandle) -> Exception:
     return error
 
 
-class _Grandchild:
-    """A rank that a template forked. The template reaps it, and writes its exit code to a pipe."""
+class _ForkedProcess:
+    """A process that a fork server has forked. It implements ``children.Process``.
+
+    The process is not the controller's child, so the fork server reaps it and writes its exit code to a pipe.
+    That pipe is the sentinel.
+    """
 
     def __init__(self, pid: int, status: FileIO, fork_server: ForkServer) -> None:
         self.pid = pid
@@ -186,6 +234,7 @@ class _Grandchild:
     def poll(self) -> int | None:
         assert self.sentinel is not None
         code = self.sentinel.read(16)
+        # The pipe does not block: None means that the process is running, and b"" that the writer is gone.
         if code == b"":
             raise children.Lost("the fork server that it was forked from has died")
         return None if code is None else int(code)
@@ -198,28 +247,39 @@ class _Grandchild:
         self._fork_server.release()
 
 
-# Of spawned templates, and as many again of those that were forked from another. Each has two processes.
-_MAX_OF_A_KIND = 4
+# The pool keeps at most this many spawned fork servers, and as many again that were forked from another one.
+# Each of them has two processes.
+_MAX_SERVERS_PER_KIND = 4
 
 
 @dataclass
 class ForkServerPool:
-    keys: dict[ForkServer, Hashable] = field(default_factory=dict)  # the oldest template first
+    """The fork servers of this controller, each stored with a key that says what it is for.
+
+    Hold ``lock`` while using the pool.
+    """
+
+    keys: dict[ForkServer, Hashable] = field(default_factory=dict)  # The oldest fork server comes first.
     lock: threading.RLock = field(default_factory=threading.RLock)
-    # What `preloading` has learnt about imports, which outlasts the templates that have tried them.
+    # `preloading` stores here what it has learnt about imports. That knowledge outlasts the fork servers that
+    # ran the imports.
     findings: dict[Hashable, object] = field(default_factory=dict)
     _first_environ: Mapping[str, str] | None = None
 
     def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str]:
-        """Return what the first call was given. It stands for the environment before any test."""
+        """Return the ``environ`` of the first call, as a substitute for the environment before any test."""
         self._first_environ = self._first_environ or environ
         return self._first_environ
 
     def find(
         self, key: Hashable, is_suitable: Callable[[ForkServer], bool] | None = None
     ) -> ForkServer | None:
-        """Return the oldest suitable template that was added with this key, and note its use."""
-        for fork_server in [fork_server for fork_server, own in self.keys.items() if own == key]:
+        """Return the oldest suitable fork server with this key, and mark it as recently used.
+
+        A fork server that turns out to have died is removed from the pool.
+        """
+        candidates = [fork_server for fork_server, its_key in self.keys.items() if its_key == key]
+        for fork_server in candidates:
             if not fork_server.is_alive():
                 self.shut_down(fork_server)
             elif is_suitable is None or is_suitable(fork_server):
@@ -228,18 +288,22 @@ class ForkServerPool:
         return None
 
     def add(self, key: Hashable, create: Callable[[], ForkServer]) -> ForkServer:
-        with interrupts.held():  # one that is not in the pool would never be retired
+        """Create a fork server and store it. Shut down the least recently used one if the pool is full."""
+        # Ctrl-C must not come between these steps. Nothing would shut down a fork server outside the pool.
+        with interrupts.held():
             fork_server = create()
             fork_server.hold()
             self.keys[fork_server] = key
-        alike = [other for other in self.keys if (other.parent is None) == (fork_server.parent is None)]
-        if len(alike) > _MAX_OF_A_KIND:
-            self.shut_down(min(alike, key=lambda other: other.used_at))
+        is_spawned = fork_server.parent is None
+        same_kind = [other for other in self.keys if (other.parent is None) == is_spawned]
+        if len(same_kind) > _MAX_SERVERS_PER_KIND:
+            self.shut_down(min(same_kind, key=lambda other: other.used_at))
         return fork_server
 
     def shut_down(self, fork_server: ForkServer) -> None:
-        """End it, and the templates that were forked from it, once their ranks have ended."""
-        for child in [other for other in self.keys if other.parent is fork_server]:
+        """Remove the fork server, and those forked from it. Each is killed once its ranks have ended."""
+        forked_from_it = [other for other in self.keys if other.parent is fork_server]
+        for child in forked_from_it:
             self.shut_down(child)
         with interrupts.held():
             del self.keys[fork_server]
@@ -250,13 +314,16 @@ pool = ForkServerPool()
 
 
 def shut_down_all() -> None:
+    """Shut down every fork server, and forget what has been learnt about imports."""
     with pool.lock:
-        for fork_server in [fork_server for fork_server in pool.keys if fork_server.parent is None]:
+        roots = [fork_server for fork_server in pool.keys if fork_server.parent is None]
+        for fork_server in roots:
             pool.shut_down(fork_server)
         pool.findings.clear()
 
 
 def _forget_in_child() -> None:
+    """Give a forked child an empty pool. The fork servers belong to its parent."""
     global pool
     pool = ForkServerPool()
 

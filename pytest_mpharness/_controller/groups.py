@@ -1,4 +1,13 @@
-"""The ranks of one launch: when they are stopped, and what their endings add up to."""
+"""Decides when the ranks of one launch are stopped, and whether the group has failed.
+
+The supervisor only records what happens to ranks. ``Group`` adds the policy: it judges each rank by its rule,
+gives the peers of a failed or skipped rank their grace period, stops them, and reports leaks.
+
+In this module a *server* is a rank with the expectation ``Stopped``. It is meant to run until the other ranks
+have ended, and is then stopped by the harness.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +26,6 @@ from .._model.failure_summary import FailureSummary, describe_leaks
 from .._model.options import Options
 from .._model.outcomes import RankRecord, StopReason
 from .._model.verdicts import Failure, Rule, judge
-from .._protocol.messages import Unhandled
 from .._system.signal_names import signal_name
 from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
@@ -36,12 +44,18 @@ State = Literal["running", "succeeded", "failed", "cancelled"]
 
 logger = logging.getLogger("pytest_mpharness")
 
+# After a skip, the other ranks get at least this many seconds to finish.
 SKIP_GRACE_PERIOD = 1.0
+# If only follow-on errors have arrived, wait this many seconds for the failure that caused them.
 _ROOT_CAUSE_TIMEOUT = 1.0
-_MIN_SERVER_RUN_TIME = 0.25  # a server that fails on its first line must not be stopped just before it
+# A server runs for at least this many seconds. Otherwise one that fails on its first line could be stopped
+# just before it gets there, and would pass.
+_MIN_SERVER_RUN_TIME = 0.25
 
 
 class Group:
+    """The ranks of one launch. ``ProcessGroup`` is the public wrapper around it."""
+
     def __init__(
         self,
         options: Options,
@@ -57,6 +71,9 @@ class Group:
         """Create a group that has no ranks yet. Only ``launch`` calls this.
 
         Args:
+            options: The options of the launch.
+            rules: The rule by which each rank is judged, in the order of the ranks.
+            live_output: How the ranks' output is copied to this process's streams.
             group_id: The result of ``new_id``, if the caller has needed it before the launch.
             idle: Persistent ranks that wait for a job. The group takes them from here, and puts them back.
             logs_stops: Whether to log each rank that is stopped because a peer has failed.
@@ -66,25 +83,24 @@ class Group:
         self.id = group_id or self.new_id()
         self.options = options
         self.launched_at = system.now()
-        self.timeout = options.timeout
-        self.is_reused = bool(idle)  # its ranks have run an earlier job
-        self.launching = True  # more ranks may be started
-        self.observed = False  # the user has learnt how it ended, or has cancelled it
-        self.is_ending = False  # it has begun to close, or to time out as a whole
-        self.public_handle: Any = None  # its ProcessGroup, which `process_group_of` creates on first use
+        self.timeout = options.timeout  # Reports quote this value. `time_out` may replace it.
+        self.is_reused = bool(idle)  # The ranks have run an earlier job.
+        self.launching = True  # More ranks may be started.
+        self.observed = False  # The user has learnt how the group ended, or has cancelled it.
+        self.is_ending = False  # `close` or `time_out` has been called.
+        self.public_handle: Any = None  # `process_group_of` stores the ProcessGroup here on first use.
         self.log_directory: LogDirectory | None = None
         if options.log_dir is not None:
             self.log_directory = LogDirectory(options.log_dir, self.id, host.current.test_id())
         routine = StopRoutine(options.stop_signal, options.kill_after)
-        self.supervisor = Supervisor(
-            routine, self.launched_at + (options.timeout or math.inf), live_output, idle
-        )
+        deadline = self.launched_at + (options.timeout or math.inf)
+        self.supervisor = Supervisor(routine, deadline, live_output, idle)
         self.ranks = self.supervisor.ranks
         self._rules = list(rules)
         self._logs_stops = logs_stops
         self._must_announce_end = announces_end
         self._is_reported_elsewhere = is_reported_elsewhere
-        self._verdicts: dict[RankHandle, Failure | None] = {}
+        self._verdicts: dict[RankHandle, Failure | None] = {}  # a cache for the ranks that have ended
         self._kept_alive: dict[int, object] = {}
         self._when_closed: list[Callable[[], object]] = []
         self._has_failed_to_start = False
@@ -92,6 +108,7 @@ class Group:
 
     @staticmethod
     def new_id() -> str:
+        """Return a random id for a group."""
         return os.urandom(6).hex()
 
     @property
@@ -103,10 +120,15 @@ class Group:
         self._rules.append(rule)
 
     def keep_alive(self, value: object) -> None:
-        """Keep a reference to the value until all ranks have ended. A lock that is collected is gone for them too."""
+        """Keep a reference to the value until all ranks have ended.
+
+        The value may hold a ``multiprocessing`` lock. If the controller's copy were garbage collected, the
+        ranks would lose the lock too.
+        """
         self._kept_alive[id(value)] = value
 
     def call_when_closed(self, callback: Callable[[], object]) -> None:
+        """Register a function to call after the ranks have been killed. The newest one is called first."""
         self._when_closed.append(callback)
 
     def end_launch(self) -> None:
@@ -114,11 +136,14 @@ class Group:
         self.launching = False
 
     def skip_announcement(self) -> None:
-        """Do not call the hook for this group, whose launch is about to raise."""
+        """Do not call ``pytest_mp_group_finished`` for this group, because its launch is about to raise."""
         self._must_announce_end = False
 
     def abort_launch(self, *, is_failure: bool) -> None:
-        """Close a group whose launch has raised. That exception is all that the user needs to hear of it."""
+        """Close a group whose launch has raised. Only that exception is reported to the user.
+
+        ``is_failure`` makes the group's state "failed". Pass False for an interruption such as Ctrl-C.
+        """
         self._has_failed_to_start = is_failure
         self.skip_announcement()
         try:
@@ -127,42 +152,60 @@ class Group:
             self.launching = False
 
     def messages(self, kind: type[T]) -> dict[int, list[T]]:
-        """By rank: those that no listener has taken."""
-        return {rank.record.rank: [x for x in rank.messages if isinstance(x, kind)] for rank in self.ranks}
+        """Return, by rank, the messages of this type that no listener has taken."""
+        by_rank: dict[int, list[T]] = {}
+        for rank in self.ranks:
+            by_rank[rank.record.rank] = [message for message in rank.messages if isinstance(message, kind)]
+        return by_rank
 
     def state(self) -> State:
+        """Poll the ranks, and return the group's current state."""
         self.supervisor.poll()
         if not self.supervisor.all_ended():
             return "running"
         has_leaked = self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)
         if self._has_failed_to_start or has_leaked or self.failures():
             return "failed"
-        return "cancelled" if self._cut_short() else "succeeded"
+        return "cancelled" if self._stopped_early() else "succeeded"
 
     def failures(self) -> list[Failure]:
-        """So far, in order of time: the first is the root cause."""
-        found = filter(None, map(self._verdict, self.ranks))
+        """Return the failures so far, with the root cause first.
+
+        They are sorted by time, except that failures which only follow from another rank's come last.
+        """
+        verdicts = [self._verdict(rank) for rank in self.ranks]
+        found = [verdict for verdict in verdicts if verdict is not None]
         return sorted(found, key=lambda failure: (failure.is_no_cause, failure.record.failed_at))
 
     def has_only_timed_out(self) -> bool:
-        """Whether it has failed by a timeout, and by nothing else but what follows from one."""
+        """Return whether the group has timed out, and has no failure other than the results of that."""
         causes = [failure.record for failure in self.failures() if not failure.has_lost_a_peer]
-        has_thread_failed = any(sent.in_thread for rank in self.ranks for sent in rank.unhandled)
-        return bool(causes) and all(record.has_only_timed_out for record in causes) and not has_thread_failed
+        if not causes or any(map(_has_failed_thread, self.ranks)):
+            return False
+        return all(record.has_only_timed_out for record in causes)
 
     def is_decided(self) -> bool:
-        """Whether there is nothing more to wait for before the ranks that remain are stopped."""
+        """Return whether it is time to wind the group down.
+
+        That is so when every rank except the servers has ended, when a rank has failed, or when a rank has
+        ended in a way that may leave its peers waiting for it.
+        """
         return self._only_servers_run() or self._is_failing() or any(map(_frees_peers, self.ranks))
 
     def run_to_end(self, until: float = math.inf, grace_period: float | None = None) -> bool:
-        """Supervise to the end. False, with nothing stopped, if ``until`` comes before the decision."""
+        """Supervise the ranks until the group is decided, then stop the remaining ones and wait for them.
+
+        Return False, without stopping any rank, if the time ``until`` comes before the group is decided.
+        ``grace_period`` overrides the option of that name.
+        """
         run_until = self.supervisor.run_until
         if not run_until(self.is_decided, until):
             return False
         grace = self.options.grace_period if grace_period is None else grace_period
         reason: StopReason = "finished"
         if any(map(_frees_peers, self.ranks)):
-            # The second is for the peers' own code, so a slow start must not use it up.
+            # After a skip, the other ranks get at least one second to finish. Wait until they have loaded
+            # before starting that clock, or slow imports would use it up.
             run_until(lambda: self._is_failing() or self.all_loaded())
             limit = system.now() + max(grace, SKIP_GRACE_PERIOD)
             if not run_until(lambda: self._is_failing() or self._only_servers_run(), limit):
@@ -170,13 +213,17 @@ class Group:
         self._let_servers_run()
         if self._is_failing():
             reason = "failure"
-            run_until(self._knows_the_cause, system.now() + _ROOT_CAUSE_TIMEOUT)
+            run_until(self._knows_root_cause, system.now() + _ROOT_CAUSE_TIMEOUT)
             run_until(self._only_servers_run, system.now() + grace)
         self._stop(reason, spare=_is_cleaning_up)
         return True
 
     def close(self, reason: Literal["close", "cancel"] = "close") -> None:
-        """Stop what still runs, and kill what the ranks have left."""
+        """Stop the ranks that are still running, kill leaked processes, and release the group's resources.
+
+        With the reason "close", servers first get time to start and to run briefly. After Ctrl-C has
+        interrupted a stop, everything is killed at once.
+        """
         self.is_ending = True
         try:
             if interrupts.must_force_kill():
@@ -196,19 +243,24 @@ class Group:
         self.close("cancel")
 
     def kill_and_release(self) -> None:
-        """It kills at once whatever still runs, as after a second Ctrl-C."""
+        """Kill the remaining ranks and their descendants at once, and release the group's resources."""
         try:
             self.supervisor.close()
             self._write_log()
         finally:
             while self._when_closed:
-                self._when_closed.pop()()
+                callback = self._when_closed.pop()
+                callback()
 
     def time_out(self, timeout: float) -> None:
-        """A limit other than its own has passed. Begin to stop it, stacks first."""
+        """Begin to stop the ranks as timed out, because a time limit other than the group's own has passed.
+
+        Their stacks are collected first. ``timeout`` is the length of that limit, for the report.
+        """
         self.is_ending = True
         self.supervisor.service()
-        if late := [rank for rank in self.ranks if rank.running and rank.record.stop_reason is None]:
+        late = [rank for rank in self.ranks if rank.running and rank.record.stop_reason is None]
+        if late:
             self.timeout = timeout
             self.supervisor.stop(late, "timeout")
 
@@ -227,43 +279,47 @@ class Group:
             self._report_unhandled(may_raise)
 
     def _report_unhandled(self, may_raise: bool) -> None:
-        sent: list[tuple[int, Unhandled]] = []
+        """Warn about exceptions in the ranks' threads, and unraisable ones. Equal ones share a warning."""
+        exceptions: list[tuple[int, tuple[str, bool]]] = []
         for rank in self.ranks:
             while rank.unhandled:
-                sent.append((rank.record.rank, rank.unhandled.pop(0)))
-        for (text, in_thread), ranks in ranks_by_key(
-            (rank, (x.text, x.in_thread)) for rank, x in sent
-        ).items():
-            with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
+                unhandled = rank.unhandled.pop(0)
+                exceptions.append((rank.record.rank, (unhandled.text, unhandled.in_thread)))
+        for (text, in_thread), ranks in ranks_by_key(exceptions).items():
+            with _warning_guard(may_raise):
                 host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=in_thread)
 
     def _report_leaks(self, may_raise: bool) -> None:
-        leaks = {rank.record.rank: rank.leaks for rank in self.ranks if rank.leaks}
-        if not leaks or self._has_reported_leaks or self.options.leaks == "ignore":
+        """Warn about leaked processes, or raise if ``leaks="fail"``. Later calls do nothing."""
+        leaks_by_rank = {rank.record.rank: rank.leaks for rank in self.ranks if rank.leaks}
+        if not leaks_by_rank or self._has_reported_leaks or self.options.leaks == "ignore":
             return
         self._has_reported_leaks = True
         if self.options.leaks == "fail" and may_raise:
-            raise self._exception(describe_leaks(leaks), self.ranks[min(leaks)].record)
-        with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
-            host.current.warn(describe_leaks(leaks))
+            raise self._exception(describe_leaks(leaks_by_rank), self.ranks[min(leaks_by_rank)].record)
+        with _warning_guard(may_raise):
+            host.current.warn(describe_leaks(leaks_by_rank))
 
     def shrink_output(self) -> None:
+        """Free disk space by keeping only an excerpt of the output of each rank that has been released."""
         for rank in self.ranks:
             if not rank.holds_files:
                 rank.stdout.shrink()
                 rank.stderr.shrink()
 
     def is_finished(self) -> bool:
-        """Whether closing would find nothing to do."""
+        """Return whether the launch is over, all ranks have ended, and none can have leaked a process."""
         ended = not self.launching and self.supervisor.all_ended()
         return ended and not leaks.may_have_leaked(self.ranks)
 
     def all_loaded(self) -> bool:
+        """Return whether every rank has either loaded its target or ended."""
         return all(rank.record.stage != "load" or not rank.running for rank in self.ranks)
 
     def error(self) -> ProcessException | None:
-        """Of a group that has ended: its failure, as an exception."""
-        if not (failures := self.failures()):
+        """Return the group's failure as an exception, or None. Call this after all ranks have ended."""
+        failures = self.failures()
+        if not failures:
             return None
         stderr_tail = self.ranks[failures[0].record.rank].stderr.tail()
         error = FailureSummary(self.records, failures, self.timeout).exception(stderr_tail, self.log_note())
@@ -271,10 +327,14 @@ class Group:
         return error
 
     def log_note(self) -> str:
+        """Return a sentence for reports that says where the logs are, or "" without ``log_dir``."""
         return f"The logs are in {self.log_directory.folder}" if self.log_directory else ""
 
     def unobserved_error(self) -> ProcessException | None:
-        """Its failure, if nobody has joined, waited for or cancelled it. From now on, somebody has."""
+        """Return the group's failure, unless the user has joined, waited for or cancelled the group.
+
+        This marks the group as observed, so later calls return None.
+        """
         if self.observed:
             return None
         self.observed = True
@@ -288,49 +348,70 @@ class Group:
             raise error
 
     def log_unobserved_error(self) -> None:
-        if error := self.unobserved_error():
+        """Log the group's failure if the user has not seen it."""
+        error = self.unobserved_error()
+        if error:
             logger.warning("A group that was never joined has failed: %s", error)
 
     def cancellation(self) -> ProcessException | None:
-        if not (stopped := self._cut_short()):
+        """Return an exception that names the ranks which were stopped early, or None if there are none."""
+        stopped = self._stopped_early()
+        if not stopped:
             return None
-        message = f"the group was cancelled while {name_ranks(h.rank for h in stopped)} still ran"
+        names = name_ranks(record.rank for record in stopped)
+        message = f"the group was cancelled while {names} still ran"
         return self._exception(message, stopped[0])
 
     def _exception(self, message: str, first: RankRecord) -> ProcessException:
+        """Return an exception that points to the rank ``first``, and carries the outcomes of all ranks."""
         error = ProcessException(message, first.rank, first.pid)
         error.outcomes = [record.outcome() for record in self.records]
         return error
 
     def _stop(self, reason: StopReason, spare: Callable[[RankHandle], bool] = lambda rank: False) -> None:
-        def stop_and_see() -> bool:
-            due = [r for r in self.ranks if r.running and not r.record.stop_reason and not spare(r)]
-            for rank in due:
+        """Stop the running ranks and wait for them. Then write the logs and call the hook.
+
+        A rank is left alone for as long as ``spare`` returns true for it. That is checked again each time the
+        supervisor wakes up.
+        """
+
+        def stop_ranks_and_check() -> bool:
+            to_stop = [
+                rank
+                for rank in self.ranks
+                if rank.running and not rank.record.stop_reason and not spare(rank)
+            ]
+            for rank in to_stop:
                 if reason == "failure" and self._logs_stops and rank.record.result is None:
                     name = signal_name(self.options.stop_signal)
                     logger.warning("Terminating process %d via signal %s", rank.record.pid, name)
-            if due:
-                self.supervisor.stop(due, reason)
+            if to_stop:
+                self.supervisor.stop(to_stop, reason)
             return self.supervisor.all_ended()
 
-        self.supervisor.run_until(stop_and_see)
+        self.supervisor.run_until(stop_ranks_and_check)
         self._kept_alive.clear()
         self._write_log()
         if self._must_announce_end:
             self._must_announce_end = False
             observed = self.observed
             host.current.group_finished(self)
-            self.observed = observed  # a plugin that looks at a failure has not dealt with it
+            # A hook that looks at the group's failure must not keep it from being reported.
+            self.observed = observed
 
     def _write_log(self) -> None:
         if self.log_directory is not None:
             self.log_directory.write(self.state(), self.options.start_method, self.ranks)
 
     def _let_servers_run(self) -> None:
-        if started := [r.record.entered_at for r in self.ranks if r.running and self._is_server(r)]:
-            self.supervisor.run_until(self._is_failing, max(started) + _MIN_SERVER_RUN_TIME)
+        """Wait until every running server has had its minimum run time, or until a rank fails."""
+        servers = [rank for rank in self.ranks if rank.running and self._is_server(rank)]
+        if servers:
+            last_started_at = max(server.record.entered_at for server in servers)
+            self.supervisor.run_until(self._is_failing, last_started_at + _MIN_SERVER_RUN_TIME)
 
     def _verdict(self, rank: RankHandle) -> Failure | None:
+        """Return the rank's failure, or None. A running rank is judged by what it has reported so far."""
         if rank in self._verdicts:
             return self._verdicts[rank]
         if self._is_reported_elsewhere is not None and self._is_reported_elsewhere(rank):
@@ -345,21 +426,24 @@ class Group:
     def _is_failing(self) -> bool:
         return any(map(self._verdict, self.ranks))
 
-    def _knows_the_cause(self) -> bool:
-        is_told = all(rank.record.result or not rank.running for rank in self.ranks)
-        return is_told or not all(failure.is_follow_on_error for failure in self.failures())
+    def _knows_root_cause(self) -> bool:
+        """Return whether the root cause of the failure has arrived, or no more results can arrive."""
+        all_have_reported = all(rank.record.result or not rank.running for rank in self.ranks)
+        return all_have_reported or not all(failure.is_follow_on_error for failure in self.failures())
 
     def _is_server(self, rank: RankHandle) -> bool:
         return isinstance(self._rules[rank.record.rank].expectation, Stopped)
 
     def _servers_started(self) -> bool:
-        return not any(map(self._is_server, filter(_is_starting, self.ranks)))
+        """Return whether no server is still loading or setting up its fixtures."""
+        return not any(_is_starting(rank) and self._is_server(rank) for rank in self.ranks)
 
     def _only_servers_run(self) -> bool:
+        """Return whether every rank that is still running is a server that has started."""
         return all(self._is_server(rank) for rank in self.ranks if rank.running) and self._servers_started()
 
-    def _cut_short(self) -> list[RankRecord]:
-        """The ranks that were stopped when they should have run to their own end."""
+    def _stopped_early(self) -> list[RankRecord]:
+        """Return the ranks that the harness stopped early. A server counts only if it was cancelled."""
         return [
             rank.record
             for rank in self.ranks
@@ -368,15 +452,28 @@ class Group:
         ]
 
 
+def _warning_guard(may_raise: bool) -> contextlib.AbstractContextManager[None]:
+    """Return a context manager that swallows a warning raised under ``-W error``, unless ``may_raise``."""
+    return contextlib.nullcontext() if may_raise else contextlib.suppress(Warning)
+
+
+def _has_failed_thread(rank: RankHandle) -> bool:
+    return any(unhandled.in_thread for unhandled in rank.unhandled)
+
+
 def _is_starting(rank: RankHandle) -> bool:
     return rank.running and rank.record.stage in ("load", "setup")
 
 
 def _frees_peers(rank: RankHandle) -> bool:
+    """Return whether the rank's result is no failure, but may leave its peers waiting, as a skip does."""
     return rank.record.result is not None and rank.record.result.frees_peers
 
 
 def _is_cleaning_up(rank: RankHandle) -> bool:
-    """A rank that failed or withdrew by itself is no peer to be stopped: its teardown may take its time."""
+    """Return whether the rank has failed or skipped by itself, and is still running its teardown.
+
+    Such a rank is not stopped along with its peers, so its teardown can take as long as it needs.
+    """
     result = rank.record.result
     return result is not None and result.kind != "returned" and rank.record.stage not in ("load", "exit")

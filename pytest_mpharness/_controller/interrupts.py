@@ -1,7 +1,14 @@
-"""Keeps Ctrl-C and time limits from cutting into the supervisor's bookkeeping.
+"""Postpones Ctrl-C and time limits while the supervisor updates its state.
 
-An exception between a death and its record would leave the supervisor waiting for good.
-A signal mask would not do: another thread can take the signal, and Python still runs the handler here.
+Their signal handlers raise exceptions. If one were raised after a rank has been reaped but before that is
+recorded, the supervisor would wait for the rank forever. So ``held`` replaces those handlers with one that
+only records the signal, and calls the real handlers afterwards. A signal mask would not work: another thread
+can receive the signal, and Python then still runs the handler in the main thread.
+
+The module also remembers whether Ctrl-C has interrupted a stop. The user then does not want to wait, so the
+remaining ranks are killed at once.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -16,12 +23,16 @@ from .. import _system as system
 
 __tracebackhide__ = True
 
-_TIMEOUT = 1.0  # after that a repeated signal gets through
+# Once a signal has been postponed for this many seconds, a repeat of it is handled at once. Ctrl-C can
+# therefore still interrupt a block that hangs.
+_MAX_POSTPONEMENT = 1.0
 
+# These are the real handlers, by signal number. The dict is empty outside `held`.
 _handlers: dict[int, Callable[[int, FrameType | None], object]] = {}
+# These are the postponed signals, each with the time at which it first arrived.
 _pending: dict[int, float] = {}
 
-# Ctrl-C has cut a stop short. Until the next launch, whatever is closed is killed at once.
+# This is true from the moment when Ctrl-C interrupts a stop until the next launch.
 _force_kill = False
 
 
@@ -38,28 +49,32 @@ def reset_force_kill() -> None:
 
 @contextlib.contextmanager
 def held() -> Iterator[None]:
-    """Handlers that may raise run after the block."""
+    """Postpone the signal handlers that may raise until the block has ended.
+
+    This does nothing inside another such block, or outside the main thread, where handlers never run.
+    """
     if _handlers or not system.is_main_thread():
         yield
         return
     try:
         for number in system.signals.RAISING:
-            if callable(handler := system.signals.handler_of(number)):
+            handler = system.signals.handler_of(number)
+            if callable(handler):
                 _handlers[number] = handler
                 system.signals.set_handler(number, _postpone)
         yield
     finally:
-        handlers = _restore()
-        due = [*_pending]
+        handlers = _restore_handlers()
+        postponed = list(_pending)
         _pending.clear()
-        for each in due:
-            if each in handlers:
-                handlers[each](each, sys._getframe())
+        for number in postponed:
+            if number in handlers:
+                handlers[number](number, sys._getframe())
 
 
 @contextlib.contextmanager
 def force_kill_on_ctrl_c() -> Iterator[None]:
-    """Around a stop."""
+    """Wrap code that stops processes. If Ctrl-C interrupts it, ``must_force_kill`` becomes true."""
     global _force_kill
     try:
         yield
@@ -70,7 +85,11 @@ def force_kill_on_ctrl_c() -> Iterator[None]:
 
 @contextlib.contextmanager
 def expecting_ctrl_c() -> Iterator[None]:
-    """After a first one that came outside any stop."""
+    """Make ``must_force_kill`` true if Ctrl-C is pressed anywhere in the block.
+
+    Use this after a first Ctrl-C that came outside any stop, so that a second one skips the orderly clean-up.
+    A SIGINT handler that the user has installed is left in place.
+    """
 
     def force_kill_now(number: int, frame: FrameType | None) -> None:
         __tracebackhide__ = True
@@ -85,15 +104,20 @@ def expecting_ctrl_c() -> Iterator[None]:
 
 
 def _postpone(number: int, frame: FrameType | None) -> None:
+    """Record the signal for later, or call its real handler if it has been postponed for too long."""
     __tracebackhide__ = True
-    if system.now() > _pending.setdefault(number, system.now()) + _TIMEOUT:
+    now = system.now()
+    first_arrived_at = _pending.setdefault(number, now)
+    if now > first_arrived_at + _MAX_POSTPONEMENT:
         del _pending[number]
         _handlers[number](number, frame)
 
 
-def _restore() -> dict[int, Callable[[int, FrameType | None], object]]:
+def _restore_handlers() -> dict[int, Callable[[int, FrameType | None], object]]:
+    """Reinstall the real handlers, and return them."""
     handlers = dict(_handlers)
-    with contextlib.ExitStack() as stack:  # a handler that is back may raise at once
+    # A handler may raise as soon as it is reinstalled. ExitStack still runs the remaining steps then.
+    with contextlib.ExitStack() as stack:
         stack.callback(_handlers.clear)
         for number, handler in handlers.items():
             stack.callback(system.signals.set_handler, number, handler)
@@ -101,8 +125,9 @@ def _restore() -> dict[int, Callable[[int, FrameType | None], object]]:
 
 
 def _reset_in_child() -> None:
+    """Undo ``held`` in a child that was forked inside the block, and drop the parent's pending signals."""
     _pending.clear()
-    _restore()
+    _restore_handlers()
 
 
 system.at_fork(after_in_child=_reset_in_child)

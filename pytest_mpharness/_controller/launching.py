@@ -1,8 +1,8 @@
 """The one function through which every group of ranks is launched.
 
-``start_processes``, roles, ``Executor``, ``RankPool`` and rank tests differ in how they start their ranks, which a
-``LaunchPlan`` describes. ``launch`` does what they all need: it creates the group, connects it to the collectives
-and the debugger, and registers it for clean-up before the first process exists.
+``start_processes``, roles, ``Executor``, ``RankPool`` and rank tests differ in how they start their ranks,
+which a ``LaunchPlan`` describes. ``launch`` does what they all need: it creates the group, connects it to the
+collectives and the debugger, and registers it for clean-up before the first process exists.
 
 Runs in the controller.
 """
@@ -37,8 +37,8 @@ class LaunchPlan:
 
     rank_specs: Sequence[RankSpec]
     start: Callable[[RankStarter], object]
-    runs_in_background: bool = False  # the caller may do other things while the ranks run
-    can_grow: bool = False  # the caller may start more ranks later, until it calls `Group.end_launch`
+    runs_in_background: bool = False  # The caller may do other things while the ranks run.
+    can_grow: bool = False  # The caller may start more ranks later, until it calls `Group.end_launch`.
 
 
 def same_job_for_all(job_spec: JobSpec, options: Options, rules: Sequence[Rule]) -> LaunchPlan:
@@ -72,8 +72,8 @@ def launch(
     """Start a group, and return it once every rank has a process. The ranks may still be loading.
 
     ``scope`` closes the group at the end of its test or fixture. With None, the caller must close it.
-    Persistent ranks pass their own ``idle`` and ``ports``, which outlast the group. The other keyword arguments
-    are those of ``Group``.
+    Persistent ranks pass their own ``idle`` and ``ports``, which outlast the group. The other keyword
+    arguments are those of ``Group``.
 
     If this raises, the ranks that it has started are gone.
     """
@@ -81,6 +81,7 @@ def launch(
         raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
     is_parallel = options.starts_in_parallel()
     if live_output == "plain" and host.current.captures_output():
+        # Captured output is kept in memory, so limit its size.
         live_output = "cut"
     group = Group(
         options,
@@ -107,7 +108,8 @@ def launch(
             scope.groups.append(group)
         plan.start(starter)
         if plan.runs_in_background and not group.supervisor.all_ended():
-            timers.watch(group.supervisor)  # nobody may be waiting on the group when its timeout passes
+            # Enforce the timeout even if no thread is waiting on the group when it passes.
+            timers.watch(group.supervisor)
         if not plan.can_grow:
             group.end_launch()
     except BaseException as error:

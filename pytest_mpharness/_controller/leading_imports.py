@@ -1,7 +1,9 @@
-"""Reads the import statements at the top of a module, so that a template can run them ahead of it.
+"""Finds the import statements at the top_level of a module, so that a fork server can run them in advance.
 
-They run before any other code of the module, so running them earlier changes nothing. Modules that begin
-with the same imports can then share the template that has run them.
+Those statements run before any other code of the module, so running them earlier changes nothing. Modules
+that begin with the same imports can then share the fork server that has run them.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -18,26 +20,37 @@ from .._util.code_origins import ProjectCode
 
 
 class LeadingImports(NamedTuple):
-    libraries: tuple[str, ...] = ()  # those that come before any module of the project
-    packages: tuple[str, ...] = ()  # the project's top-level packages and modules, other than its own
+    """The modules that a fork server can import before the module that names them."""
+
+    libraries: tuple[str, ...] = ()  # the libraries that are imported before any module of the project
+    packages: tuple[str, ...] = ()  # the project's top-level packages and modules, except the module's own
 
 
 def leading_imports(module: ModuleType | None, project: ProjectCode) -> LeadingImports:
-    """Call it in the controller, which has imported the module and can so tell where each name leads."""
+    """Return the imports at the top_level of the module that can be run in advance.
+
+    Call this in the controller. It has already imported the module, so ``sys.modules`` shows whether each
+    name refers to a library or to the project's code.
+    """
     file = getattr(module, "__file__", None)
     if module is None or not isinstance(file, str):
         return LeadingImports()
     own_package = module.__name__.partition(".")[0]
     libraries: list[str] = []
-    packages: dict[str, None] = {}
+    packages: dict[str, None] = {}  # an ordered set
     for name, members in _leading_names(file):
-        top = name.partition(".")[0]
-        if top == own_package or name not in sys.modules:
+        top_level = name.partition(".")[0]
+        if top_level == own_package or name not in sys.modules:
             break
         if not project.is_library(sys.modules[name]):
-            packages[top] = None
-            if name != top or any(f"{name}.{member}" in sys.modules for member in members):
-                break  # the submodule is not run ahead, so what follows it must not be either
+            packages[top_level] = None
+            imports_submodule = name != top_level or any(
+                f"{name}.{member}" in sys.modules for member in members
+            )
+            if imports_submodule:
+                # Only the top-level package is imported in advance. Stop here, or later imports would run
+                # before the submodule.
+                break
         elif not packages:
             libraries.append(name)
     return LeadingImports(tuple(libraries), tuple(packages))
@@ -45,7 +58,10 @@ def leading_imports(module: ModuleType | None, project: ProjectCode) -> LeadingI
 
 @functools.lru_cache(maxsize=64)
 def _leading_names(file: str) -> list[tuple[str, list[str]]]:
-    """Return each imported module, with the names that a ``from`` statement takes from it."""
+    """Return each module that the file's leading statements import, with the names taken from it.
+
+    The list ends at the first statement that is not an absolute import.
+    """
     try:
         with FileIO(file) as source:
             statements = ast.parse(source.readall()).body

@@ -1,4 +1,10 @@
-"""What ranks have started: who still lives, and their end when the group closes."""
+"""Finds the descendants of ranks, and kills those that are still alive when their group closes.
+
+A full search of the process tree is slow and needs psutil. So ``may_have_leaked`` first makes a cheap check,
+and ``process_tree`` is imported only when it is needed.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -13,39 +19,47 @@ from .rank_handle import RankHandle
 if TYPE_CHECKING:
     from .._system.process_tree import Members
 
-# From a rank's end. A child that was told to end, or is tied to its parent, needs a moment to die.
+# A child that was told to exit, or that dies with its parent, needs a moment to do so. It counts as a leak
+# only this many seconds after the ranks have ended. The longer time applies while a process is not sleeping
+# or suspended.
 _EXIT_TIMEOUT = 0.25
 _EXIT_TIMEOUT_IF_BUSY = 1.0
 
 
 def may_have_leaked(ranks: Sequence[RankHandle]) -> list[RankHandle]:
-    """Of ranks that have ended: those that may have left a process. It is quick, and needs no psutil."""
-    if not (holding := [rank for rank in ranks if rank.holds_files]):
+    """Return those of the ended ranks that may have left a process. This is quick, and needs no psutil."""
+    unreleased = [rank for rank in ranks if rank.holds_files]
+    if not unreleased:
         return []
-    oldest = min(holding, key=lambda rank: rank.process_started_at)
+    oldest = min(unreleased, key=lambda rank: rank.process_started_at)
     try:
         tags_in_use = process_tags.in_use_since(
-            {rank.tag for rank in holding}, oldest.record.pid or 0, oldest.process_started_at
+            {rank.tag for rank in unreleased}, oldest.record.pid or 0, oldest.process_started_at
         )
-    except OSError:  # out of descriptors
-        return holding
-    return [rank for rank in holding if rank.tag in tags_in_use or _has_group(rank)]
+    except OSError:
+        # This process has run out of descriptors and cannot check, so assume the worst.
+        return unreleased
+    return [rank for rank in unreleased if rank.tag in tags_in_use or _has_process_group_members(rank)]
 
 
 def descendants(ranks: Sequence[RankHandle]) -> Members:
-    """Those that live, without helpers."""
+    """Return the live descendants of the ranks, except helper processes such as a resource tracker."""
     if not any(rank.holds_files for rank in ranks):
         return {}
     from .._system import process_tree
 
-    own = {rank.record.pid for rank in ranks if rank.running}
-    found = _members(ranks).items()
-    return {each: tag for each, tag in found if each.pid not in own and not process_tree.is_helper(each)}
+    rank_pids = {rank.record.pid for rank in ranks if rank.running}
+    return {
+        process: tag
+        for process, tag in _members(ranks).items()
+        if process.pid not in rank_pids and not process_tree.is_helper(process)
+    }
 
 
 def allow_to_end(ranks: Sequence[RankHandle]) -> None:
-    """Wait for the descendants of ended ranks that are about to end by themselves."""
-    if not (ranks := may_have_leaked(ranks)):
+    """Give the descendants of ended ranks a moment to exit by themselves."""
+    ranks = may_have_leaked(ranks)
+    if not ranks:
         return
     from .._system import process_tree
 
@@ -56,10 +70,15 @@ def allow_to_end(ranks: Sequence[RankHandle]) -> None:
 
 
 def kill(ranks: Sequence[RankHandle]) -> None:
-    """Of ranks that have ended, or are lost and so may still run. Each keeps the names of its leaks."""
-    if not (ranks := may_have_leaked(ranks)):
+    """Kill the ranks' descendants, and add a description of each to its rank's ``leaks``.
+
+    Each rank must have ended or been lost. A lost rank may still be running, and is then killed too.
+    """
+    ranks = may_have_leaked(ranks)
+    if not ranks:
         return
-    # Without descriptors it cannot look. The lifeline still acts, and so will the warden.
+    # The search fails if this process has run out of descriptors. Closing the parent-death pipe still kills
+    # the rank's process group, and the watchdog kills the rest when this process exits.
     with contextlib.suppress(OSError):
         from .._system import process_tree
 
@@ -69,12 +88,17 @@ def kill(ranks: Sequence[RankHandle]) -> None:
 
 
 def _members(ranks: Sequence[RankHandle]) -> Members:
+    """Return the live processes in the ranks' process trees, including the ranks themselves."""
     from .._system import process_tree
 
     ranks = [rank for rank in ranks if rank.holds_files]
-    groups = {r.record.pid: r.tag for r in ranks if r.record.pid and (r.running or _has_group(r))}
-    return process_tree.members({rank.tag for rank in ranks}, groups)
+    tags_by_process_group: dict[int, int] = {}
+    for rank in ranks:
+        if rank.record.pid and (rank.running or _has_process_group_members(rank)):
+            tags_by_process_group[rank.record.pid] = rank.tag
+    return process_tree.members({rank.tag for rank in ranks}, tags_by_process_group)
 
 
-def _has_group(rank: RankHandle) -> bool:
+def _has_process_group_members(rank: RankHandle) -> bool:
+    """Return whether any process is left in the process group of a rank that has ended."""
     return rank.record.pid is not None and system.processes.group_has_members(rank.record.pid)

@@ -1,6 +1,10 @@
-"""A rank's output. It goes to files, which need no reader thread and survive a crash.
+"""Stores a rank's output, copies it to the controller's streams, and searches it.
 
-Searches a rank's output a window at a time, so that its size does not matter.
+A rank writes its stdout and stderr to files. Unlike pipes, files need no reader thread, and they survive a
+crash of the rank. The controller reads and searches them one window at a time, so the size of the output does
+not matter.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -20,150 +24,204 @@ from .._util.unpatched import io, os
 
 T = TypeVar("T")
 
+# This many bytes of a stream are kept in memory or shown in a report. It is also the size of one read.
 EXCERPT_LIMIT = 1 << 20
+# With live output off, this many bytes of recent output are shown before a debugger's prompt.
 _CATCH_UP_LIMIT = 1 << 14
 
-# Whether output is also copied to the controller's own streams, and whether each line names its rank.
-# "cut" is plain, but leaves out the middle of a long one.
+# This says whether a rank's output is also copied to the controller's own streams. "plain" copies it
+# unchanged, and "labelled" starts each line with the rank's number. "cut" is like "plain", but leaves out the
+# middle of output that is longer than EXCERPT_LIMIT.
 LiveOutput = Literal["off", "plain", "cut", "labelled"]
 
 
 class Stream:
-    """The stdout or the stderr of one rank."""
+    """The stdout or the stderr of one rank, for one job.
+
+    A persistent rank writes the output of all its jobs to one file, and each job's ``Stream`` covers one part
+    of that file. All positions are byte offsets from the start of that part. Once the file has been closed,
+    the content comes from memory.
+    """
 
     def __init__(self, name: str, rank: int, live_output: LiveOutput) -> None:
         self._name = name
         self._live_output = live_output
         self._label = f"[rank {rank}] " if live_output == "labelled" else ""
-        self.path: str | None = None  # for a file that is to be kept
+        self.path: str | None = None  # Set this before `open` to keep the file. By default it has no name.
         self._file: FileIO | None = None
-        self._start, self._end = 0, sys.maxsize  # its part of the file
-        self._content = b""
-        self._shown = 0
+        # These are the bounds of this stream's part of the file.
+        self._start = 0
+        self._end = sys.maxsize
+        self._content = b""  # what remains after the file has been closed
+        self._shown = 0  # how far the live output has got
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._open_line = ""
+        self._unfinished_line = ""  # text that has been read for live output, and awaits its newline
 
     def open(self) -> FileIO:
-        """A copy of the file, for the rank to write to."""
+        """Create the file, and return a second descriptor of it for the rank to write to."""
         file = private_fds.private(lambda: FileIO(self.path, "x+") if self.path else system.files.on_disk())
-        self._hold(file)
+        self._own_file(file)
         return private_fds.private(lambda: system.files.appender(file))
 
     def follow(self, earlier: Stream) -> None:
-        """From here on, what is written to the file of ``earlier`` is this one's."""
-        self._hold(earlier._copy())
-        self._start = earlier._end = earlier._start + earlier.size()
+        """Share the file of ``earlier``. That stream ends here, and later output belongs to this one."""
+        self._own_file(earlier._duplicate_file())
+        boundary = earlier._start + earlier.size()
+        self._start = boundary
+        earlier._end = boundary
 
     def text(self) -> str:
+        """Return the whole output, however long it is."""
         return self._decode(0, self.size())
 
     def excerpt(self, limit: int = EXCERPT_LIMIT) -> str:
-        """All of it, or its two ends around a notice."""
-        size, half = self.size(), limit // 2
+        """Return the output. If it exceeds ``limit`` bytes, a notice replaces its middle."""
+        size = self.size()
+        half = limit // 2
         if size <= limit:
             return self._decode(0, size)
-        return self._decode(0, half) + _notice(size - 2 * half) + self._decode(size - half, half)
+        return self._decode(0, half) + _cut_notice(size - 2 * half) + self._decode(size - half, half)
 
     def copy_to(self, path: str) -> None:
+        """Copy the whole output to a new file."""
         with io.open(path, "xb") as file:
             size = self.size()
             for start in range(0, size, EXCERPT_LIMIT):
                 file.write(self.read(start, min(EXCERPT_LIMIT, size - start)))
 
     def tail(self, lines: int = 20) -> str:
+        """Return the last lines of the output, taken from its last 4 KiB."""
         size = self.size()
         start = max(0, size - 4096)
         return "\n".join(self._decode(start, size - start).splitlines()[-lines:])
 
     def show_new(self, *, final: bool = False) -> None:
-        """Copy out what is new: in whole lines, so that ranks do not cut into each other."""
+        """Copy new output to the controller's stream, if live output is on.
+
+        Only whole lines are copied, so that ranks do not interrupt each other's lines. With ``final``, an
+        unfinished last line is copied too.
+        """
         if self._live_output != "off" and (final or self.size() > self._shown):
-            self._copy_out(final)
+            self._show_pending(final)
 
     def catch_up(self) -> None:
-        """Copy out the end of what has not been shown, even if the echo is off."""
+        """Show the output that has not been shown yet. If live output is off, show only the end of it."""
         if self._live_output == "off":
             self._shown = max(self._shown, self.size() - _CATCH_UP_LIMIT)
-        self._copy_out(final=True)
+        self._show_pending(final=True)
 
-    def _copy_out(self, final: bool) -> None:
-        size, half = self.size(), EXCERPT_LIMIT // 2
+    def _show_pending(self, final: bool) -> None:
+        """Show all pending output. In the mode "cut", the end of a long output waits until ``final``."""
+        size = self.size()
+        half = EXCERPT_LIMIT // 2
         if self._live_output == "cut" and size > EXCERPT_LIMIT:
-            self._copy_up_to(half)
+            self._show_up_to(half)
             if not final:
                 return
-            if (skipped := size - half - self._shown) > 0:
-                self._end_line()
-                self._write(_notice(skipped))
+            skipped = size - half - self._shown
+            if skipped > 0:
+                self._show_unfinished_line()
+                self._write(_cut_notice(skipped))
                 self._shown += skipped
-        self._copy_up_to(size)
-        if final and self._open_line:
-            self._end_line()
+        self._show_up_to(size)
+        if final and self._unfinished_line:
+            self._show_unfinished_line()
 
-    def _copy_up_to(self, size: int) -> None:
+    def _show_up_to(self, size: int) -> None:
+        """Show the pending whole lines within the first ``size`` bytes."""
         while chunk := self.read(self._shown, min(size - self._shown, EXCERPT_LIMIT)):
             self._shown += len(chunk)
-            *lines, self._open_line = (self._open_line + self._decoder.decode(chunk)).split("\n")
+            text = self._unfinished_line + self._decoder.decode(chunk)
+            lines = text.split("\n")
+            self._unfinished_line = lines.pop()
             self._write("".join(f"{self._label}{line}\n" for line in lines))
-            if len(self._open_line) > EXCERPT_LIMIT:
-                self._end_line()
+            if len(self._unfinished_line) > EXCERPT_LIMIT:
+                self._show_unfinished_line()
 
     def release(self) -> None:
-        """The writers have ended. Give up the descriptor, unless the text is too large for memory."""
+        """Show the rest of the output, and move it to memory and close the file unless it is too large.
+
+        Call this when every process that writes to the file has ended.
+        """
         self.show_new(final=True)
-        if self._file is not None and (size := self.size()) <= EXCERPT_LIMIT:
-            self._keep(self.read(0, size))
+        if self._file is not None:
+            size = self.size()
+            if size <= EXCERPT_LIMIT:
+                self._replace_file_with(self.read(0, size))
 
     def shrink(self) -> None:
-        """Nobody will read all of it again, so give back the disk."""
+        """Keep only an excerpt, and close the file to free disk space. The rest cannot be read afterwards."""
         if self._file is not None:
-            self._keep(self.excerpt().encode())
+            self._replace_file_with(self.excerpt().encode())
             self._shown = len(self._content)
 
     def is_open_in(self, pid: int) -> bool:
-        """True where that is not known."""
-        own, files = self._ask_file(os.fstat), system.files.open_in(pid)
-        return own is not None and (files is None or any(os.path.samestat(own, x) for x in files.values()))
+        """Return whether the process has this stream's file open, or True if the system does not say."""
+        status = self._with_file(os.fstat)
+        open_files = system.files.open_in(pid)
+        if status is None:
+            return False
+        if open_files is None:
+            return True
+        return any(os.path.samestat(status, other) for other in open_files.values())
 
     def is_on_a_full_disk(self) -> bool:
         return self._file is not None and system.files.is_disk_full(self._file)
 
     def size(self) -> int:
-        status = self._ask_file(os.fstat)
-        return len(self._content) if status is None else max(0, min(status.st_size, self._end) - self._start)
+        """Return the current length of the output in bytes."""
+        status = self._with_file(os.fstat)
+        if status is None:
+            return len(self._content)
+        end = min(status.st_size, self._end)
+        return max(0, end - self._start)
 
     def read(self, start: int, length: int) -> bytes:
-        data = self._ask_file(lambda fd: system.files.read_at(fd, max(0, length), self._start + start))
-        return self._content[start : start + max(0, length)] if data is None else data
+        """Return up to ``length`` bytes from the position ``start``. A negative length counts as 0."""
+        length = max(0, length)
+        data = self._with_file(lambda fd: system.files.read_at(fd, length, self._start + start))
+        if data is None:
+            return self._content[start : start + length]
+        return data
 
-    def _hold(self, file: FileIO) -> None:
+    def _own_file(self, file: FileIO) -> None:
+        """Take ownership of the file. It is closed at the latest when this stream is garbage collected."""
         self._file = file
-        weakref.finalize(self, private_fds.close, file).atexit = False
+        finalizer = weakref.finalize(self, private_fds.close, file)
+        finalizer.atexit = False
 
-    def _copy(self) -> FileIO:
+    def _duplicate_file(self) -> FileIO:
         file = self._file
         assert file is not None
         return private_fds.private(lambda: FileIO(os.dup(file.fileno()), "r+"))
 
-    def _ask_file(self, question: Callable[[int], T]) -> T | None:
-        """None if the file is given up, as another thread or a signal handler may do at any moment."""
+    def _with_file(self, operation: Callable[[int], T]) -> T | None:
+        """Return ``operation(fd)`` for the file's descriptor, or None if the file has been closed.
+
+        Another thread or a signal handler may close the file at any moment, even during the operation. Its
+        result or its error is discarded then.
+        """
+        file = self._file
         try:
-            answer = question(file.fileno()) if (file := self._file) else None
+            result = operation(file.fileno()) if file else None
         except (OSError, ValueError):
             if self._file is not None:
                 raise
-        return answer if self._file is not None else None
+        return result if self._file is not None else None
 
-    def _keep(self, content: bytes) -> None:
+    def _replace_file_with(self, content: bytes) -> None:
+        """Close the file, and serve later reads from ``content``."""
         self._content = content
         file, self._file = self._file, None
         private_fds.close(file)
 
-    def _end_line(self) -> None:
-        self._write(f"{self._label}{self._open_line}\n" if self._label else self._open_line)
-        self._open_line = ""
+    def _show_unfinished_line(self) -> None:
+        """Show the unfinished line. A labelled one gets a newline, so that the next label starts a line."""
+        self._write(f"{self._label}{self._unfinished_line}\n" if self._label else self._unfinished_line)
+        self._unfinished_line = ""
 
     def _write(self, text: str) -> None:
+        """Write to the controller's stream of the same name, escaping what its encoding cannot represent."""
         stream = getattr(sys, self._name)
         if text and stream is not None:
             encoding = getattr(stream, "encoding", None) or "utf-8"
@@ -174,22 +232,24 @@ class Stream:
         return self.read(start, length).decode("utf-8", "replace")
 
 
-def _notice(count: int) -> str:
+def _cut_notice(count: int) -> str:
     return f"\n[... {count:,} bytes cut from the middle ...]\n"
 
 
-_WINDOW = 1 << 20
-_OVERLAP = 1 << 16  # the longest match that is sure to be found
+_WINDOW = 1 << 20  # A search reads this many bytes at a time.
+_OVERLAP = 1 << 16  # Windows overlap by this many bytes, so a match up to this length is always found.
 
 
 class Found(NamedTuple):
+    """A match in a rank's output."""
+
     match: re.Match[str]
-    end: int  # in the stream
-    is_open: bool  # it reaches into a line that has not ended, and so may grow
+    end: int  # the position of the match's end in the stream, in bytes
+    is_open: bool  # The match reaches into an unfinished line, so more output may extend it.
 
 
 class Search:
-    """For the first match from ``start`` on, in a stream that may still grow."""
+    """A search for the first match at or after the position ``start``, in a stream that may still grow."""
 
     def __init__(self, stream: Stream, pattern: re.Pattern[str], start: int = 0) -> None:
         self._stream = stream
@@ -197,32 +257,47 @@ class Search:
         self._position = start
 
     def find(self) -> Found | None:
+        """Return the first match, or None. Call it again to search the output that has been added since."""
         size = self._stream.size()
         while True:
-            lead = min(self._position, 1)  # so that ^ and \b see what came before
-            start, end = self._position - lead, min(size, self._position + _WINDOW)
+            # Read one byte before the window too, so that ^ and \b can see what precedes it.
+            lookbehind = min(self._position, 1)
+            start = self._position - lookbehind
+            end = min(size, self._position + _WINDOW)
+            is_last_window = end == size
             raw = self._stream.read(start, end - start).decode("utf-8", "surrogateescape")
             text = raw.replace(os.linesep, "\n")
-            match = self._pattern.search(text, lead)
-            if match and (end == size or start + _offset(raw, text, match.start()) < end - _OVERLAP):
-                is_open = end == size and match.end() > text.rfind("\n") + 1
-                return Found(match, start + _offset(raw, text, match.end()), is_open)
+            match = self._pattern.search(text, lookbehind)
+            # A match that starts in the overlap may be cut off, so leave it to the next window.
+            if match and (is_last_window or start + _byte_offset(raw, text, match.start()) < end - _OVERLAP):
+                last_line_start = text.rfind("\n") + 1
+                is_open = is_last_window and match.end() > last_line_start
+                return Found(match, start + _byte_offset(raw, text, match.end()), is_open)
             self._position = max(self._position, end - _OVERLAP)
-            if end == size:
+            if is_last_window:
                 return None
 
 
 class LineReader:
+    """Reads a growing stream line by line, and remembers how far it has read."""
+
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
         self._position = 0
 
     def read(self, *, final: bool) -> Iterator[str]:
-        """The lines that are new. One that has not ended counts if ``final``, or if it fills a window."""
+        """Yield the lines that have been added since the last call, without their line endings.
+
+        An unfinished line is yielded only if ``final`` is true, or if it fills a whole window.
+        """
         size = self._stream.size()
         while data := self._stream.read(self._position, min(size - self._position, _WINDOW)):
-            length = data.rfind(b"\n") + 1 or (len(data) if final or len(data) == _WINDOW else 0)
-            if not length:
+            last_newline = data.rfind(b"\n")
+            if last_newline >= 0:
+                length = last_newline + 1
+            elif final or len(data) == _WINDOW:
+                length = len(data)
+            else:
                 return
             self._position += length
             text = data[:length].decode("utf-8", "replace").replace(os.linesep, "\n")
@@ -230,11 +305,18 @@ class LineReader:
 
 
 def holds(stream: Stream, regex: Regex) -> bool:
+    """Return whether the regular expression matches anywhere in the stream."""
     return Search(stream, re.compile(regex)).find() is not None
 
 
-def _offset(raw: str, text: str, index: int) -> int:
-    """In bytes, of a place in ``text``, which is ``raw`` with each line's end made one character."""
-    line_start = len(raw) - len(raw.split("\n", text.count("\n", 0, index))[-1])
+def _byte_offset(raw: str, text: str, index: int) -> int:
+    """Convert an index in ``text`` to an offset in the bytes from which ``raw`` was decoded.
+
+    ``text`` is ``raw`` with each line ending replaced by a single character. The two differ on Windows, so
+    the position is carried over by its line and column.
+    """
+    lines_before = text.count("\n", 0, index)
     column = index - text.rfind("\n", 0, index) - 1
+    rest_of_raw = raw.split("\n", lines_before)[-1]
+    line_start = len(raw) - len(rest_of_raw)
     return len(raw[: line_start + column].encode("utf-8", "surrogateescape"))

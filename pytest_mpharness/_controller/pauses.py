@@ -1,6 +1,8 @@
-"""Time that must not count towards a timeout: under Ctrl-Z, or under the debugger of an IDE.
+"""Measures the time that must not count towards a timeout: after Ctrl-Z, or under an IDE's debugger.
 
-A suspended process cannot keep time, so the controller's warden adds up how long that has lasted.
+A suspended process cannot measure anything, so the watchdog adds up how long the controller is suspended.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -12,14 +14,16 @@ from . import watchdog
 
 
 class Pauses:
-    """Serves one deadline. Create it as that is set."""
+    """Tracks the pauses that affect one deadline. Create it at the moment when that deadline is set."""
 
     def __init__(self) -> None:
-        self._counted = watchdog.current.suspended_seconds()
+        self._suspended_seconds = watchdog.current.suspended_seconds()
 
     def take(self) -> float:
-        """Return the seconds by which the deadline must move, for the time since the last call."""
+        """Return how many seconds to add to the deadline, for the pauses since the previous call."""
         if ide_debugger.is_attached():
-            return math.inf  # we cannot see which process waits at a breakpoint
-        earlier, self._counted = self._counted, watchdog.current.suspended_seconds()
-        return self._counted - earlier
+            # The harness cannot see whether a process is at an IDE's breakpoint, so the deadline is removed.
+            return math.inf
+        earlier = self._suspended_seconds
+        self._suspended_seconds = watchdog.current.suspended_seconds()
+        return self._suspended_seconds - earlier

@@ -1,6 +1,10 @@
-"""Ranks that last. Each job that they run is a turn, and each turn a group with a verdict of its own.
+"""Keeps ranks alive between jobs, for ``reuse=True`` and ``RankPool``.
 
-After its report such a rank rests where any other would exit, and waits for the next job.
+A persistent rank does not exit after its job. It sends ``JobDone`` and waits idle for the next one. Each job
+gets a new ``Group`` with its own verdict, which takes over the idle processes. To shut the ranks down, their
+owner runs a last job that is not persistent.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -23,29 +27,37 @@ from .supervisor import Supervisor
 
 __tracebackhide__ = True
 
-_KEPT_PORTS = 100  # what lasts may hold an early one, and each costs a descriptor
+# The first ports stay reserved between jobs, because something long-lived in the ranks may still use one.
+# Later ports are released, because each reservation costs a descriptor.
+_KEPT_PORTS = 100
 
 
 class PersistentRanks:
+    """A set of ranks that run one job after another."""
+
     def __init__(self) -> None:
         self._idle: dict[int, RankHandle] = {}
         self._ports = Ports()
-        self._latest: Group | None = None
+        self._latest: Group | None = None  # the group of the most recent job
 
     def has_idle_ranks(self) -> bool:
-        """Whether any rank waits for a job."""
+        """Return whether any rank is waiting for a job."""
         return bool(self._idle)
 
     def can_be_reused(self) -> bool:
-        """Whether all ranks wait for a job, and the last turn gives no reason to doubt them."""
+        """Return whether all ranks are alive and idle, and the last job returned in all or skipped in all."""
         if self._latest is None or len(self._idle) < self._latest.options.nprocs:
             return False
-        endings = {(h.stop_reason, h.result and h.result.kind) for h in self._latest.records}
-        is_in_step = endings in ({(None, "returned")}, {(None, "skipped")})
-        return is_in_step and not self.has_lost_an_idle_rank()
+        records = self._latest.records
+        if any(record.stop_reason is not None for record in records):
+            return False
+        kinds = {record.result.kind if record.result else None for record in records}
+        if kinds not in ({"returned"}, {"skipped"}):
+            return False
+        return not self.has_lost_an_idle_rank()
 
     def has_lost_an_idle_rank(self) -> bool:
-        """Whether one has died since its last turn, and not of that turn's stop."""
+        """Return whether a rank that the harness has not signalled has died since the last job."""
         signalled = self.signalled()
         return any(rank.has_died() for index, rank in self._idle.items() if index not in signalled)
 
@@ -63,7 +75,8 @@ class PersistentRanks:
     ) -> Group:
         """Run a job in the idle ranks, or in new ones if none is idle.
 
-        The ranks exit after the job unless ``is_persistent`` is true. The other arguments are those of ``launch``.
+        The ranks exit after the job unless ``is_persistent`` is true. The other arguments are those of
+        ``launching.launch``.
         """
         self._latest = None
         self._ports.release(keep=_KEPT_PORTS)
@@ -80,23 +93,31 @@ class PersistentRanks:
         return self._latest
 
     def cancel_running_job(self) -> None:
-        """Stop a turn that an exception has left running."""
+        """Stop the last job if an exception in the controller has left it running."""
         if self._latest is not None and not self._latest.supervisor.all_ended():
             self._latest.close("cancel")
 
     def signalled(self) -> set[int]:
-        """The ranks that the last turn's stop has sent a signal, of which they may still die."""
-        return {record.rank for record in self._latest.records if record.signals} if self._latest else set()
+        """Return the ranks that got a signal when the last job was stopped. They may still die from it."""
+        if self._latest is None:
+            return set()
+        return {record.rank for record in self._latest.records if record.signals}
 
     def shutdown_options(self, options: Options) -> Options:
-        """Ranks that were stopped get no more time to clean up than a stop would have given them."""
+        """Return the options for a job that tears down the ranks' fixtures or lets the ranks exit.
+
+        If the last job timed out, was cancelled or failed to launch, the ranks get no more time to clean up
+        than a stop would have given them.
+        """
         records = self._latest.records if self._latest else []
-        if records and not any(record.stop_reason in ("timeout", "cancel") for record in records):
+        was_cut_short = any(record.stop_reason in ("timeout", "cancel") for record in records)
+        if records and not was_cut_short:
             return replace(options, expect=None)
         return replace(options, expect=None, timeout=options.kill_after + STACK_TIMEOUT, kill_after=0)
 
     def kill_idle_ranks(self) -> None:
-        """Kill those that still rest."""
+        """Kill the ranks that are still idle, and release their ports."""
+        # No supervisor watches an idle rank, so create one to kill and reap them.
         supervisor = Supervisor(StopRoutine(SIGKILL, 0), idle=self._idle)
         try:
             for index in list(self._idle):

@@ -1,14 +1,21 @@
-"""Chooses the template for a launch, so that its ranks find imported just what they would have imported.
+"""Chooses the fork server for a launch, so that its ranks start with the right modules already imported.
 
-Templates form a tree, and each step down runs more of the project's code:
+A ``forkserver`` rank must behave like a ``spawn`` rank, so it must not inherit project code that it would not
+have imported itself. Fork servers therefore form a tree, in which each level runs one more *step* of the
+project's code:
 
     spawned:  pytest's session, if any, and the libraries of all modules so far
-      forked: the conftests of one folder, and the project's packages that its modules begin with
+      forked: the conftests of one folder, and the project's packages that its modules import first
         forked: one module
 
-So only libraries accumulate, and no module of the project affects the ranks of another. Each step is watched
-(see ``import_watch``). If its result cannot serve a launch, that launch forks from the step before, and each
-rank does the rest itself. A library that cannot serve a launch is left out in the same way.
+Only libraries accumulate, so no module of the project affects the ranks of another module.
+
+A fork server records what each import reads and does (see ``_forkserver.import_watch``), and this module
+compares that report with each launch. A step may be unusable, for example because it has read a variable that
+the launch sets. The ranks are then forked from the level above, and each runs the remaining steps itself. If
+a library is unusable, the launch gets a root fork server without that library.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -30,72 +37,87 @@ from . import forkserver, interrupts
 from .forkserver import ForkServer
 from .rank_environment import RankEnvironment
 
-# The interpreter, the loader and the native code of common libraries read these as they start, where no watch
-# sees it. Each set of values has templates of its own.
-_READ_NATIVELY = (
-    *("PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "GLIBC_TUNABLES", "OPENSSL_"),
-    *("OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "VECLIB_", "NPY_"),
-    *("ATEN_", "TORCH_CPP_", "TORCH_DISTRIBUTED_", "GLOG_", "XLA_", "TF_CPP_"),
-)
-_ANY_NATIVE = "=native"  # stands for all of them, which every library is taken to have read
+# The interpreter, the dynamic loader and the native code of common libraries read variables with these
+# prefixes as they start. The import watch cannot see those reads, so each set of values gets its own fork
+# servers.
+_NATIVE_PREFIXES = (
+    "PYTHON", "LD_", "DYLD_", "LC_", "LANG", "TZ", "MALLOC_", "GLIBC_TUNABLES", "OPENSSL_",
+    "OMP_", "GOMP_", "KMP_", "MKL_", "OPENBLAS_", "GOTO_", "BLIS_", "VECLIB_", "NPY_",
+    "ATEN_", "TORCH_CPP_", "TORCH_DISTRIBUTED_", "GLOG_", "XLA_", "TF_CPP_",
+)  # fmt: skip
+# In a set of variable names, this entry stands for all of the above. Every library is assumed to read it.
+_ANY_NATIVE = "=native"
 
 
 @light_dataclass
 class Step:
-    """Work that a template does once for all of its ranks."""
+    """Imports of the project's code that a fork server runs once for all of its ranks."""
 
-    key: Hashable
-    subject: str  # what it imports, for a message
-    load: Callable[[], object]  # pickles
+    key: Hashable  # Steps with equal keys do the same imports.
+    subject: str  # This names what the step imports, for a message to the user.
+    load: Callable[[], object]  # This runs in the fork server, so it must be picklable.
 
 
 @light_dataclass
 class Preload:
-    session: Step | None = None  # which runs before any library is added
+    """What a launch would like its fork server to have imported."""
+
+    session: Step | None = None  # This runs in the root fork server, before any library is added.
     libraries: Sequence[str] = ()
-    steps: Sequence[Step] = ()
+    steps: Sequence[Step] = ()  # Each runs in a fork server that is forked from the previous one.
 
 
 @dataclass
 class _Findings:
-    """What imports have done, in the templates of one environment, import path and session."""
+    """What is known about imports in the fork servers of one environment, import path and session.
 
-    steps: dict[Hashable, ImportReport] = field(default_factory=dict)  # by route
-    libraries: dict[str, None] = field(default_factory=dict)  # those of all launches so far
-    unsafe_libraries: set[str] = field(default_factory=set)
-    readers: dict[str, set[str]] = field(default_factory=dict)  # by variable, the libraries that read it
+    A step is identified by its *route*, which combines its key with the keys of all steps before it.
+    """
 
-    def add_readers(self, report: ImportReport, *also: str) -> None:
+    steps: dict[Hashable, ImportReport] = field(default_factory=dict)  # the latest report for each route
+    libraries: dict[str, None] = field(default_factory=dict)  # the libraries of all launches so far, in order
+    unsafe_libraries: set[str] = field(default_factory=set)  # libraries that must never be preloaded
+    readers: dict[str, set[str]] = field(default_factory=dict)  # the libraries that read each variable
+
+    def add_readers(self, report: ImportReport, *importers: str) -> None:
+        """Record the libraries that have read each variable. ``importers`` count as readers of them all."""
         for variable, libraries in report.readers.items():
-            self.readers.setdefault(variable, set()).update(libraries, also)
+            self.readers.setdefault(variable, set()).update(libraries, importers)
 
 
 @dataclass
 class _Plan:
-    """The steps before the first that is known to be of no use to a launch."""
+    """The steps to run for a launch. They end before the first step that is known to be unusable."""
 
-    steps: dict[Hashable, Step] = field(default_factory=dict)  # by route: the keys of all steps so far
-    overwritten: set[str] = field(default_factory=set)  # the variables that change after libraries load
-    explanation: str | None = None  # if a step is left out
+    steps: dict[Hashable, Step] = field(default_factory=dict)  # the steps in order, by route
+    # The steps change these variables after the libraries have been imported.
+    overwritten: set[str] = field(default_factory=set)
+    explanation: str | None = None  # the note for the user, if a step is left out
 
 
 def acquire(
     rank_env: RankEnvironment,
     rank_variables: Collection[str],
     preload: Preload | None,
-    warm: Sequence[str],
+    extra_libraries: Sequence[str],
     timeout: float,
     stack: ExitStack,
 ) -> ForkServer:
-    """Return a template that is ready to fork, and hold it until ``stack`` closes.
+    """Return a fork server that is ready to fork the ranks of a launch. Raises ForkServerTimeout.
 
-    ``rank_variables`` are those that the launch sets for each rank. ``warm`` are libraries to import even
-    without a ``preload``. ``timeout`` is for each import.
+    Args:
+        rank_env: The environment of the launch.
+        rank_variables: The names of the variables that the launch sets separately for each rank.
+        preload: The imports to run in advance, or None to preload none of the project's code.
+        extra_libraries: Libraries to import even without a ``preload``.
+        timeout: The seconds allowed for each import.
+        stack: The fork server is kept running until this closes.
     """
     with forkserver.pool.lock:
-        search = _Search(rank_env, rank_variables, preload, warm, timeout)
+        search = _Search(rank_env, rank_variables, preload, extra_libraries, timeout)
         fork_server = None
-        while fork_server is None:  # each round that fails has ruled out a step or a library
+        # This loop ends, because each attempt that fails has ruled out a step or a library.
+        while fork_server is None:
             fork_server = search.try_once()
         with interrupts.held():
             fork_server.hold()
@@ -104,76 +126,103 @@ def acquire(
 
 
 class _Search:
+    """Finds or builds the fork server for one launch."""
+
     def __init__(
         self,
         rank_env: RankEnvironment,
         rank_variables: Collection[str],
         preload: Preload | None,
-        warm: Sequence[str],
+        extra_libraries: Sequence[str],
         timeout: float,
     ) -> None:
         self._pool = forkserver.pool
         self._preload = preload or Preload()
-        self._libraries = [*warm, *self._preload.libraries]
+        self._libraries = [*extra_libraries, *self._preload.libraries]
         self._timeout = timeout
         self._version_of = functools.cache(functools.partial(FileRead.version, cwd=rank_env.cwd))
 
-        # Templates serve many tests, so their imports do not see what one of them has set.
+        # A fork server is shared between tests, so its imports must not see the variables that one test has
+        # set. Natively read variables are the exception, because they have no effect if they are set later.
         before_tests = rank_env.import_environ or self._pool.first_environ(rank_env.environ)
-        by_test = environment.changes_in(rank_env.environ, before_tests)
-        native = {name: value for name, value in by_test.items() if name.startswith(_READ_NATIVELY)}
+        changed_by_test = environment.changes_in(rank_env.environ, before_tests)
+        native = {name: value for name, value in changed_by_test.items() if name.startswith(_NATIVE_PREFIXES)}
         self._rank_env = rank_env.for_fork_server(before_tests, native)
         environ = self._rank_env.environ
-        self._changed = {*environment.changes_in(rank_env.environ, environ), *rank_variables}
+        # The ranks' values of these variables differ from the fork server's. An import that reads one of them
+        # is unusable for this launch.
+        self._changed_variables = {*environment.changes_in(rank_env.environ, environ), *rank_variables}
 
         session = self._preload.session
-        kind_of_launch = preload is not None, session and session.key
-        self._key = kind_of_launch, frozenset(environ.items()), tuple(rank_env.sys_path)
+        session_key = None if session is None else session.key
+        kind_of_launch = (preload is not None, session_key)
+        self._key = (kind_of_launch, frozenset(environ.items()), tuple(rank_env.sys_path))
         findings = self._pool.findings.setdefault(self._key, _Findings())
         assert isinstance(findings, _Findings)
         self._findings = findings
         findings.libraries |= dict.fromkeys(self._libraries)
 
     def try_once(self) -> ForkServer | None:
-        """Return None if an import has turned out to be of no use to this launch."""
+        """Walk down the tree, creating fork servers as needed, and return the last one.
+
+        Return None if an import turns out to be unusable for this launch. The findings then include that
+        fact, so the next attempt avoids the import.
+        """
         plan = self._plan()
         steps = list(plan.steps.items())
         has_session = self._preload.session is not None and bool(steps)
-        changed = self._changed | plan.overwritten
-        key: Hashable = self._key, has_session
-        fork_server = self._pool.find(key, lambda found: changed.isdisjoint(found.read_by_libraries))
-        fork_server = fork_server or self._pool.add(key, functools.partial(ForkServer, self._rank_env))
-        if has_session and not self._take_step(fork_server, *steps.pop(0)):
-            return None
+        changed = self._changed_variables | plan.overwritten
 
-        # A library that only steps have shown is added once something is about to import it again.
-        is_ready = plan.explanation is None and self._has_taken(fork_server, [route for route, _ in steps])
+        # Get a root fork server whose libraries have not read any variable that will change.
+        key: Hashable = (self._key, has_session)
+        fork_server = self._pool.find(key, lambda found: changed.isdisjoint(found.read_by_libraries))
+        if fork_server is None:
+            fork_server = self._pool.add(key, functools.partial(ForkServer, self._rank_env))
+        if has_session:
+            route, session = steps.pop(0)
+            if not self._run_step(fork_server, route, session):
+                return None
+
+        # Some libraries are known only because an earlier step has imported them. Add those to the root only
+        # when a new fork server or the ranks are about to run a step, and so might import them again.
+        routes = [route for route, _ in steps]
+        is_ready = plan.explanation is None and self._has_servers_for(fork_server, routes)
         libraries = self._libraries if is_ready else list(self._findings.libraries)
         if not self._add_libraries(fork_server, libraries, changed):
             return None
 
         read_by_libraries = fork_server.read_by_libraries
         for route, step in steps:
-            key = fork_server, route
-            create = functools.partial(ForkServer, self._rank_env, fork_server)
-            fork_server = self._pool.find(key) or self._pool.add(key, create)
-            if not self._take_step(fork_server, route, step):
+            parent = fork_server
+            key = (parent, route)
+            fork_server = self._pool.find(key)
+            if fork_server is None:
+                fork_server = self._pool.add(key, functools.partial(ForkServer, self._rank_env, parent))
+            if not self._run_step(fork_server, route, step):
                 return None
-            if not read_by_libraries.isdisjoint(_overwritten(self._findings.steps[route]) - changed):
-                return None  # the step sets a variable that a library has read already
+            newly_overwritten = _overwritten_variables(self._findings.steps[route]) - changed
+            if not read_by_libraries.isdisjoint(newly_overwritten):
+                return None  # The step sets a variable that a library has already read.
         if plan.explanation is not None:
             host.current.note(plan.explanation, is_detail=True)
         return fork_server
 
     def _plan(self) -> _Plan:
+        """Return the steps to try, given what is known so far."""
         plan = _Plan()
-        route: Hashable = tuple(sys.argv)  # no watch sees an import read it
-        for step in filter(None, (self._preload.session, *self._preload.steps)):
-            route = route, step.key
+        # The import watch cannot see an import read sys.argv, so every route depends on it.
+        route: Hashable = tuple(sys.argv)
+        steps = list(self._preload.steps)
+        if self._preload.session is not None:
+            steps.insert(0, self._preload.session)
+        for step in steps:
+            route = (route, step.key)
             report = self._findings.steps.get(route, ImportReport())
             obstacle = self._obstacle(report)
+            # A usable session runs before the libraries are imported. Every other step runs after them,
+            # either in a fork server or in the ranks.
             if obstacle is not None or step is not self._preload.session:
-                plan.overwritten |= _overwritten(report)
+                plan.overwritten |= _overwritten_variables(report)
             if obstacle is not None:
                 plan.explanation = f"Each forkserver rank imports {step.subject} anew, because {obstacle}."
                 break
@@ -181,40 +230,51 @@ class _Search:
         return plan
 
     def _obstacle(self, report: ImportReport) -> str | None:
-        """Return why the ranks of this launch cannot have the result of that import, or None."""
+        """Return why this launch's ranks cannot use the reported import, or None if they can."""
         if report.obstacle is not None:
             return report.obstacle
-        if changed := self._changed & report.variables.keys():
+        changed = self._changed_variables & report.variables.keys()
+        if changed:
             return f"{report.variables[min(changed)]}, which the launch sets"
         for read, (version, text) in report.files.items():
             if self._version_of(read) != version:
                 return f"{text}, which has changed"
-        if report.cwd is not None and report.cwd[0] != unpatched.os.path.realpath(self._rank_env.cwd):
-            return f"{report.cwd[1]}, and the launch has another"
+        if report.cwd is not None:
+            cwd, text = report.cwd
+            if cwd != unpatched.os.path.realpath(self._rank_env.cwd):
+                return f"{text}, and the launch has another"
         return None
 
-    def _has_taken(self, fork_server: ForkServer | None, routes: Sequence[Hashable]) -> bool:
+    def _has_servers_for(self, fork_server: ForkServer | None, routes: Sequence[Hashable]) -> bool:
+        """Return whether the pool already has a chain of fork servers for these routes, below this one."""
         for route in routes:
             fork_server = self._pool.find((fork_server, route))
         return fork_server is not None
 
-    def _take_step(self, fork_server: ForkServer, route: Hashable, step: Step) -> bool:
-        """Have the template take it, unless it has. Return whether the result can serve this launch."""
-        if fork_server.step is None:
-            fork_server.step = fork_server.load(step.load, self._timeout)
-            self._findings.add_readers(fork_server.step)
-            self._findings.libraries |= dict.fromkeys(fork_server.step.libraries)
-        report = self._findings.steps[route] = fork_server.step
+    def _run_step(self, fork_server: ForkServer, route: Hashable, step: Step) -> bool:
+        """Run the step in the fork server, unless it has run there. Return whether this launch can use it."""
+        if fork_server.step_report is None:
+            fork_server.step_report = fork_server.load(step.load, self._timeout)
+            self._findings.add_readers(fork_server.step_report)
+            self._findings.libraries |= dict.fromkeys(fork_server.step_report.libraries)
+        report = fork_server.step_report
+        self._findings.steps[route] = report
         if report.obstacle is not None:
             self._pool.shut_down(fork_server)
         return self._obstacle(report) is None
 
     def _add_libraries(self, fork_server: ForkServer, names: Sequence[str], changed: set[str]) -> bool:
-        """Return False if one of them has spoilt the template for this launch."""
+        """Import libraries in a root fork server. Return False if one has made it unusable for this launch.
+
+        A library is left out if it is known to be unsafe, or to read one of the ``changed`` variables. All
+        are left out if a natively read variable changes.
+        """
         findings = self._findings
         if fork_server.modules.issuperset(names) or _ANY_NATIVE in changed:
             return True
-        left_out = findings.unsafe_libraries.union(*(findings.readers.get(name, ()) for name in changed))
+        left_out = set(findings.unsafe_libraries)
+        for variable in changed:
+            left_out.update(findings.readers.get(variable, ()))
         for name in names:
             if name in fork_server.modules or not left_out.isdisjoint(_with_parents(name)):
                 continue
@@ -230,12 +290,15 @@ class _Search:
         return True
 
 
-def _overwritten(report: ImportReport) -> set[str]:
-    return report.overwritten | {
-        _ANY_NATIVE for name in report.overwritten if name.startswith(_READ_NATIVELY)
-    }
+def _overwritten_variables(report: ImportReport) -> set[str]:
+    """Return the variables that an import has changed, plus ``_ANY_NATIVE`` if one is read natively."""
+    names = set(report.overwritten)
+    if any(name.startswith(_NATIVE_PREFIXES) for name in names):
+        names.add(_ANY_NATIVE)
+    return names
 
 
 def _with_parents(module: str) -> list[str]:
+    """Return the names of the module's parent packages and its own name: "a.b" gives "a" and "a.b"."""
     parts = module.split(".")
     return [".".join(parts[:length]) for length in range(1, len(parts) + 1)]

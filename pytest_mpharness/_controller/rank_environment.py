@@ -1,4 +1,11 @@
-"""What a rank takes over from its controller: the environment, the working directory and the import path."""
+"""Captures the state that a rank takes over from its controller, and builds the rank's start message.
+
+That state is the environment variables, the working directory, the resource limits and the import path. It is
+captured at each launch and sent to the rank, because a fork server or a persistent rank was started earlier
+and would otherwise have stale values.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -21,21 +28,25 @@ from . import timers, watchdog
 
 __tracebackhide__ = True
 
-_IDENTITY = ("MP_RANK", "MP_WORLD_SIZE")
+_IDENTITY_VARIABLES = ("MP_RANK", "MP_WORLD_SIZE")
 
 
 @light_dataclass
 class RankEnvironment:
-    environ: dict[str, str]
-    env_option: Mapping[str, str | None]
+    """The state in which a rank starts a job. The methods return changed copies."""
+
+    environ: dict[str, str]  # all of the rank's environment variables
+    env_option: Mapping[str, str | None]  # the option `env`, in which None removes a variable
     cwd: str
     limits: Limits
     sys_path: list[str]
-    import_environ: Mapping[str, str] | None  # the controller's after its imports, and before any test
-    tag: int = 0
+    # These are the controller's variables after its imports and before any test, if they are known.
+    import_environ: Mapping[str, str] | None
+    tag: int = 0  # the process tag, which `tagged` sets
 
     @classmethod
     def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
+        """Return the result of ``as_asked``, but raise ValueError if its working directory does not exist."""
         rank_env = cls.as_asked(options, import_environ)
         if not os.path.isdir(rank_env.cwd):
             raise ValueError(f"cwd={options.cwd!r}: there is no folder {rank_env.cwd}.")
@@ -43,40 +54,55 @@ class RankEnvironment:
 
     @classmethod
     def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
+        """Return this process's current state, with the options ``cwd`` and ``env`` applied."""
         cwd = os.path.abspath(options.cwd or ".")
-        # The controller's import path replaces the rank's, which would undo a PYTHONPATH in `env`.
-        added = (options.env.get("PYTHONPATH") or "").split(os.pathsep)
-        sys_path = [os.path.join(cwd, entry) for entry in added if entry] + list(map(_anchored, sys.path))
+        # The rank replaces its sys.path with this list, so a PYTHONPATH in `env` works only if it is added
+        # here.
+        python_path = options.env.get("PYTHONPATH") or ""
+        sys_path = [os.path.join(cwd, entry) for entry in python_path.split(os.pathsep) if entry]
+        sys_path += [_absolute_path_entry(entry) for entry in sys.path]
         environ = updated(environment.current(), options.env)
         return cls(environ, options.env, cwd, resource_limits.current(), sys_path, import_environ)
 
     def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> RankEnvironment:
+        """Return a copy that includes the variables of one rank."""
         return replace(self, environ={**self.environ, **self.rank_variables(rank, nprocs, master_port)})
 
     def rank_variables(self, rank: int, nprocs: int, master_port: int | None) -> dict[str, str]:
-        """``master_port`` asks for torchrun's variables."""
-        own: dict[str, object] = dict(zip(_IDENTITY, (rank, nprocs), strict=True))
+        """Return the variables that tell a rank its number and the size of its group.
+
+        With a ``master_port``, torchrun's variables are included, except those that the option ``env`` names.
+        """
+        variables: dict[str, object] = dict(zip(_IDENTITY_VARIABLES, (rank, nprocs), strict=True))
         torchrun: dict[str, object] = {}
         if master_port is not None:
             torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nprocs, "LOCAL_WORLD_SIZE": nprocs}
             torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master_port}
-        own |= {name: value for name, value in torchrun.items() if name not in self.env_option}
-        return {name: str(value) for name, value in own.items()}
+        variables |= {name: value for name, value in torchrun.items() if name not in self.env_option}
+        return {name: str(value) for name, value in variables.items()}
 
     def for_fork_server(
         self, before_tests: Mapping[str, str], kept: Mapping[str, str | None]
     ) -> RankEnvironment:
-        """With the environment ``before_tests``, the option ``env`` and the variables ``kept``."""
-        environ = updated(before_tests, {**kept, **self.env_option, **dict.fromkeys(_IDENTITY)})
+        """Return a copy for a fork server, whose variables are ``before_tests`` plus ``kept`` and ``env``.
+
+        The variables that identify a rank are removed. The controller has them if it is a rank itself.
+        """
+        removed = dict.fromkeys(_IDENTITY_VARIABLES, None)
+        environ = updated(before_tests, {**kept, **self.env_option, **removed})
         return replace(self, environ=environ, import_environ=None)
 
     def tagged(self, tag: int = 0) -> RankEnvironment:
-        """With a new mark, or with that of a rank that exists."""
+        """Return a copy with a process tag. Pass the tag of an existing rank, or 0 to get a new one."""
         tag = tag or watchdog.current.new_tag()
         return replace(self, environ={**self.environ, **process_tags.variables(tag)}, tag=tag)
 
     def _late_environ(self) -> dict[str, str | None]:
-        """What a test has set came after the controller's imports, so it must outlast the rank's too."""
+        """Return the variables that the rank sets again once it has loaded its target.
+
+        In the controller, a test's changes came after the imports, and so override what those have set. They
+        must override the rank's imports too, and so must the option ``env``.
+        """
         since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
         return {**since_import, **self.env_option}
 
@@ -96,10 +122,21 @@ class RankEnvironment:
         is_new: bool = True,
         may_wake_controller: bool = False,
     ) -> tuple[StartJob, list[int]]:
-        """With its descriptors. A rank that inherits its job gets none, and a template no ``options``."""
+        """Return the message that starts a job in a rank, and the descriptors to send with it.
+
+        Most arguments are copied to the fields of ``StartJob`` with the same names.
+
+        Args:
+            job: The pickled job, or None for a forked rank that has inherited its job.
+            fds: The descriptors that the pickled job refers to.
+            options: The options of the launch, or None for a fork server.
+            is_new: False for a persistent rank that has already run a job.
+            may_wake_controller: Whether the rank may signal the controller to get a request answered.
+        """
         controller = multiprocessing.current_process()
-        # One tracker for all, as in multiprocessing: a rank's own would unlink shared memory at its exit.
-        # Newer Pythons close its descriptor in a fork, so that needs it too, but need not start one.
+        # All ranks share the controller's resource tracker, as in multiprocessing. A rank's own tracker would
+        # unlink shared memory when the rank exits. Newer Pythons close the tracker's descriptor in a forked
+        # child, so a `fork` rank needs it too, but no tracker is started just for that rank.
         tracker = system.processes.resource_tracker(start=job is not None) if is_new else None
         message = StartJob(
             name=name,
@@ -119,7 +156,8 @@ class RankEnvironment:
             stop_signal=int((options or DEFAULTS).stop_signal),
             parent=(controller.name, system.getpid()),
             controller_listens=timers.listen() and may_wake_controller and system.HAS_SIGNALS,
-            # A template must have no thread when it forks. It ends with its channel.
+            # A fork server must have no thread when it forks, so it does not watch the pipe. It exits when
+            # its channel closes.
             watches_parent_death_pipe=options is not None
             and not system.processes.can_arm_parent_death_pipe(),
             job=job,
@@ -128,9 +166,14 @@ class RankEnvironment:
             torch_backend=(options or DEFAULTS).torch_backend,
             is_persistent=is_persistent,
         )
-        return message, [*fds] if tracker is None else [*fds, tracker]
+        all_fds = list(fds)
+        if tracker is not None:
+            all_fds.append(tracker)
+        return message, all_fds
 
 
-def _anchored(entry: str) -> str:
-    """An entry of sys.path that means the same folder from another working directory."""
-    return os.path.abspath(entry) if not os.path.isabs(entry) and os.path.exists(entry or ".") else entry
+def _absolute_path_entry(entry: str) -> str:
+    """Return a form of the ``sys.path`` entry that means the same from any working directory."""
+    if not os.path.isabs(entry) and os.path.exists(entry or "."):
+        return os.path.abspath(entry)
+    return entry

@@ -1,4 +1,17 @@
-"""The controller's side of one rank: its process, its files and what it has said."""
+"""The controller's handle on one rank: its process, its files and the messages that it has sent.
+
+The controller holds these files for each rank:
+
+- the channel, which carries messages in both directions;
+- the parent-death pipe, whose closing kills the rank's process group;
+- the stack pipe, to which faulthandler writes the rank's stacks after a crash or on request;
+- the files that hold the rank's stdout and stderr.
+
+The supervisor takes a handle through ``open``, ``attach_process``, ``end`` and ``release``, in that order.
+The last step may come much later than ``end``, because the rank's descendants can outlive it.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -34,30 +47,35 @@ from .output import LiveOutput, Stream
 
 
 class RankHandle:
+    """One rank, for the duration of one job. A persistent rank gets a new handle for each job."""
+
     def __init__(self, index: int, live_output: LiveOutput) -> None:
         self.record = RankRecord(index, system.now())
         self.stdout = Stream("stdout", index, live_output)
         self.stderr = Stream("stderr", index, live_output)
-        self.messages: list[object] = []  # messages for the supervisor's client that no listener takes
-        self.tag = 0  # which its descendants wear too
-        self.process_started_at = -math.inf  # just before its process, which may have served earlier turns
-        self.leaks: list[str] = []  # the descendants that the harness has had to kill
-        self.unhandled: list[Unhandled] = []  # until they have been reported
-        self.was_signalled = False  # by the user
-        self.is_job_done = False
-        self.is_finalizing = False
-        self.when_ended: Callable[[RankRecord], object] = noop
+        self.messages: list[object] = []  # the messages for which the supervisor has no listener
+        self.tag = 0  # the process tag, which the rank's descendants carry too
+        # This is the time just before the process was created. For a persistent rank, that may be long before
+        # the job in `record` started.
+        self.process_started_at = -math.inf
+        self.leaks: list[str] = []  # descriptions of the descendants that the harness has had to kill
+        self.unhandled: list[Unhandled] = []  # the exceptions that have not been reported yet
+        self.was_signalled = False  # The user has sent the rank a signal.
+        self.is_job_done = False  # The rank has sent JobDone.
+        self.is_finalizing = False  # The rank has sent Finalizing.
+        self.when_ended: Callable[[RankRecord], object] = noop  # `end` calls this with the record.
         self.process: Process | None = None
         self.channel: Channel | None = None
-        self.hung_up_at = -math.inf
-        self.stacks: FileIO | None = None
+        self.hung_up_at = -math.inf  # when the controller saw the channel close
+        self.stacks: FileIO | None = None  # the read end of the stack pipe
         self.stop_reply: StopReply | None = None
-        # The next step of the stop routine, and its time.
-        self.step: Callable[[RankHandle], None] | None = None
-        self.due = math.inf
-        self._parent_death_pipe: tuple[FileIO, ...] = ()
-        self._theirs: list[private_fds.Closable] = []  # until its process has them
-        self._dump = b""
+        # The supervisor calls this next step of the stop routine at the time `stop_step_at`.
+        self.stop_step: Callable[[RankHandle], None] | None = None
+        self.stop_step_at = math.inf
+        self._parent_death_pipe: tuple[FileIO, ...] = ()  # the read end and the write end
+        # The controller closes its copies of the rank's files as soon as the process has them.
+        self._child_ends: list[private_fds.Closable] = []
+        self._stack_dump = b""  # everything that has arrived on the stack pipe
         self._live_output = live_output
 
     @property
@@ -66,35 +84,43 @@ class RankHandle:
 
     @property
     def holds_files(self) -> bool:
-        """From its start for as long as it, or a descendant, may live."""
+        """Whether the handle has been opened and not released, so the rank or a descendant may be alive."""
         return bool(self._parent_death_pipe)
 
     def open(self, tag: int) -> ChildFiles:
-        """The first step of its start. If it gets no process, call ``abandon``."""
+        """Create the rank's files, and return the ends that its process needs.
+
+        This is the first step of starting a rank. Call ``attach_process`` next, or ``abandon`` if the process
+        cannot be created.
+        """
         self.record.started_at = self.process_started_at = system.now()
         self.tag = tag
-        theirs = self._theirs
-        ours, channel = private_fds.private_pair(system.pipes.DuplexPipe.pair)
-        theirs.append(channel)
-        self.channel = Channel(ours)
-        self._parent_death_pipe = parent_death_pipe, _ = private_fds.pipe()
+        # Each file is stored as soon as it exists, so that `abandon` can close it if a later one fails.
+        controller_end, channel = private_fds.private_pair(system.pipes.DuplexPipe.pair)
+        self._child_ends.append(channel)
+        self.channel = Channel(controller_end)
+        self._parent_death_pipe = private_fds.pipe()
+        parent_death_pipe = self._parent_death_pipe[0]
         self.stacks, stacks = private_fds.pipe()
-        theirs.append(stacks)
-        system.pipes.never_wait(self.stacks, stacks)  # a crash must not wait for a reader
-        theirs.append(stdout := self.stdout.open())
-        theirs.append(stderr := self.stderr.open())
+        self._child_ends.append(stacks)
+        # A crashing rank must not block on a full pipe while it writes its stacks.
+        system.pipes.never_wait(self.stacks, stacks)
+        stdout = self.stdout.open()
+        self._child_ends.append(stdout)
+        stderr = self.stderr.open()
+        self._child_ends.append(stderr)
         return ChildFiles(channel, parent_death_pipe, stacks, stdout, stderr)
 
     def attach_process(self) -> None:
-        """The last step, once it has its ``process``."""
+        """Finish starting the rank, once ``process`` has been set. From here on it counts as running."""
         assert self.process is not None
         assert self.channel is not None
         system.signalling.add_started(self.process.pid, leads_group=True)
         self.record.pid = self.channel.pipe.peer = self.process.pid
         self.record.ended_at = None
         system.processes.arm_parent_death_pipe(self._parent_death_pipe, self.process.pid)
-        private_fds.close(*self._theirs)
-        if self.record.is_command:  # which does not talk
+        private_fds.close(*self._child_ends)
+        if self.record.is_command:  # A command sends no messages.
             private_fds.close(self.channel)
             self.channel = None
 
@@ -106,17 +132,18 @@ class RankHandle:
         self.record.ended_at = None
 
     def abandon(self) -> None:
-        private_fds.close(*self._theirs)
+        """Close the files of a rank whose process could not be created, and record it as ended."""
+        private_fds.close(*self._child_ends)
         self.end(None, system.now())
         self.release()
 
-    def watched(self) -> list[Channel | FileIO]:
-        """The files through which news of it arrives."""
+    def watched_files(self) -> list[Channel | FileIO]:
+        """Return the files that the supervisor must wait on for this rank."""
         files = (self.channel, self.stacks, self.process.sentinel if self.process else None)
         return [file for file in files if file is not None]
 
     def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """A rank that has died takes no message. Its death is the news, and arrives by itself."""
+        """Send a message to the rank. If it has died, do nothing: the supervisor notices that by itself."""
         if self.channel is not None:
             with contextlib.suppress(ConnectionError):
                 self.channel.send(message, fds)
@@ -125,22 +152,35 @@ class RankHandle:
         self.send(Reply(request.serial, value), fds)
 
     def signal(self, number: int) -> None:
+        """Send a signal to the rank's process, if it is running."""
         if self.running and self.process is not None:
             with contextlib.suppress(ProcessLookupError):
                 system.signalling.send_signal(self.process.pid, number)
 
     def send_request_signal(self, number: int) -> None:
-        """A signal that it is to handle. Where there are none, ``signal`` could only end it."""
+        """Send a signal that the rank is meant to handle.
+
+        On a system without signals, this delivers the request through the parent-death pipe. ``signal`` could
+        only terminate the process there.
+        """
         if self.running and self.process is not None and self.holds_files:
             with contextlib.suppress(ProcessLookupError):
                 system.signals.request(self.process.pid, self._parent_death_pipe[1], number)
 
     def read_messages(self, take_message: Callable[[RankHandle, object], None]) -> bool:
-        """False once no more can come."""
+        """Read the messages that have arrived. Return False if the channel has closed or is broken.
+
+        The handle deals with messages about the rank's progress, and passes the others to ``take_message``.
+        Reading stops at ``JobDone``, because anything after it belongs to the next job.
+        """
         assert self.channel is not None
         try:
-            while not self.is_job_done and (received := self.channel.receive(wait=False)):
-                self._take(*received, take_message)
+            while not self.is_job_done:
+                received = self.channel.receive(wait=False)
+                if received is None:
+                    break
+                message, fds = received
+                self._handle_message(message, fds, take_message)
         except BrokenChannel as error:
             self.record.fault = f"its channel to the harness is broken ({error})"
             return False
@@ -148,7 +188,7 @@ class RankHandle:
             return False
         return True
 
-    def _take(
+    def _handle_message(
         self, message: object, fds: list[int], take_message: Callable[[RankHandle, object], None]
     ) -> None:
         record = self.record
@@ -176,65 +216,81 @@ class RankHandle:
             take_message(self, message)
 
     def read_stacks(self) -> bool:
-        """False once no more can come."""
+        """Read what has arrived on the stack pipe. Return False if the pipe has closed.
+
+        A command has no Python stacks. Its prelude script reports its progress on this pipe instead.
+        """
         assert self.stacks is not None
         while data := self.stacks.read(1 << 16):
             if not self.record.is_command:
-                self._dump += data
+                self._stack_dump += data
             elif data.startswith(b"?"):
                 self.record.fault = f"after its prelude there is no program {os.fsdecode(data[1:])!r} to run"
-            else:  # its prelude is through
+            else:  # The prelude has finished, and the program is about to run.
                 self.record.enter("body", system.now())
+        # The pipe does not block: a read gives None if it is empty, and b"" if it has closed.
         return data is None
 
     def pass_to_next_job(self) -> RankHandle:
-        """Of a rank that has rested: end it as its report says, and give its process to the next turn's."""
+        """End this handle, and return a new one that owns the process. Call this after ``JobDone``.
+
+        The rank is recorded as if it had exited with the code in its result. Timeouts, verdicts and reports
+        therefore work in the same way for persistent ranks as for others.
+        """
         assert self.record.result is not None
         successor = RankHandle(self.record.rank, self._live_output)
         successor.stdout.follow(self.stdout)
         successor.stderr.follow(self.stderr)
-        successor.record.pid, successor.tag, successor.process_started_at = (
-            self.record.pid,
-            self.tag,
-            self.process_started_at,
-        )
-        successor.process, successor.channel, successor.stacks = self.process, self.channel, self.stacks
-        successor._parent_death_pipe, self._parent_death_pipe = self._parent_death_pipe, ()
+        successor.record.pid = self.record.pid
+        successor.tag = self.tag
+        successor.process_started_at = self.process_started_at
+        successor.process = self.process
+        successor.channel = self.channel
+        successor.stacks = self.stacks
+        successor._parent_death_pipe = self._parent_death_pipe
+        # Drop these references first, or `end` and `release` would close the files and kill the process.
+        self._parent_death_pipe = ()
         self.process = self.channel = self.stacks = None
         self.end(self.record.result.exit_code, system.now())
         self.release()
         return successor
 
     def has_died(self) -> bool:
-        """Of one that rests, and so is not supervised."""
+        """Return whether an idle rank has died. No supervisor watches it, so its record does not say."""
         assert self.process is not None
         sentinel = self.process.sentinel
-        return (
-            self.channel is None
-            or self.channel.pipe.has_hung_up()
-            or bool(sentinel and system.pipes.is_readable(sentinel))
-        )
+        if self.channel is None or self.channel.pipe.has_hung_up():
+            return True
+        return sentinel is not None and system.pipes.is_readable(sentinel)
 
     def end(self, exit_code: int | None, at: float) -> None:
-        if exit_code and exit_code == system.processes.ABORT_CODE and b"error: Aborted" in self._dump:
+        """Record that the rank has ended, and close its channel, its stack pipe and its process handle.
+
+        ``exit_code`` is None if the rank was lost or never had a process.
+        """
+        # On Windows, abort() gives an ordinary exit code. Only faulthandler's dump shows that it was an
+        # abort.
+        if exit_code and exit_code == system.processes.ABORT_CODE and b"error: Aborted" in self._stack_dump:
             exit_code = -signal.SIGABRT
         self.record.exit_code, self.record.ended_at = exit_code, at
         if self.process is not None:
             system.signalling.forget_started(self.process.pid)
-        if self._dump:
-            self.record.stacks = format_stacks(self._dump.decode("ascii", "replace"))
+        if self._stack_dump:
+            self.record.stacks = format_stacks(self._stack_dump.decode("ascii", "replace"))
         if exit_code != 0 and self.stderr.is_on_a_full_disk():
             self.record.full_disk = (
                 os.path.dirname(self.stderr.path) if self.stderr.path else system.temporary_folders.own()
             )
         self.when_ended(self.record)
-        self.step, self.due = None, math.inf
+        self.stop_step = None
+        self.stop_step_at = math.inf
         private_fds.close(self.channel, self.stacks, self.process)
         self.channel = self.stacks = None
 
     def release(self) -> None:
-        """Of a rank that has ended: kill what is left of its process group, and give up its files."""
+        """Kill what is left of an ended rank's process group, and close its remaining files."""
         if self._parent_death_pipe and self.record.pid is not None:
+            # Closing the parent-death pipe kills the group. Send a signal only where that does not work.
             if system.processes.release_group(self.record.pid):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     system.signalling.send_signal(self.record.pid, SIGKILL, to_group=True)

@@ -1,4 +1,10 @@
-"""Starts the ranks of a group: by any start method, as commands, or in ranks that rest."""
+"""Starts the ranks of a group: by any start method, as commands, or by giving a job to idle ranks.
+
+A Python rank is started in two steps. The supervisor first creates its files and its process. The starter
+then sends it a ``StartJob`` message, which holds its environment and, unless it was inherited, its job.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -30,35 +36,38 @@ from .supervisor import Listener
 
 __tracebackhide__ = True
 
-_BATCH = 4  # ranks that are forked in one go. Each holds twice its descriptors meanwhile
+# This many ranks are forked in one go. The number is small because the controller holds twice as many
+# descriptors for a rank while it is being started.
+_BATCH_SIZE = 4
 
+# These texts are appended to the message when a rank cannot be started.
+_DISK_ADVICE = ". A rank's output goes to the temporary folder: free it, or set TMPDIR"
 _ADVICE: dict[int | None, str] = {
     errno.EMFILE: ". A rank takes seven descriptors: raise `ulimit -n`, or launch fewer ranks",
     errno.EAGAIN: ". Raise `ulimit -u`, or launch fewer ranks",
     errno.ENOMEM: ". Free some memory, or launch fewer ranks",
-    **dict.fromkeys(
-        (errno.ENOSPC, errno.EDQUOT), ". A rank's output goes to the temporary folder: free it, or set TMPDIR"
-    ),
+    errno.ENOSPC: _DISK_ADVICE,
+    errno.EDQUOT: _DISK_ADVICE,
 }
 
-_launches = itertools.count()
+_launch_counter = itertools.count()
 
 
 @light_dataclass
 class JobSpec:
-    """What ranks run."""
+    """A job for Python ranks, together with what the controller needs in order to run it."""
 
     job: Job
     pickled: PickledValues  # the values inside the job
-    preload: preloading.Preload | None = None
-    warm: Sequence[str] = ()  # libraries that a template imports, with or without preloading
-    listeners: Mapping[type, Listener] = field(default_factory=dict)
+    preload: preloading.Preload | None = None  # what a fork server should import in advance
+    extra_libraries: Sequence[str] = ()  # A fork server imports these even if preloading is off.
+    listeners: Mapping[type, Listener] = field(default_factory=dict)  # handlers for the job's own messages
     coverage_merger: CoverageMerger | None = field(default_factory=current_merger)
-    import_environ: Mapping[str, str] | None = None  # see Surroundings
-    runs_in_background: bool = False  # the controller may do other things while the ranks run
+    import_environ: Mapping[str, str] | None = None  # See `RankEnvironment.import_environ`.
+    runs_in_background: bool = False  # The controller may do other things while the ranks run.
     daemon: bool = False
-    is_persistent: bool = False  # it is a crew's turn, and not the last
-    has_world: bool = True
+    is_persistent: bool = False  # After this job, the ranks wait for another one instead of exiting.
+    has_world: bool = True  # The ranks can use collectives. An executor's workers cannot.
 
     @cached_property
     def pickled_job(self) -> bytes:
@@ -67,7 +76,7 @@ class JobSpec:
 
 @light_dataclass
 class RankSpec:
-    """What is settled about a rank before it starts."""
+    """The properties of one rank that are decided before it starts."""
 
     rule: Rule
     cpus: frozenset[int] | None = None
@@ -89,35 +98,48 @@ class RankStarter:
         self._is_parallel = is_parallel
         # Launches take turns between a fork server's two processes, so that two launches of one rank each
         # differ in their hash seed.
-        self._launch_number = next(_launches)
+        self._launch_number = next(_launch_counter)
 
     def add_rank_spec(self, spec: RankSpec) -> None:
+        """Make room in the group for one more rank, which the caller then starts."""
         self._rank_specs.append(spec)
         self.group.add_rule(spec.rule)
 
     def master_port(self) -> int | None:
+        """Return the port for ``MASTER_PORT``, or None if the option ``torchrun_env`` is off."""
         with self.explaining_os_errors():
             return self._ports.master() if self.group.options.torchrun_env else None
 
     def start(self, job_spec: JobSpec, rank_env: RankEnvironment, count: int) -> bool:
-        """The next ``count`` ranks. False if the timeout has passed, and all others are on record as late."""
-        method, end = self.group.options.start_method, len(self.group.ranks) + count
+        """Start the job in the next ``count`` ranks. Raises ProcessStartException.
+
+        Return False if the timeout has passed first. All ranks that have not been started, including those of
+        later calls, are then recorded as timed out.
+        """
+        method = self.group.options.start_method
+        end = len(self.group.ranks) + count
         if method == "forkserver" and ide_debugger.is_attached():
-            method = "spawn"  # a template cannot have the debugger's threads, and the verdict is the same
-        size = _BATCH if self._is_parallel and method != "spawn" else 1
-        self._take_on(job_spec)
+            # A fork server must not have the debugger's threads. `spawn` gives the same verdict.
+            method = "spawn"
+        batch_size = _BATCH_SIZE if self._is_parallel and method != "spawn" else 1
+        self._register_job(job_spec)
         try:
             with self.explaining_os_errors(), contextlib.ExitStack() as stack:
-                fork_server = self._fork_server(job_spec, rank_env, stack) if method == "forkserver" else None
-                for first in range(end - count, end, size):
+                fork_server = (
+                    self._acquire_fork_server(job_spec, rank_env, stack) if method == "forkserver" else None
+                )
+                for first in range(end - count, end, batch_size):
                     if not self._wait_to_start_next():
                         return False
-                    self._start_batch(range(first, min(first + size, end)), job_spec, rank_env, fork_server)
+                    indices = range(first, min(first + batch_size, end))
+                    self._start_batch(indices, job_spec, rank_env, fork_server)
         except forkserver.ForkServerTimeout as timeout:
-            self._time_out_the_rest(timeout.stacks)
+            self._time_out_unstarted_ranks(timeout.stacks)
             return False
         if system.pipes.MAY_LOSE_SOCKETS and job_spec.pickled.fds:
-            # The caller may close its copies next. One of ours would keep a peer from seeing the rank's end.
+            # macOS may discard a socket in transit once the sender has closed it, which the caller may do
+            # next. So wait until the ranks have received theirs. Keeping a duplicate open instead would stop
+            # the socket's other end from seeing the rank exit.
             self._supervisor.run_until(self.group.all_loaded)
         return True
 
@@ -128,10 +150,13 @@ class RankStarter:
         rank_env: RankEnvironment,
         fork_server: forkserver.ForkServer | None,
     ) -> None:
-        owns = {index: self._own(index, rank_env) for index in indices}
+        """Create the processes of these ranks, and send each its start message."""
+        envs = {index: self._environment_for(index, rank_env) for index in indices}
         start_messages = [
-            self._start_message(index, job_spec, own, is_new=True) for index, own in owns.items()
+            self._start_message(index, job_spec, env, is_new=True) for index, env in envs.items()
         ]
+        # A starter creates one process for each ChildFiles in a list. `map` does that lazily, so the
+        # supervisor still gets the earlier processes if a later one fails.
         starter: children.Starter
         if fork_server is not None:
             starter = partial(
@@ -140,24 +165,31 @@ class RankStarter:
                 deadline=self._supervisor.deadline,
             )
         elif self.group.options.start_method == "fork":
-            starter = partial(map, partial(children.fork, main=partial(run_forked, job=job_spec.job)))
+            rank_main = partial(run_forked, job=job_spec.job)
+            fork_one = partial(children.fork, main=rank_main)
+            starter = partial(map, fork_one)
         else:
-            [own] = owns.values()
-            starter = partial(map, partial(children.spawn, environ=own.environ, cwd=own.cwd))
+            env = envs[indices.start]  # Under spawn, a batch has only one rank.
+            spawn_one = partial(children.spawn, environ=env.environ, cwd=env.cwd)
+            starter = partial(map, spawn_one)
         try:
-            tags = [own.tag for own in owns.values()]
-            self._supervisor.start(starter, tags, partial(self._apply_spec, logs=not job_spec.is_persistent))
-        finally:  # those that have started can be stopped only once they listen
-            for rank, start_message in zip(self.group.ranks[indices.start :], start_messages, strict=False):
-                rank.send(*start_message)
+            tags = [env.tag for env in envs.values()]
+            prepare = partial(self._apply_spec, writes_to_log_dir=not job_spec.is_persistent)
+            self._supervisor.start(starter, tags, prepare)
+        finally:
+            # Send the messages even after an error. A rank answers a stop request only once it has its start
+            # message.
+            for rank, (message, fds) in zip(self.group.ranks[indices.start :], start_messages, strict=False):
+                rank.send(message, fds)
 
     def start_command(self, command: commands.Command, rank_env: RankEnvironment) -> bool:
-        """As ``start``, for the next rank."""
+        """Start a command as the next rank. Return False if the timeout has passed, as ``start`` does."""
         with self.explaining_os_errors():
             if not self._wait_to_start_next():
                 return False
-            own = self._own(index := len(self.group.ranks), rank_env)
-            files = commands.Files(f"{self.group.id}-{index}")
+            index = len(self.group.ranks)
+            env = self._environment_for(index, rank_env)
+            files = commands.ResultFiles(f"{self.group.id}-{index}")
             self.group.call_when_closed(files.remove)
 
             def prepare(rank: RankHandle) -> None:
@@ -166,64 +198,78 @@ class RankStarter:
                 if command.prelude is None:
                     rank.record.enter("body", system.now())
 
-            starter = partial(commands.start, command, own, files.variables, self._rank_specs[index].cpus)
-            self._supervisor.start(partial(map, starter), [own.tag], prepare)
+            start_one = partial(commands.start, command, env, files.variables, self._rank_specs[index].cpus)
+            self._supervisor.start(partial(map, start_one), [env.tag], prepare)
         return True
 
     def resume(self, job_spec: JobSpec, rank_env: RankEnvironment) -> None:
+        """Start the job in the group's idle persistent ranks."""
         supervisor = self._supervisor
-        self._take_on(job_spec)
+        self._register_job(job_spec)
         for index in range(len(self._rank_specs)):
-            if idle := supervisor.idle.get(index):
+            idle_rank = supervisor.idle.get(index)
+            if idle_rank is not None:
                 with self.explaining_os_errors():
-                    start_message = self._start_message(
-                        index, job_spec, self._own(index, rank_env, idle.tag), is_new=False
-                    )
-                    supervisor.resume(index).send(*start_message)
-            else:  # it has ended in an earlier turn, which has told of that
-                supervisor.add_unstarted().record.record_stop("cancel", system.now())
+                    env = self._environment_for(index, rank_env, idle_rank.tag)
+                    message, fds = self._start_message(index, job_spec, env, is_new=False)
+                    supervisor.resume(index).send(message, fds)
+            else:
+                # This rank has ended during an earlier job, whose group has reported that. Record it as
+                # cancelled, so that it does not fail this job too.
+                placeholder = supervisor.add_unstarted()
+                placeholder.record.record_stop("cancel", system.now())
 
-    def _take_on(self, job_spec: JobSpec) -> None:
+    def _register_job(self, job_spec: JobSpec) -> None:
+        """Keep the job's values alive while the ranks run, and listen for the job's messages."""
         self.group.keep_alive(job_spec)
         merger = job_spec.coverage_merger
         if merger is not None:
             self._supervisor.add_listeners({CoverageData: lambda rank, data: merger.add(data)})
         self._supervisor.add_listeners(job_spec.listeners)
 
-    def _fork_server(
+    def _acquire_fork_server(
         self, job_spec: JobSpec, rank_env: RankEnvironment, stack: contextlib.ExitStack
     ) -> forkserver.ForkServer:
-        # A template is not measured, and under `env` its imports may take branches of their own.
-        preloads = self.group.options.preload and not (job_spec.coverage_merger and rank_env.env_option)
-        warm = [*job_spec.warm, "coverage"] if job_spec.coverage_merger else job_spec.warm
-        preload = job_spec.preload if preloads else None
-        own = rank_env.rank_variables(0, self.group.options.nprocs, self.master_port())
+        """Return the fork server for this job. It is kept running until ``stack`` closes."""
+        preload = job_spec.preload if self.group.options.preload else None
+        extra_libraries = job_spec.extra_libraries
+        if job_spec.coverage_merger:
+            extra_libraries = [*extra_libraries, "coverage"]
+            # Coverage is not measured in a fork server. With `env`, the imports may take branches that they
+            # did not take in the controller, so the ranks must run them.
+            if rank_env.env_option:
+                preload = None
+        rank_variables = rank_env.rank_variables(0, self.group.options.nprocs, self.master_port())
         supervisor = self._supervisor
         timeout = supervisor.deadline - system.now()
-        fork_server = preloading.acquire(rank_env, own, preload, warm, timeout, stack)
-        # That may have taken several imports where a spawned rank does one, so each had the whole timeout.
+        fork_server = preloading.acquire(rank_env, rank_variables, preload, extra_libraries, timeout, stack)
+        # Preloading may have run an import several times where a spawned rank runs it once. So each attempt
+        # had the whole timeout, and the time that they took does not count against the ranks.
         supervisor.set_deadline(system.now() + timeout)
         return fork_server
 
     def _wait_to_start_next(self) -> bool:
+        """Wait until the next rank may start. If the timeout has passed, record that and return False."""
         if not self._is_parallel:
             self._supervisor.run_until(self.group.all_loaded)
         if not self._supervisor.is_past_deadline(system.now()):
             return True
-        self._time_out_the_rest()
+        self._time_out_unstarted_ranks()
         return False
 
-    def _own(self, index: int, rank_env: RankEnvironment, tag: int = 0) -> RankEnvironment:
-        own = rank_env.for_rank(index, self.group.options.nprocs, self.master_port())
-        return own.tagged(tag)
+    def _environment_for(self, index: int, rank_env: RankEnvironment, tag: int = 0) -> RankEnvironment:
+        """Return one rank's environment. It gets a new process tag unless ``tag`` is given."""
+        env = rank_env.for_rank(index, self.group.options.nprocs, self.master_port())
+        return env.tagged(tag)
 
     def _start_message(
-        self, index: int, job_spec: JobSpec, own: RankEnvironment, *, is_new: bool
+        self, index: int, job_spec: JobSpec, env: RankEnvironment, *, is_new: bool
     ) -> tuple[StartJob, list[int]]:
         options = self.group.options
-        return own.start_message(
+        inherits_job = options.start_method == "fork" and is_new
+        return env.start_message(
             f"Rank-{index}",
-            None if options.start_method == "fork" and is_new else job_spec.pickled_job,
+            None if inherits_job else job_spec.pickled_job,
             job_spec.pickled.fds,
             rank=index,
             size=options.nprocs if job_spec.has_world else 0,
@@ -236,16 +282,24 @@ class RankStarter:
             may_wake_controller=job_spec.runs_in_background,
         )
 
-    def _apply_spec(self, rank: RankHandle, *, logs: bool = True) -> None:
-        """A lasting rank's files outlive the group, so the logbook copies its part at the end."""
-        record, spec = rank.record, self._rank_specs[rank.record.rank]
-        record.role, record.replica, record.is_command = spec.role, spec.replica, spec.is_command
-        if logs and self.group.log_directory is not None:
+    def _apply_spec(self, rank: RankHandle, *, writes_to_log_dir: bool = True) -> None:
+        """Copy the rank's spec to its record, and direct its output to the log directory if there is one.
+
+        Pass ``writes_to_log_dir=False`` for a persistent rank. Its output files outlive the group, so the log
+        directory copies this job's part of them at the end.
+        """
+        record = rank.record
+        spec = self._rank_specs[record.rank]
+        record.role = spec.role
+        record.replica = spec.replica
+        record.is_command = spec.is_command
+        if writes_to_log_dir and self.group.log_directory is not None:
             rank.stdout.path, rank.stderr.path = self.group.log_directory.create_rank_folder(record)
 
-    def _time_out_the_rest(self, stacks: str = "") -> None:
+    def _time_out_unstarted_ranks(self, stacks: str = "") -> None:
+        """Record every rank that has no process as timed out. ``stacks`` are those of a stuck fork server."""
         while len(self.group.ranks) < len(self._rank_specs):
-            self._apply_spec(self._supervisor.add_unstarted(), logs=False)
+            self._apply_spec(self._supervisor.add_unstarted(), writes_to_log_dir=False)
         for record in self.group.records:
             if record.pid is None:
                 record.record_stop("timeout", system.now())
@@ -253,12 +307,13 @@ class RankStarter:
 
     @contextlib.contextmanager
     def explaining_os_errors(self) -> Iterator[None]:
+        """Turn an OSError in the block into a ProcessStartException that names the rank and gives advice."""
         try:
             yield
         except ProcessException:
             raise
         except OSError as error:
-            started = sum(rank.record.pid is not None for rank in self.group.ranks)
+            started = len([rank for rank in self.group.ranks if rank.record.pid is not None])
             index = min(started, len(self._rank_specs) - 1)
             name = name_with_role([index], self._rank_specs[index].role)
             for record in self.group.records[started:]:

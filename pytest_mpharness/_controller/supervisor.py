@@ -1,7 +1,15 @@
-"""The one loop that watches ranks. It waits on messages, deaths and deadlines together.
+"""The event loop that watches ranks. It waits for their messages, exits and deadlines together.
 
-It has no thread, since one would make every later fork unsafe: it runs in whichever thread waits on it.
-If none does, an alarm runs it at its deadline.
+The supervisor writes what it learns to each rank's record, passes other messages to listeners, and runs the
+steps of the stop routine. The only decision that it makes is to stop ranks that are late or whose channel is
+broken. ``Group`` holds the rest of the policy.
+
+The supervisor has no thread, because a thread in the controller would make every later fork unsafe. It runs
+in whichever thread calls ``run_until``. If no thread does, ``timers`` runs it from a signal handler at its
+deadline. Several threads may wait at once: one blocks on the selector, and the others on a condition variable
+whose lock guards the supervisor's state.
+
+Runs in the controller.
 """
 
 from __future__ import annotations
@@ -28,14 +36,18 @@ from .stopping import StopRoutine
 
 __tracebackhide__ = True
 
-_LIVE_OUTPUT_INTERVAL = 0.05  # a file cannot be waited on
-_EXIT_LAG = 0.5  # the most that an exit code is taken to trail the end of a channel
+# A selector cannot wait for a regular file to grow, so live output is polled at this interval.
+_LIVE_OUTPUT_INTERVAL = 0.05
+# A dying rank's exit code is assumed to arrive within this many seconds after its channel has closed.
+_EXIT_LAG = 0.5
 
-# Takes a note as soon as it has come. It may itself wait on the supervisor.
+# A listener is called with a rank and its message as soon as that has been read. It may call `run_until`.
 Listener = Callable[[RankHandle, Any], None]
 
 
 class Supervisor:
+    """Starts, watches and reaps a set of ranks."""
+
     def __init__(
         self,
         routine: StopRoutine,
@@ -44,20 +56,23 @@ class Supervisor:
         idle: dict[int, RankHandle] | None = None,
     ) -> None:
         self.ranks: list[RankHandle] = []
-        self.deadline = deadline
+        self.deadline = deadline  # Ranks that still run at this time are stopped as timed out.
         self._pauses = Pauses()
-        self._listeners: dict[type, Listener] = {}  # by the type of the note
-        self._before_waiting: Callable[[], float] = lambda: math.inf  # gives the latest end of that wait
-        self.idle = {} if idle is None else idle  # where lasting ranks go at the end of their turn
-        self._inbox: deque[tuple[RankHandle, object]] = deque()
+        self._listeners: dict[type, Listener] = {}  # the listener for each type of message
+        self._before_waiting: Callable[[], float] = lambda: math.inf  # See `add_listeners`.
+        self.idle = {} if idle is None else idle  # Persistent ranks are put here when their job is done.
+        self._inbox: deque[tuple[RankHandle, object]] = deque()  # messages that await their listeners
         self._routine = routine
         self._live_output = live_output
         self._pid = system.getpid()
         self._running: list[RankHandle] = []
-        # Any thread may wait. One of them blocks in select, and the others on the condition.
         self._condition = threading.Condition()
-        self._selecting = self._was_woken = False
-        self._waiters: list[None] = []  # one for each call that waits on it
+        self._selecting = False  # A thread is blocked on the selector.
+        self._was_woken = False  # The wake-up pipe has unread bytes.
+        # This has one item for each active call of `run_until`. It is a list and not a counter, because
+        # append and pop are atomic without the lock.
+        self._waiters: list[None] = []
+        # The selector and the wake-up pipe are open only while there are ranks to watch.
         self._selector: selectors.BaseSelector | None = None
         self._wake_read: Any = None
         self._wake_write: Any = None
@@ -65,10 +80,10 @@ class Supervisor:
     def add_listeners(
         self, listeners: Mapping[type, Listener], before_waiting: Callable[[], float] | None = None
     ) -> None:
-        """Give messages of these types to these functions.
+        """Pass messages of these types to these functions.
 
-        ``before_waiting`` is called each time the supervisor is about to block, and returns the latest time at
-        which to call it again. A supervisor has at most one such function.
+        ``before_waiting`` is called each time the supervisor is about to block, and returns the latest time
+        at which to call it again. A supervisor has at most one such function.
         """
         self._listeners.update(listeners)
         if before_waiting is not None:
@@ -77,27 +92,32 @@ class Supervisor:
     def start(
         self, starter: Starter, tags: Sequence[int], prepare: Callable[[RankHandle], object] = noop
     ) -> None:
-        """Add a rank for each mark. If this raises, the last ones are on record as never created.
+        """Start one rank for each process tag. ``prepare`` is called with each before its files are opened.
 
-        No work comes between two forks, since after each this process must copy every page that it writes.
+        The files of all ranks are opened first, so that no work comes between two forks. After each fork,
+        this process has to copy every memory page that it writes to.
+
+        If this raises, the earlier ranks may be running, and the later ones are recorded as never created.
         """
         with interrupts.held(), self._condition:
             opened: dict[RankHandle, ChildFiles] = {}
             try:
                 for tag in tags:
                     rank = self.add_unstarted()
-                    self._open()
+                    self._open_selector()
                     prepare(rank)
                     opened[rank] = rank.open(tag)
             except BaseException:
                 rank.abandon()
                 raise
             finally:
-                self._give_processes(opened, starter)
+                self._create_processes(opened, starter)
 
-    def _give_processes(self, opened: Mapping[RankHandle, ChildFiles], starter: Starter) -> None:
+    def _create_processes(self, opened: Mapping[RankHandle, ChildFiles], starter: Starter) -> None:
+        """Create a process for each opened rank, and watch it. Abandon the ranks that do not get one."""
         try:
-            for rank, process in zip(opened, starter(list(opened.values())), strict=False):
+            processes = starter(list(opened.values()))
+            for rank, process in zip(opened, processes, strict=False):
                 rank.process = process
         finally:
             for rank in opened:
@@ -108,9 +128,9 @@ class Supervisor:
                     self._watch(rank)
 
     def resume(self, index: int) -> RankHandle:
-        """Add a rank that rests. It waits for a ``StartJob``."""
+        """Take a persistent rank out of ``idle``, and watch it again. It still waits for a ``StartJob``."""
         with interrupts.held(), self._condition:
-            self._open()
+            self._open_selector()
             rank = self.idle.pop(index)
             rank.record.started_at = system.now()
             rank.record.has_died_idle = rank.has_died()
@@ -121,21 +141,24 @@ class Supervisor:
     def adopt(self, process: Process) -> None:
         """Add a process that other code has started, so that the stop routine can end it."""
         with interrupts.held(), self._condition:
-            self._open()
+            self._open_selector()
             rank = self.add_unstarted()
             rank.adopt(process)
             self._watch(rank)
 
     def add_unstarted(self) -> RankHandle:
+        """Add and return a rank that has no process. It counts as ended unless it is given one."""
         rank = RankHandle(len(self.ranks), self._live_output)
         rank.record.ended_at = system.now()
         self.ranks.append(rank)
         return rank
 
     def set_deadline(self, deadline: float) -> None:
+        """Replace the deadline. Pauses that came before this call do not extend the new one."""
         self.deadline, self._pauses = deadline, Pauses()
 
     def is_past_deadline(self, moment: float) -> bool:
+        """Return whether ``moment`` has reached the deadline, after extending the deadline by any pauses."""
         if moment >= self.deadline:
             self.deadline += self._pauses.take()
         return moment >= self.deadline
@@ -144,7 +167,11 @@ class Supervisor:
         return not self._running
 
     def run_until(self, done: Callable[[], bool], until: float = math.inf) -> bool:
-        """Supervise until ``done()``, which sees a settled state. False if the time ``until`` comes first."""
+        """Supervise the ranks until ``done()`` returns true, and then return True.
+
+        Return False if the time ``until`` comes first, or if no rank is left running. ``done`` is called with
+        the lock held, after all pending events and messages have been handled.
+        """
         if system.getpid() != self._pid:
             raise RuntimeError("only the process that launched a group can wait for it or signal it")
         self._waiters.append(None)
@@ -153,7 +180,7 @@ class Supervisor:
                 while True:
                     if self._selector is not None:
                         with interrupts.held():
-                            self._step()
+                            self._handle_events()
                     while self._inbox:
                         rank, message = self._inbox.popleft()
                         self._listeners[type(message)](rank, message)
@@ -166,14 +193,25 @@ class Supervisor:
             self._waiters.pop()
 
     def has_waiters(self) -> bool:
+        """Return whether any thread is inside ``run_until``."""
         return bool(self._waiters)
 
     def service(self) -> None:
+        """Handle pending events without blocking, unless a thread is already supervising.
+
+        This is how ranks are served while the controller is busy elsewhere. It may run in a signal handler.
+        """
+
+        def finish_pass() -> bool:
+            # This pass never blocks, so `run_until` would not call the function itself.
+            self._before_waiting()
+            return True
+
         if not self.has_waiters():
-            self.run_until(lambda: self._before_waiting() > 0)
+            self.run_until(finish_pass)
 
     def poll(self) -> None:
-        """Catch up, and wait a moment for the exit codes of ranks that are seen to be dying."""
+        """Handle pending events, and wait briefly for the exit of any rank whose channel has just closed."""
 
         def caught_up() -> bool:
             return all(rank.hung_up_at + _EXIT_LAG < system.now() for rank in self._running)
@@ -183,31 +221,34 @@ class Supervisor:
             self.run_until(caught_up, system.now() + _EXIT_LAG)
 
     def signal(self, rank: RankHandle, number: int) -> None:
-        """A signal of the user's own: what comes of it is not the harness's doing."""
+        """Send a signal for the user. A death that it causes does not count as a stop by the harness."""
         with self._condition:
             self.poll()
             rank.was_signalled = True
             rank.signal(number)
 
     def reply(self, rank: RankHandle, request: Request, value: object, fds: Sequence[int] = ()) -> None:
-        """From outside a listener, where another thread may be closing the rank's channel."""
+        """Reply to a request from outside a listener.
+
+        This takes the lock, because another thread may be closing the rank's channel.
+        """
         with self._condition:
             rank.reply(request, value, fds)
 
     def wake(self) -> None:
-        """Have the threads that wait look at their conditions again."""
+        """Make the threads in ``run_until`` check their conditions again."""
         with self._condition:
             self._wake()
 
     def stop(self, ranks: Iterable[RankHandle], reason: StopReason) -> None:
-        """Begin the stop routine. It goes on while the supervisor runs."""
+        """Begin to stop the ranks. The later steps are taken only while the supervisor runs."""
         with interrupts.held(), self._condition:
             for rank in ranks:
                 self._routine.begin(rank, reason)
             self._wake()
 
     def close(self) -> None:
-        """Kill and reap whatever is left, at once."""
+        """Kill and reap the remaining ranks at once, kill their descendants, and release their files."""
         with self._condition:
             for rank in self._running:
                 rank.record.record_stop("cancel", system.now())
@@ -219,115 +260,142 @@ class Supervisor:
             finally:
                 for rank in self.ranks:
                     rank.release()
-                self._close_if_idle()
+                self._close_selector_if_unused()
 
-    def _step(self) -> None:
-        """Take in all that has happened, and then do what is due."""
+    def _handle_events(self) -> None:
+        """Handle the events that are ready, and run the stop steps that are due, without waiting."""
         if self._running:
             assert self._selector is not None
             events = self._selector.select(0)
-            failing = [key.data for key, _ in events if key.data and _is_first_sign(key.data, key.fileobj)]
-            dying = []
-            for key, _ in events:
-                if key.data is None:
-                    continue  # a wake-up, which is for the thread in select to take
-                if key.fileobj is key.data.process.sentinel:
-                    dying.append(key.data)
+            # The wake-up pipe has no rank. It is left for the thread that is blocked on the selector to read.
+            ready = [(key.data, key.fileobj) for key, _ in events if key.data is not None]
+            # Look for signs of failure before reading, which changes the ranks' records.
+            failing = [rank for rank, file in ready if _is_first_sign_of_failure(rank, file)]
+            maybe_dead = []
+            for rank, file in ready:
+                if file is rank.process.sentinel:
+                    maybe_dead.append(rank)
                 else:
-                    self._read(key.data, key.fileobj)
-            dying += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
-            if reaped := list(filter(self._reap_if_dead, dying)):
+                    self._read(rank, file)
+            # A process without a sentinel gives no event when it exits, so it is polled on every pass.
+            maybe_dead += [rank for rank in self._running if rank.process and rank.process.sentinel is None]
+            reaped = []
+            for rank in maybe_dead:
+                if self._reap_if_dead(rank):
+                    reaped.append(rank)
+            if reaped:
+                # A rank that may have live descendants is released only when the supervisor closes.
                 may_have_leaked = leaks.may_have_leaked(reaped)
                 for rank in reaped:
                     if rank not in may_have_leaked:
                         rank.release()
-            for rank in [rank for rank in self._running if rank.is_job_done]:
+            done_with_job = [rank for rank in self._running if rank.is_job_done]
+            for rank in done_with_job:
                 self._make_idle(rank)
-            _date_first_signs(failing)
+            _timestamp_first_signs(failing)
             self._run_due_steps()
-            for rank in self._running if self._live_output != "off" else ():
-                rank.stdout.show_new()
-                rank.stderr.show_new()
+            if self._live_output != "off":
+                for rank in self._running:
+                    rank.stdout.show_new()
+                    rank.stderr.show_new()
             if events or not self._running:
                 self._wake()
-        self._close_if_idle()
+        self._close_selector_if_unused()
 
     def _read(self, rank: RankHandle, file: object) -> None:
+        """Read from the rank's channel or stack pipe, and tell the stop routine what has arrived."""
         if file is rank.channel and rank.channel is not None:
-            reply = rank.stop_reply
+            earlier_reply = rank.stop_reply
             if not rank.read_messages(self._take_message):
-                self._forget(rank.channel)
+                self._unwatch_and_close(rank.channel)
                 rank.channel, rank.hung_up_at = None, system.now()
             if rank.record.fault:
                 self._routine.kill(rank)
-            elif rank.stop_reply is not reply:
+            elif rank.stop_reply is not earlier_reply:
                 self._routine.reply_arrived(rank)
         elif file is rank.stacks and rank.stacks is not None:
             if not rank.read_stacks():
-                self._forget(rank.stacks)
+                self._unwatch_and_close(rank.stacks)
                 rank.stacks = None
             self._routine.stacks_arrived(rank)
 
     def _take_message(self, rank: RankHandle, message: object) -> None:
+        """Queue a message for its listener, or store it in the rank's handle if it has no listener."""
         if type(message) in self._listeners:
             self._inbox.append((rank, message))
         else:
             rank.messages.append(message)
 
     def _reap_if_dead(self, rank: RankHandle) -> bool:
+        """Record the rank's end if its process has exited or been lost, and return whether it has."""
         assert rank.process is not None
         try:
-            if (code := rank.process.poll()) is None:
+            code = rank.process.poll()
+            if code is None:
                 return False
-            rank.record.ended_at = system.now()  # its pid is no longer ours to signal
+            # Mark the rank as ended at once, so that nothing below signals a pid that may have been reused.
+            rank.record.ended_at = system.now()
         except Lost as error:
-            code, rank.record.fault = None, str(error)
+            code = None
+            rank.record.fault = str(error)
         self._running.remove(rank)
         self._read(rank, rank.channel)
         self._read(rank, rank.stacks)
-        for file in rank.watched():
-            self._forget(file)
-        self._note_overrun(rank)
+        for file in rank.watched_files():
+            self._unwatch_and_close(file)
+        self._record_missed_timeout(rank)
         rank.end(code, system.now())
         if code is None:
+            # A lost rank may still be running, so kill its whole process tree. Its descendants do not count
+            # as leaks, because it had no chance to end them.
             leaks.kill([rank])
-            rank.leaks.clear()  # it had no chance to end them
+            rank.leaks.clear()
         return True
 
     def _make_idle(self, rank: RankHandle) -> None:
+        """Stop watching a persistent rank that has finished its job, and put its next handle in ``idle``."""
         assert self._selector is not None
         self._read(rank, rank.stacks)
-        self._note_overrun(rank)
-        files = rank.watched()
+        self._record_missed_timeout(rank)
+        files = rank.watched_files()
         self.idle[rank.record.rank] = rank.pass_to_next_job()
         self._running.remove(rank)
         for file in files:
             self._selector.unregister(file)
 
-    def _note_overrun(self, rank: RankHandle) -> None:
-        if (result := rank.record.result) and self.is_past_deadline(result.at):
-            rank.record.record_stop("timeout", self.deadline, "body")  # while nobody looked
+    def _record_missed_timeout(self, rank: RankHandle) -> None:
+        """Record a timeout if the rank's result is dated after the deadline.
+
+        This happens when the supervisor was not running at the deadline, and so did not stop the rank.
+        """
+        result = rank.record.result
+        if result and self.is_past_deadline(result.at):
+            rank.record.record_stop("timeout", self.deadline, "body")
 
     def _run_due_steps(self) -> None:
+        """Begin to stop the ranks if the deadline has passed, and run each stop step that is due."""
         now = system.now()
         is_late = self.is_past_deadline(now)
         for rank in self._running:
             if is_late:
                 self._routine.begin(rank, "timeout")
-            if rank.step is not None and now >= rank.due:
-                rank.step(rank)
+            if rank.stop_step is not None and now >= rank.stop_step_at:
+                rank.stop_step(rank)
 
     def _wait(self, until: float) -> None:
+        """Block until an event arrives, something is due, or the time ``until`` comes.
+
+        The caller holds the lock, which is released during the wait.
+        """
         now = system.now()
-        moments = [
-            until,
-            now + (system.LONGEST_WAIT if self._live_output == "off" else _LIVE_OUTPUT_INTERVAL),
-        ]
+        longest_wait = system.LONGEST_WAIT if self._live_output == "off" else _LIVE_OUTPUT_INTERVAL
+        moments = [until, now + longest_wait]
         for rank in self._running:
-            moments.append(self.deadline if rank.record.stop_reason is None else rank.due)
+            moments.append(self.deadline if rank.record.stop_reason is None else rank.stop_step_at)
             if rank.process is not None and rank.process.sentinel is None:
-                # A rank's channel closes as it dies, so look more often from then on.
-                moments.append(now + system.TICK * (10 if rank.channel else 0.2))
+                # This process must be polled. Its channel closes as it dies, so poll faster from then on.
+                ticks = 10 if rank.channel else 0.2
+                moments.append(now + system.TICK * ticks)
         seconds = max(0, min(moments) - now)
         if self._selecting:
             self._condition.wait(seconds)
@@ -340,7 +408,8 @@ class Supervisor:
         finally:
             try:
                 self._condition.acquire()
-            finally:  # Ctrl-C can strike as that waits, or as it returns
+            finally:
+                # Ctrl-C can interrupt `acquire` either before or after it has taken the lock.
                 if not self._condition._is_owned():  # type: ignore[attr-defined]
                     self._condition.acquire()
                 self._selecting = False
@@ -352,51 +421,64 @@ class Supervisor:
     def _watch(self, rank: RankHandle) -> None:
         assert self._selector is not None
         self._running.append(rank)
-        for file in rank.watched():
+        for file in rank.watched_files():
             self._selector.register(file, selectors.EVENT_READ, rank)
         self._wake()
 
     def _wake(self) -> None:
+        """Wake the thread that is blocked on the selector, which then wakes the others. Hold the lock."""
         if self._selecting:
             self._was_woken = True
             self._wake_write.write(b"!")
 
-    def _open(self) -> None:
+    def _open_selector(self) -> None:
+        """Create the selector and the wake-up pipe, unless they exist."""
         if self._selector is None:
             self._selector = private_fds.private(system.pipes.Selector)
             self._wake_read, self._wake_write = private_fds.pipe()
             system.pipes.never_wait(self._wake_read, self._wake_write)
             self._selector.register(self._wake_read, selectors.EVENT_READ)
 
-    def _close_if_idle(self) -> None:
+    def _close_selector_if_unused(self) -> None:
+        """Close the selector and cancel the alarm, unless a rank is running or a thread is selecting."""
         if self._selector is not None and not self._running and not self._selecting:
             selector, self._selector = self._selector, None
             private_fds.close(selector, self._wake_read, self._wake_write)
             timers.forget(self)
 
-    def _forget(self, file: Any) -> None:
+    def _unwatch_and_close(self, file: Any) -> None:
         assert self._selector is not None
         with contextlib.suppress(KeyError):
             self._selector.unregister(file)
         private_fds.close(file)
 
 
-def _is_first_sign(rank: RankHandle, file: object) -> bool:
-    """A failure that is known may have caused the crashes that seem to come before its sign."""
+def _is_first_sign_of_failure(rank: RankHandle, file: object) -> bool:
+    """Return whether this readable file is the first sign that the rank has failed or died.
+
+    For a Python rank that sign is activity on its stack pipe, and for a command it is the exit. A rank whose
+    failure has already been read does not count. That failure may have caused crashes in its peers, which
+    would be dated before it if their pipes happened to become readable before its own.
+    """
     record = rank.record
     assert rank.process is not None
-    is_sign = file is (rank.process.sentinel if record.is_command else rank.stacks)
-    return is_sign and record.first_sign_at is None and (record.result is None or record.result.success)
+    sign = rank.process.sentinel if record.is_command else rank.stacks
+    has_reported_failure = record.result is not None and not record.result.success
+    return file is sign and record.first_sign_at is None and not has_reported_failure
 
 
-def _date_first_signs(failing: list[RankHandle]) -> None:
-    """Date the crashes among failures that came while nobody looked. Only a report carries its time.
+def _timestamp_first_signs(failing: list[RankHandle]) -> None:
+    """Give the failing ranks timestamps in the order in which they failed.
 
-    A rank's stacks pipe is silent until it fails or dies, and epoll lists files in the order in which
-    they became ready.
+    Several ranks may fail while the supervisor is not running. A reported failure carries its time, but a
+    crash does not. However, a rank's stack pipe is silent until the rank fails or dies, and epoll lists files
+    in the order in which they became ready. So this goes through ``failing`` backwards, and dates each rank
+    just before the next one, and before its own reported failure if it has one.
     """
     moment = system.now()
     for rank in reversed(failing):
         result = rank.record.result
-        moment = math.nextafter(moment if result is None or result.success else min(moment, result.at), 0)
+        if result is not None and not result.success:
+            moment = min(moment, result.at)
+        moment = math.nextafter(moment, 0)
         rank.record.first_sign_at = moment

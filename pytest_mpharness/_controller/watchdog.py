@@ -1,6 +1,13 @@
-"""The warden's alarm clock, for a system on which no other process can signal this one.
+"""The controller's handle on its watchdog.
 
-A controller's hold on its warden: the helper that outlives it, and wakes it at its deadlines.
+The watchdog is a helper process that outlives the controller. When the controller ends, the watchdog kills
+every process that carries one of the controller's process tags, and removes its temporary folders. Until then
+it signals the controller at its deadlines, and measures how long the controller is suspended.
+
+On a system where no other process can signal the controller, a thread replaces the watchdog process. That
+thread only keeps time.
+
+Runs in the controller. The watchdog's own code is in ``_watchdog``.
 """
 
 from __future__ import annotations
@@ -10,7 +17,7 @@ import itertools
 import math
 import sys
 import threading
-from queue import Empty, SimpleQueue  # a signal handler may put into this one
+from queue import Empty, SimpleQueue  # Unlike Queue, SimpleQueue is safe in a signal handler.
 from typing import TYPE_CHECKING
 
 from .. import _host as host
@@ -18,36 +25,44 @@ from .. import _system as system
 from .._system import environment, process_tags
 from .._util.unpatched import _thread, os
 
-_REPEAT = 0.05
+# The alarm is repeated at this interval until the controller sets another time.
+_REPEAT_INTERVAL = 0.05
 
 
 class AlarmThread:
-    def __init__(self, own_tags: range, folders: str, *, is_a_fork: bool) -> None:
-        """It dies with the controller, and so cannot clean up after it."""
-        self._moments: SimpleQueue[float] = SimpleQueue()
-        _thread.start_new_thread(self._run, ())  # not a threading.Thread, which the user's code would see
+    """A substitute for ``WatchdogProcess`` on systems without signals.
+
+    It dies with the controller, so it cannot clean up afterwards, and it ignores its arguments.
+    """
+
+    def __init__(self, own_tags: range, folder_prefix: str, *, is_a_fork: bool) -> None:
+        # Each item is a new time for the alarm. NaN tells the thread to exit.
+        self._alarm_times: SimpleQueue[float] = SimpleQueue()
+        # The user's code would see a threading.Thread, for example in threading.enumerate().
+        _thread.start_new_thread(self._run, ())
 
     def is_running(self) -> bool:
         return True
 
     def wake_at(self, moment: float) -> None:
-        self._moments.put(moment)
+        self._alarm_times.put(moment)
 
     def suspended_seconds(self) -> float:
         return 0
 
     def stop(self) -> None:
-        self._moments.put(math.nan)
+        self._alarm_times.put(math.nan)
 
     def _run(self) -> None:
         moment = math.inf
         while not math.isnan(moment):
+            remaining = max(0, moment - system.now())
             try:
-                moment = self._moments.get(timeout=min(max(0, moment - system.now()), system.LONGEST_WAIT))
+                moment = self._alarm_times.get(timeout=min(remaining, system.LONGEST_WAIT))
             except Empty:
                 if system.now() >= moment:
                     system.signals.deliver(system.signals.ALARM)
-                    moment = system.now() + _REPEAT
+                    moment = system.now() + _REPEAT_INTERVAL
 
 
 if sys.platform != "win32" and (TYPE_CHECKING or system.HAS_SIGNALS):
@@ -57,44 +72,48 @@ else:
 
 
 class _Watchdog:
+    """Owns this controller's process tags, and starts the watchdog when it is first needed."""
+
     def __init__(self) -> None:
         self._tags = process_tags.new_range()
-        self._serials = itertools.count()
+        self._tag_counter = itertools.count()
         self._helper: _Helper | None = None
-        self._folders = ""  # how their paths begin
+        self._folder_prefix = ""  # The path of every temporary folder starts with this.
         self._wakes_at = math.inf
-        self._suspended_earlier = 0.0
+        self._suspended_earlier = 0.0  # the seconds that were counted by earlier watchdog processes
         self._has_exit_handler = False
         self._lock = threading.RLock()
 
     def new_tag(self) -> int:
-        """Whoever wears it dies with this process."""
+        """Return a new process tag. The watchdog kills every process that carries it when this one ends."""
         self.start()
-        if weakness := process_tags.weakness():
+        weakness = process_tags.weakness()
+        if weakness:
             host.current.note(weakness)
-        return self._tags[next(self._serials) % len(self._tags)]
+        return self._tags[next(self._tag_counter) % len(self._tags)]
 
     def make_folder(self, name: str) -> str:
-        """A temporary one, which the warden removes if this process does not."""
+        """Create a temporary folder and return its path. The watchdog removes it if this process does not."""
         self.start()
-        os.makedirs(folder := f"{self._folders}{name}", 0o700)
+        folder = f"{self._folder_prefix}{name}"
+        os.makedirs(folder, 0o700)
         return folder
 
     def start(self) -> None:
-        """Start it, unless it runs. Raises OSError."""
+        """Start the watchdog, unless it is running. Raises OSError."""
         with self._lock:
             if self._helper is not None and self._helper.is_running():
                 return
-            self.stop()  # if someone has killed it
+            self.stop()  # Clean up after an earlier watchdog that someone has killed.
             if not self._has_exit_handler:
                 self._has_exit_handler = True
                 atexit.register(stop)
-            self._folders = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._tags.start:x}-")
-            self._helper = _Helper(self._tags, self._folders, is_a_fork=_is_a_fork)
+            self._folder_prefix = os.path.join(_temporary_folder(), f"pytest-mpharness-{self._tags.start:x}-")
+            self._helper = _Helper(self._tags, self._folder_prefix, is_a_fork=_is_a_fork)
             self._helper.wake_at(self._wakes_at)
 
     def wake_at(self, moment: float) -> None:
-        """From then on it sends the signal ``ALARM`` again and again, until it is given another time."""
+        """Have the watchdog send ``ALARM`` at this time, and repeat it until it is given another time."""
         with self._lock:
             if moment != self._wakes_at:
                 self._wakes_at = moment
@@ -102,15 +121,18 @@ class _Watchdog:
                     self._helper.wake_at(moment)
 
     def suspended_seconds(self) -> float:
-        """Return for how long this process has been suspended in all, while a warden ran."""
+        """Return the total time for which this process has been suspended while a watchdog was running."""
         with self._lock:
-            return self._suspended_earlier + (self._helper.suspended_seconds() if self._helper else 0)
+            if self._helper is None:
+                return self._suspended_earlier
+            return self._suspended_earlier + self._helper.suspended_seconds()
 
     def is_idle(self) -> bool:
+        """Return whether the watchdog is not running, or has no alarm set and no tagged process to kill."""
         return self._helper is None or (self._wakes_at == math.inf and not process_tags.in_use(self._tags))
 
     def stop(self) -> None:
-        """It does what it would do at this process's death. Returns when it has ended."""
+        """Make the watchdog clean up as if this process had died, and wait for it to exit."""
         with self._lock:
             self._suspended_earlier = self.suspended_seconds()
             helper, self._helper = self._helper, None
@@ -121,17 +143,21 @@ class _Watchdog:
 def _temporary_folder() -> str:
     try:
         return system.temporary_folders.own()
-    except OSError:  # none can be written to, which the launch will explain
+    except OSError:
+        # No temporary folder is writable. The launch reports that when it creates the ranks' files.
         return environment.current().get("TMPDIR", "/tmp")
 
 
 def stop() -> None:
+    """Stop the current watchdog. Unlike a bound method, this follows ``current`` after a fork."""
     current.stop()
 
 
 def _forget_in_child() -> None:
+    """Give a forked child its own process tags and watchdog. The inherited ones belong to its parent."""
     global current, _is_a_fork
-    current, _is_a_fork = _Watchdog(), True
+    current = _Watchdog()
+    _is_a_fork = True
 
 
 current = _Watchdog()

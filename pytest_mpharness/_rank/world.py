@@ -182,8 +182,8 @@ class World:
         Raises:
             OSError: No port could be reserved.
         """
-        port: int | OSError
-        port, _ = self._connection.ask(WantPort(), wake_controller=True)
+        reply, _ = self._connection.ask(WantPort(), wake_controller=True)
+        port: int | OSError = reply
         if isinstance(port, OSError):
             raise port
         return port
