@@ -1,4 +1,12 @@
-"""The exceptions that launches and collectives raise. All of them pickle."""
+"""Defines the exceptions that launches and collectives raise.
+
+All of them can be pickled, because they cross between processes. The controller sends a collective's error to
+the rank that raises it. A rank that launches a nested group sends that group's failure to its own controller.
+
+Each public class sets ``__module__``, so that a traceback shows the name under which users import it.
+
+Runs in the controller and in ranks.
+"""
 
 from __future__ import annotations
 
@@ -13,10 +21,22 @@ if TYPE_CHECKING:
 
 
 class ProcessException(Exception):
-    """A group failed. ``error_index`` is the rank that failed first, and ``pid`` its process."""
+    """A group has failed. This is the base class of the exceptions that report such a failure.
+
+    It can always be pickled. A return value or an exception in it that the standard ``pickle`` module cannot
+    handle is None in the unpickled copy.
+
+    Attributes:
+        msg: The message.
+        error_index: The number of the rank that failed first.
+        pid: That rank's process id, or None if its process was never created.
+        error_pid: The same value as ``pid``.
+        outcomes: The outcomes of the group's ranks, in the order of the ranks.
+    """
 
     __module__ = "pytest_mpharness"
-    _may_retry = False  # its group has timed out, and nothing else has failed
+    # The group sets this if it has timed out and nothing else has failed. Only then does `retries` apply.
+    _may_retry = False
 
     def __init__(self, msg: str, error_index: int, pid: int | None) -> None:
         self.msg = encodable(msg)
@@ -26,16 +46,22 @@ class ProcessException(Exception):
         self.outcomes: list[Outcome] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
+        # By default, unpickling would call the constructor with the message alone, which would fail.
         return _rebuild, (type(self), self.msg), _picklable_state(self)
 
     def __copy__(self) -> ProcessException:
+        # Without this method, `copy.copy` would use `__reduce__`, and keep its `_Pickled` wrappers.
         copy = _rebuild(type(self), self.msg)
         vars(copy).update(vars(self))
         return copy
 
 
 class ProcessRaisedException(ProcessException):
-    """A rank raised. ``exception`` is the original, where it can be rebuilt."""
+    """A rank raised an exception. The message ends with that exception's traceback.
+
+    Attributes:
+        exception: The original exception, or None if it cannot be rebuilt in this process.
+    """
 
     __module__ = "pytest_mpharness"
 
@@ -43,7 +69,12 @@ class ProcessRaisedException(ProcessException):
 
 
 class ProcessExitedException(ProcessException):
-    """A rank exited before its function had returned, or died of a signal."""
+    """A rank exited when it should not have, or was killed by a signal.
+
+    Attributes:
+        exit_code: The exit code. If a signal killed the rank, it is the negative of the signal's number.
+        signal_name: The name of that signal, such as ``"SIGABRT"``, or None if the rank exited.
+    """
 
     __module__ = "pytest_mpharness"
 
@@ -56,35 +87,42 @@ class ProcessExitedException(ProcessException):
 
 
 class ProcessTimeoutException(ProcessException, TimeoutError):
-    """A group ran past its timeout."""
+    """A group did not end within its timeout. The message shows the stacks of the ranks that still ran."""
 
     __module__ = "pytest_mpharness"
 
 
 class ProcessStartException(ProcessException):
-    """A rank could not start."""
+    """A rank's process could not be created, or the rank raised or exited before it had loaded its target."""
 
     __module__ = "pytest_mpharness"
 
 
 class ExpectationFailed(ProcessException):
-    """A rank did not end as ``expect`` said."""
+    """A rank did not end in the way that the ``expect`` option requires."""
 
     __module__ = "pytest_mpharness"
 
 
 class CannotPickle(ProcessStartException, pickle.PicklingError, TypeError):
-    """A value cannot be sent to ranks. Code written for multiprocessing catches the other two bases."""
+    """A value cannot be pickled, and so cannot be sent to the ranks.
+
+    It is also a ``PicklingError`` and a ``TypeError``, which code written for ``multiprocessing`` catches.
+    """
 
 
 class CollectiveError(RuntimeError):
-    """A collective cannot complete."""
+    """A collective cannot complete, for example because the ranks have made different calls."""
 
     __module__ = "pytest_mpharness"
 
 
 class PeerLost(CollectiveError):
-    """A collective waits for ranks that have ended. ``ranks`` lists them."""
+    """A collective cannot complete, because some ranks have already returned, failed or died.
+
+    Attributes:
+        ranks: The numbers of those ranks.
+    """
 
     __module__ = "pytest_mpharness"
 
@@ -92,28 +130,30 @@ class PeerLost(CollectiveError):
 
 
 class PeerRefused(CollectiveError):
-    """A peer has given the same collective a bad argument."""
+    """A collective cannot complete, because another rank has passed an invalid argument to it."""
 
     __module__ = "pytest_mpharness"
 
 
 def _rebuild(kind: type[ProcessException], msg: str) -> ProcessException:
+    """Create an exception of this class without calling ``__init__``. The caller sets its attributes."""
     error = kind.__new__(kind)
     error.args = (msg,)
     return error
 
 
 class _Pickled:
-    """It is unpickled as the value whose pickle it holds."""
+    """Holds a value that is already pickled. Unpickling this wrapper gives the value, not the wrapper."""
 
     def __init__(self, data: bytes) -> None:
         self._data = data
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _load_or_drop, (self._data,)
+        return _load_or_none, (self._data,)
 
 
-def _load_or_drop(data: bytes) -> object:
+def _load_or_none(data: bytes) -> object:
+    """Unpickle a value, or return None if that fails, so that the exception around it still loads."""
     try:
         return pickle.loads(data)
     except Exception:
@@ -121,13 +161,18 @@ def _load_or_drop(data: bytes) -> object:
 
 
 def _picklable_state(error: ProcessException) -> dict[str, Any]:
-    """Its attributes, less the values and exceptions that only cloudpickle could bring here."""
+    """Return the exception's attributes in a form that the standard ``pickle`` module always accepts.
+
+    The ranks' return values and exceptions may have needed cloudpickle to reach this process. Those that
+    ``pickle`` rejects are replaced by None.
+    """
     from dataclasses import replace
 
-    # Each value is pickled once. Trying it first would double the work at each level of nested groups.
+    # Each value is pickled once, and its bytes are kept here under its id. A trial followed by the real
+    # pickling would double the work at outcome level of nested groups.
     pickles: dict[int, _Pickled | None] = {}
 
-    def portable(value: Any) -> Any:
+    def pickled_or_none(value: Any) -> Any:
         if id(value) not in pickles:
             try:
                 pickles[id(value)] = _Pickled(pickle.dumps(value))
@@ -137,9 +182,9 @@ def _picklable_state(error: ProcessException) -> dict[str, Any]:
 
     state = dict(vars(error))
     state["outcomes"] = [
-        replace(each, value=portable(each.value), exception=portable(each.exception))
-        for each in error.outcomes
+        replace(outcome, value=pickled_or_none(outcome.value), exception=pickled_or_none(outcome.exception))
+        for outcome in error.outcomes
     ]
     if "exception" in state:
-        state["exception"] = portable(state["exception"])
+        state["exception"] = pickled_or_none(state["exception"])
     return state

@@ -1,4 +1,14 @@
-"""Tells the story of a failed group: as text, and as the exception that ``join`` raises."""
+"""Describes the failures of a group, both as text for reports and as the exception that ``join`` raises.
+
+Many ranks often fail in the same way. ``FailureSummary`` merges such failures, so that a report shows each
+distinct one once, starting with the root cause. The text is built from three kinds of part:
+
+- the *headline* covers the whole group: ``rank 1 of 3 failed first; ranks 0, 2 were stopped``;
+- a *line* names one failure: ``rank 1: killed by SIGSEGV``;
+- the *evidence* of a failure is its traceback, its stacks or the error that a command has written.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -18,11 +28,19 @@ from .errors import (
 from .outcomes import RankRecord
 from .verdicts import Failure
 
-_MAX_LEAKS = 20
+# A message lists at most this many leaked processes.
+_MAX_LISTED_LEAKS = 20
 
 
 class Details(Exception):
-    """The cause of an exception whose own message is fixed, so that a traceback shows the rest."""
+    """Carries extra text, such as a rank's traceback or stacks, as the ``__cause__`` of another exception.
+
+    The harness uses it where the other exception's message must stay as it is. Python prints an exception's
+    cause, so the text still appears in the traceback.
+
+    Args:
+        text: The text to show.
+    """
 
     __module__ = "pytest_mpharness"
 
@@ -32,17 +50,19 @@ class Details(Exception):
 
 @light_dataclass
 class SimilarFailures:
-    """Ranks that failed alike, and the first of their failures."""
+    """The ranks that have failed in the same way, and the first of their failures, which represents all."""
 
     ranks: list[int]
     first: Failure
 
     @property
     def name(self) -> str:
+        """A phrase that names the ranks, such as ``ranks 1-3 (client)``."""
         return name_with_role(self.ranks, self.first.record.role)
 
 
-def _likeness(failure: Failure) -> Hashable:
+def _similarity_key(failure: Failure) -> Hashable:
+    """Return a key that is equal for failures which a report can show as one."""
     record = failure.record
     return (
         failure.summary,
@@ -55,24 +75,41 @@ def _likeness(failure: Failure) -> Hashable:
 
 
 class FailureSummary:
+    """Builds the text and the exception for the failures of one group.
+
+    Attributes:
+        similar_failures: The distinct failures, in the order in which they were given. A report leads with
+            the first of them.
+    """
+
     def __init__(self, records: Sequence[RankRecord], failures: Sequence[Failure], timeout: float | None):
-        """``failures`` come in order of time. With none, it has only ``similar_failures``."""
+        """Merge the failures that are similar.
+
+        Args:
+            records: The records of all ranks, including those that have not failed.
+            failures: The failures in order of time, with the root cause first. If there are none, only
+                ``similar_failures`` may be used.
+            timeout: The time limit to quote if a rank has timed out, in seconds.
+        """
         self._records = records
         self._timeout = timeout
         self.similar_failures = [
             SimilarFailures([failure.record.rank for failure in group], group[0])
-            for group in group_by(failures, _likeness).values()
+            for group in group_by(failures, _similarity_key).values()
         ]
 
     def headline(self) -> str:
-        """``rank 1 of 3 failed first; ranks 0, 2 were stopped``."""
+        """Return one line about the whole group: ``rank 1 of 3 failed first; ranks 0, 2 were stopped``."""
         lead, *rest = self.similar_failures
         size = len(self._records)
         later = {rank for similar in rest for rank in similar.ranks}
         if lead.first.record.kind == "timed_out":
-            late = [record.rank for record in self._records if record.kind == "timed_out"]
-            later.difference_update(late)
-            parts = [f"{name_ranks(late)} of {size} did not end within the timeout of {self._timeout:g} s"]
+            # Name all ranks that timed out together, even though their stacks may differ.
+            timed_out = [record.rank for record in self._records if record.kind == "timed_out"]
+            later.difference_update(timed_out)
+            parts = [
+                f"{name_ranks(timed_out)} of {size} did not end within the timeout of {self._timeout:g} s"
+            ]
         elif len(lead.ranks) > 1:
             parts = [f"{lead.name} of {size} failed alike, rank {lead.ranks[0]} first"]
         else:
@@ -80,24 +117,31 @@ class FailureSummary:
         if later:
             parts.append(f"{name_ranks(later)} failed later")
         failed = {rank for similar in self.similar_failures for rank in similar.ranks}
-        if stopped := [h.rank for h in self._records if h.kind == "stopped" and h.rank not in failed]:
+        stopped = [
+            record.rank for record in self._records if record.kind == "stopped" and record.rank not in failed
+        ]
+        if stopped:
             parts.append(f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped")
-        if folder := next(filter(None, (record.full_disk for record in self._records)), None):
-            parts.append(f"the disk is full in {folder}, where output goes: free it, or set TMPDIR")
+        full_folders = [record.full_disk for record in self._records if record.full_disk]
+        if full_folders:
+            parts.append(f"the disk is full in {full_folders[0]}, where output goes: free it, or set TMPDIR")
         return "; ".join(parts)
 
     def line(self, similar: SimilarFailures) -> str:
-        """``rank 1: killed by SIGSEGV``."""
+        """Return one line that names the ranks and their failure: ``rank 1: killed by SIGSEGV``."""
         summary = similar.first.summary
         if similar.first.record.kind == "timed_out":
             summary = summary.replace("timed out", f"timed out after {self._timeout:g} s", 1)
-            if where := similar.first.record.waits_in:
+            collective = similar.first.record.waits_in
+            if collective:
+                summary += f" in {collective}"
                 missing = [record.rank for record in self._records if not record.waits_in]
-                summary += f" in {where}{f', waiting for {name_ranks(missing)}' if missing else ''}"
+                if missing:
+                    summary += f", waiting for {name_ranks(missing)}"
         return f"{similar.name}: {summary}"
 
     def evidence(self, similar: SimilarFailures) -> str:
-        """The traceback of an exception, and the stacks of a crash or a timeout."""
+        """Return the stacks of a crash or a timeout, the traceback, and a command's error, if any exist."""
         record = similar.first.record
         parts = []
         if record.stacks:
@@ -106,71 +150,86 @@ class FailureSummary:
             parts.append(f"There is no Python stack of {similar.name} outside the harness.")
         if record.error:
             parts.append(record.error.traceback)
-        if record.written_message not in (None, first_line(record.written_message or "")):
-            parts.append(record.written_message or "")
+        # The failure's line already shows a command's error if that is a single short line.
+        message = record.written_message
+        if message is not None and message != first_line(message):
+            parts.append(message)
         return "\n\n".join(parts)
 
     def text(self, similar: SimilarFailures) -> str:
+        """Return the failure's line, followed by its evidence."""
         return _paragraphs(self.line(similar), self.evidence(similar))
 
     def exception(
         self, stderr_tail: str = "", log_note: str = "", *, alone: bool = False
     ) -> ProcessException:
-        """``stderr_tail`` is the end of the first rank's stderr, for a death that left no traceback.
+        """Return the exception for the group's failure. The first failure decides its class.
 
-        ``alone`` is for a rank whose failure does not concern the others.
+        Args:
+            stderr_tail: The end of the first failed rank's stderr. It is shown if that rank left no
+                traceback.
+            log_note: A sentence that says where the logs are.
+            alone: Whether to leave out the headline, because the failure does not concern the other ranks.
+                That is so for a worker of an executor.
         """
         lead, *rest = self.similar_failures
         record = lead.first.record
         outcomes = [each.outcome() for each in self._records]
         outcome = record.outcome()
         headline = _paragraphs("" if alone else self.headline(), log_note)
-        who = record.rank, record.pid
         later = [self.text(similar) for similar in rest]
-        stderr = stderr_tail and not record.error and f"The stderr of rank {record.rank} ends:\n{stderr_tail}"
-        whole = _paragraphs(self.line(lead), headline, self.evidence(lead), stderr or "", *later)
+        stderr = ""
+        if stderr_tail and not record.error:
+            stderr = f"The stderr of rank {record.rank} ends:\n{stderr_tail}"
+        full_text = _paragraphs(self.line(lead), headline, self.evidence(lead), stderr, *later)
 
         error: ProcessException
         if outcome.kind == "timed_out":
-            error = ProcessTimeoutException(whole, *who)
+            error = ProcessTimeoutException(full_text, record.rank, record.pid)
         elif outcome.kind == "start_failed":
-            error = ProcessStartException(whole, *who)
+            error = ProcessStartException(full_text, record.rank, record.pid)
         elif lead.first.is_miss:
-            error = ExpectationFailed(whole, *who)
+            error = ExpectationFailed(full_text, record.rank, record.pid)
         elif (
             record.fault
             or outcome.exit_code is None
             or (record.is_command and (outcome.kind == "stopped" or not outcome.exit_code))
         ):
-            error = ProcessException(whole, *who)
+            # The exit code does not explain this failure. For example, the harness has lost the rank, or a
+            # command has written an error and then been stopped.
+            error = ProcessException(full_text, record.rank, record.pid)
         elif outcome.kind == "raised":
-            # Callers match the end of this message, so the other ranks' failures go in the cause.
+            # Users' code matches the end of this message, so the other ranks' failures go in the cause.
             intro = f"process {record.rank} terminated with this error:"
             message = _paragraphs(self.line(lead), headline, f"{intro}\n{self.evidence(lead)}")
-            error = ProcessRaisedException(message, *who)
+            error = ProcessRaisedException(message, record.rank, record.pid)
             error.exception = outcome.exception
             if later:
                 error.__cause__ = Details(_paragraphs("these ranks failed later", *later))
         else:
+            # For a Python rank, the message is just this documented sentence. The rest goes in the cause.
             how = f"signal {outcome.signal_name}" if outcome.signal_name else f"exit code {outcome.exit_code}"
             message = f"process {record.rank} terminated with {how}"
             if record.is_command:
-                message += f"\n\n{whole}"
-            error = ProcessExitedException(message, *who, outcome.exit_code, outcome.signal_name)
-            error.__cause__ = None if record.is_command else Details(whole)
+                message += f"\n\n{full_text}"
+            error = ProcessExitedException(
+                message, record.rank, record.pid, outcome.exit_code, outcome.signal_name
+            )
+            error.__cause__ = None if record.is_command else Details(full_text)
         error.outcomes = outcomes
         return error
 
 
 def describe_leaks(leaks: Mapping[int, Sequence[str]]) -> str:
-    """``leaks`` describes the processes of each rank."""
+    """Return the message about leaked processes. ``leaks`` maps each rank to descriptions of its leaks."""
     lines = [f"  rank {rank}: {name}" for rank, names in leaks.items() for name in names]
     count = f"{len(lines)} processes" if len(lines) > 1 else "a process"
-    if len(lines) > _MAX_LEAKS:
-        lines[_MAX_LEAKS:] = [f"  and {len(lines) - _MAX_LEAKS} more"]
+    if len(lines) > _MAX_LISTED_LEAKS:
+        lines[_MAX_LISTED_LEAKS:] = [f"  and {len(lines) - _MAX_LISTED_LEAKS} more"]
     advice = 'End each and wait for it in its rank or, if that is intended, set leaks="ignore".'
     return "\n".join([f"{name_ranks(leaks)} leaked {count}, which the harness has killed:", *lines, advice])
 
 
 def _paragraphs(*texts: str) -> str:
+    """Join the texts that are not empty, with a blank line between each two."""
     return "\n\n".join(filter(None, texts))

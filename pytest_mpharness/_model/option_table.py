@@ -1,10 +1,13 @@
-"""The table of options. It has one row for each option of the marker and of the launch functions.
+"""Declares the options of the marker and of the launch functions, in a table with one row for each.
 
-Everything else is derived from it: the keyword arguments and their checks, the flags, the ini keys, the help texts,
-what nested groups inherit and which tests can share reused ranks. To add an option, add a row.
+Everything else is derived from the table: the keyword arguments and their checks, the flags, the ini keys,
+the help texts, what nested groups inherit and which tests can share reused ranks. To add an option, add a row
+to ``OptionValues``. ``docs/reference/options.md`` explains what each option means.
 
-Every pytest run imports this module to declare the flags, so it holds only data. The parsers that the rows name are in
-``options``, which loads when an option is used.
+Every pytest run imports this module to declare the flags, so it holds only data. The parsers that the rows
+name are in ``options``, which is imported only when an option is used.
+
+Runs in every pytest process, and in any other process that launches ranks.
 """
 
 from __future__ import annotations
@@ -42,19 +45,20 @@ _DEFAULT_START_METHOD = "forkserver" if sys.platform == "linux" and hasattr(os, 
 
 
 class Option:
-    """One row of the table.
+    """One row of the table, which declares one option.
 
     Args:
-        default: The value under ``mp_context`` and the marker. ``PACKAGE_DEFAULTS`` in ``options`` has the few that
-            differ for the package's own functions.
-        parser: The entry of ``options.PARSERS`` that checks a value, and reads it from a flag or an ini file.
-        ini_help: The help text. With one, the option has the ini key ``mp_<name>``.
-        flag_value: What ``--help`` calls the flag's value. With one, the option has the flag ``--mp-<name>``. It
-            then needs ``ini_help`` too.
-        is_keyword: Whether the marker and the launch functions take it.
+        default: The default under ``mp_context`` and the marker. The package's own functions have a few
+            different defaults, which are in ``options.PACKAGE_DEFAULTS``.
+        parser: The key in ``options.PARSERS`` of the parser that checks a value, and that reads it from a
+            flag or an ini file.
+        ini_help: The help text. If it is given, the option has the ini key ``mp_<name>``.
+        flag_value: The placeholder that ``--help`` shows for the flag's value. If it is given, the option has
+            the flag ``--mp-<name>``, and also needs ``ini_help``.
+        is_keyword: Whether the marker and the launch functions accept the option as a keyword argument.
         is_inherited: Whether a group that is launched inside a rank has that rank's value as its default.
-        must_match_for_reuse: Whether tests must agree on it to share ranks under ``reuse=True``. That holds for any
-            option that affects how a rank is started.
+        must_match_for_reuse: Whether tests must have the same value to share ranks under ``reuse=True``. That
+            is so for any option that affects how a rank is started.
     """
 
     def __init__(
@@ -77,15 +81,17 @@ class Option:
         self.must_match_for_reuse = must_match_for_reuse
 
     def as_field(self) -> Any:
+        """Return a dataclass field that has this option's default, and this row in its metadata."""
+        # A dataclass accepts a mutable default, such as that of `env`, only from a factory.
         return field(default_factory=lambda: self.default, metadata={"option": self})
 
 
 @light_dataclass
 class OptionValues:
-    """A value for each option. ``Options`` adds the methods."""
+    """Holds a value for each option. Its fields are the table's rows. ``Options`` adds the methods."""
 
     nprocs: int = Option(2, "rank_count", ini_help="ranks in a group", flag_value="N").as_field()
-    # Its flag and its ini key take a list of methods, and so `_plugin/flags.py` declares them.
+    # This option's flag and ini key take a list of methods, so `_plugin/flags.py` declares them itself.
     start_method: str = Option(_DEFAULT_START_METHOD, "start_method").as_field()
     timeout: float | None = Option(
         300,
@@ -116,7 +122,7 @@ class OptionValues:
     ).as_field()
     env: Mapping[str, str | None] = Option({}, "env", is_inherited=False).as_field()
     cwd: str | None = Option(None, "folder", is_inherited=False).as_field()
-    # With None, the variable MP_PARALLEL_START decides at each launch.
+    # If this is None, the environment variable MP_PARALLEL_START decides at each launch.
     parallel_start: bool | None = Option(None, "boolean").as_field()
     preload: bool = Option(
         True, "boolean", ini_help="whether the fork server imports test modules"

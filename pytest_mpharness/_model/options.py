@@ -1,4 +1,14 @@
-"""The one set of options that serves the marker and every launch, and their checks."""
+"""Checks the values of options, and combines the places where they can be set.
+
+The marker and all launch functions share one set of options, which ``option_table`` declares. A value can
+come from the ini file, a flag, a marker or a call. Each of those overrides the ones before it, and all go
+through the same checks.
+
+A check raises TypeError or ValueError with a message that says what is allowed. The functions that call it
+add the value and the place where it was set.
+
+Runs in the controller, and in ranks that run a test or launch a nested group.
+"""
 
 from __future__ import annotations
 
@@ -30,28 +40,38 @@ AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
 _LEAK_POLICIES = ("warn", "fail", "ignore")
-_spell_name: Callable[[str], str] = str.upper if sys.platform == "win32" else str  # as os.environ does
+# On Windows, `os.environ` converts the names of variables to upper case, so the `env` option does too.
+_UPPER_CASE_VARIABLES = sys.platform == "win32"
 _TORCH_BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
-_HINTS = {
+# These hints replace the spelling suggestion for keywords that users are likely to try.
+_UNKNOWN_OPTION_HINTS = {
     "reuse": "It is for the marker of a rank test. For functions, use RankPool.",
     "world_size": "Did you mean 'nprocs'?",
 }
-_AGES = 1e12  # seconds: as good as any more, and safe to add to a clock
+# Longer durations are reduced to this one. It is as good as forever, and is still safe to add to a clock.
+_MAX_SECONDS = 1e12
 
 
 class Options(OptionValues):
     """The options of one launch. ``option_table`` lists them."""
 
     def overridden(self, given: Mapping[str, object], source: str) -> Options:
-        """These options under a closer layer, which is checked. ``source`` names it in errors."""
+        """Return a copy in which the ``given`` values, once checked, replace the current ones.
+
+        ``source`` says where the values were given, such as ``"RankPool"``. Error messages start with it.
+        """
         return replace(self, **check_options(given, source))
 
     def nested(self) -> Options:
-        """The defaults of launches inside a rank, where env, cwd and cpus are in force already."""
+        """Return the defaults for groups that are launched inside a rank which has these options.
+
+        Options that are not inherited are reset. For example, ``env``, ``cwd`` and ``cpus`` are already in
+        force in the rank, so they must not be applied again.
+        """
         defaults: dict[str, Any] = {
             name: row.default for name, row in OPTIONS.items() if not row.is_inherited
         }
@@ -62,7 +82,11 @@ class Options(OptionValues):
         return {name: getattr(self, name) for name, row in OPTIONS.items() if row.must_match_for_reuse}
 
     def expectations(self, source: str) -> list[Expectation | None]:
-        """By rank. None means that the rank must succeed."""
+        """Return the expectation of each rank, in order. None means that the rank must succeed.
+
+        Raises ValueError, with a message that starts with ``source``, if ``expect`` names a rank that does
+        not exist.
+        """
         if not isinstance(self.expect, Mapping):
             return [self.expect] * self.nprocs
         for rank in self.expect:
@@ -74,6 +98,7 @@ class Options(OptionValues):
         return [self.expect.get(rank) for rank in range(self.nprocs)]
 
     def starts_in_parallel(self) -> bool:
+        """Return whether ranks start in parallel. If the option is not set, the environment decides."""
         if self.parallel_start is not None:
             return self.parallel_start
         value = os.environ.get(ENV_VAR_PARALLEL_START, "").strip()
@@ -85,33 +110,46 @@ class Options(OptionValues):
         return value != "0"
 
 
-# Of the package's own functions and classes, to which markers, flags and the ini file do not apply.
+# These are the defaults of the package's own functions and classes, such as `spawn` and `RankPool`. Markers,
+# flags and the ini file do not apply to those.
 PACKAGE_DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
 
 
 def check_options(given: Mapping[str, object], source: str, also: Collection[str] = ()) -> dict[str, Any]:
-    """Checked values by name. ``also`` lists the caller's own keywords, for the spelling hint."""
+    """Check options that were given as keyword arguments, and return the values to use, by name.
+
+    Args:
+        given: The keyword arguments.
+        source: Where they were given. Error messages start with it.
+        also: Other keywords that the caller accepts and has already removed from ``given``. They are used
+            only to suggest a spelling.
+    """
     checked = {}
     for name, value in given.items():
         if name not in KEYWORDS:
-            hint = _HINTS.get(name) or suggest(name, [*KEYWORDS, *also])
+            hint = _UNKNOWN_OPTION_HINTS.get(name) or suggest(name, [*KEYWORDS, *also])
             raise TypeError(f"{source}: unknown option {name}={value!r}. {hint}")
+        # For these two options, None means "not set", so the current value stays.
         if value is not None or name not in ("nprocs", "start_method"):
             checked[name] = check_option(name, value, f"{source}: {name}={value!r}")
     return checked
 
 
 def check_option(name: str, value: object, origin: str) -> Any:
-    """One checked value. ``origin`` shows the value as the user wrote it, and where."""
+    """Check the value of one option, and return the value to use.
+
+    ``origin`` shows the value as the user wrote it, and where. Error messages start with it.
+    """
     return _checked(PARSERS[OPTIONS[name].parser].check, value, origin)
 
 
 def parse_setting(name: str, raw: object, origin: str) -> Any:
-    """Return the checked value of a flag or an ini key. ``raw`` is text, or a typed value from a TOML file."""
+    """Return the checked value of a flag or an ini key. ``raw`` is text, or a typed value from TOML."""
     parser = PARSERS[OPTIONS[name].parser]
     value = raw
     if isinstance(raw, str):
-        with contextlib.suppress(KeyError, ValueError):  # the check says what is wrong with the text
+        # Text that cannot be converted is passed on as it is, so that the check explains what is wrong.
+        with contextlib.suppress(KeyError, ValueError):
             value = parser.from_text(raw.strip().strip("\"'"))
     if parser.zero_means_none and value == 0 and value is not False:
         return None
@@ -119,10 +157,12 @@ def parse_setting(name: str, raw: object, origin: str) -> Any:
 
 
 def check_seconds(value: object, origin: str) -> float:
+    """Check a duration that is not an option, such as a method's argument, and return the value to use."""
     return _checked(_seconds, value, origin)
 
 
 def _checked(check: Callable[[object], T], value: object, origin: str) -> T:
+    """Return the result of the check. If it rejects the value, put ``origin`` before its message."""
     try:
         return check(value)
     except (TypeError, ValueError) as error:
@@ -150,15 +190,16 @@ def _start_method(value: object) -> str:
 def _seconds(value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError("give a number of seconds.")
-    if not value >= 0:  # also catches NaN
+    if not value >= 0:  # Unlike `value < 0`, this also rejects NaN.
         raise ValueError("give a number of seconds that is not negative.")
-    return min(value, _AGES)
+    return min(value, _MAX_SECONDS)
 
 
 def _timeout(value: object) -> float | None:
     if value is None or value == math.inf:
         return None
-    if (seconds := _seconds(value)) == 0:
+    seconds = _seconds(value)
+    if seconds == 0:
         raise ValueError("a timeout must be longer than zero. For no limit, use timeout=None.")
     return seconds
 
@@ -182,7 +223,8 @@ def _expect(value: object) -> object:
 def _leak_policy(value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"give one of {', '.join(_LEAK_POLICIES)}.")
-    if (policy := value.strip().lower()) not in _LEAK_POLICIES:
+    policy = value.strip().lower()
+    if policy not in _LEAK_POLICIES:
         raise ValueError(f"there is no such policy. {suggest(policy, _LEAK_POLICIES)}")
     return policy
 
@@ -198,7 +240,7 @@ def _env(value: object) -> dict[str, str | None]:
             raise ValueError(f"{name!r} cannot be the name of a variable.")
         if text is not None and not isinstance(text, str | os.PathLike):
             raise TypeError(f"the value of {name} must be text, or None to remove it. Use {str(text)!r}.")
-        key = _spell_name(name)
+        key = name.upper() if _UPPER_CASE_VARIABLES else str(name)
         env[key] = None if text is None else os.fsdecode(text)
         if "\0" in (env[key] or ""):
             raise ValueError(f"the value of {name} holds a null character.")
@@ -207,7 +249,8 @@ def _env(value: object) -> dict[str, str | None]:
 
 def _count(value: object) -> int:
     if isinstance(value, bool) or not isinstance(value, int) or value < 0:
-        raise (ValueError if type(value) is int else TypeError)("give a whole number from 0 up.")
+        error_type = ValueError if type(value) is int else TypeError
+        raise error_type("give a whole number from 0 up.")
     return value
 
 
@@ -218,22 +261,33 @@ def _folder(value: object) -> str | None:
 
 
 def _torch_backend(value: object) -> str:
-    """Other packages may register backends of their own, so this rejects only a near miss of a common one."""
+    """Check the name of a ``torch.distributed`` backend, and return it in lower case.
+
+    Other packages may register backends of their own, so an unknown name is allowed. It is rejected only if
+    it is malformed, or looks like a misspelling of a common backend.
+    """
     backend = value.lower() if isinstance(value, str) else ""
     common = _TORCH_BACKENDS[:2]
-    is_near_miss = backend not in _TORCH_BACKENDS and nearest(backend, common) is not None
-    if is_near_miss or not re.fullmatch(r"[\w:,]+", backend):
+    is_misspelt = backend not in _TORCH_BACKENDS and nearest(backend, common) is not None
+    # The pattern allows a backend for each device, as in "cpu:gloo,cuda:nccl".
+    if is_misspelt or not re.fullmatch(r"[\w:,]+", backend):
         raise ValueError(f"there is no such backend. {suggest(backend, common)}")
     return backend
 
 
 @light_dataclass
 class Parser:
-    """How the values of one kind of option are read."""
+    """Reads and checks the values of one kind of option.
 
-    check: Callable[[object], object]  # returns the value to use, or raises TypeError or ValueError
-    from_text: Callable[[str], object]  # converts the text of a flag or an ini key, for `check`
-    zero_means_none: bool = False  # in a flag or an ini key, which cannot say None
+    Attributes:
+        check: Returns the value to use, or raises TypeError or ValueError.
+        from_text: Converts the text of a flag or an ini key to a value for ``check``.
+        zero_means_none: Whether 0 stands for None in a flag or an ini key, which cannot express None.
+    """
+
+    check: Callable[[object], object]
+    from_text: Callable[[str], object]
+    zero_means_none: bool = False
 
 
 PARSERS: dict[ParserName, Parser] = {

@@ -1,4 +1,13 @@
-"""How one rank ended: the facts that the supervisor gathers, and the outcome that follows from them."""
+"""Records what happens to a rank, and works out from that record how the rank ended.
+
+An exit code alone is not enough. A rank may report an exception and then crash, or may exit with an error
+only because the harness has sent it a signal. So the supervisor writes the raw facts to a ``RankRecord``: the
+result that the rank reported, the harness's attempts to stop it, and its exit. The record's properties
+interpret those facts, and ``Outcome`` is the public form of the answer. Whether that ending counts as a
+failure is decided in ``verdicts``.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -14,36 +23,83 @@ from .._system.signal_names import signal_name
 
 Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out", "start_failed"]
 
-# Why the harness stopped a rank. "finished": the ranks that it served have ended.
+# The harness stops a rank for one of these reasons:
+# - "failure": a rank of the group has failed.
+# - "skip": a peer has skipped the test or failed in its teardown, and this rank has not ended soon after.
+# - "finished": the rank has the expectation `Stopped`, and the ranks that it served have ended.
+# - "close": the group was closed in the normal way while the rank still ran.
+# - "cancel": the rank's work is no longer wanted, for example after Ctrl-C.
+# - "timeout": a time limit has passed.
 StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout"]
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """How one rank ended."""
+    """Describes how one rank ended.
+
+    Attributes:
+        rank: The rank's number.
+        pid: The rank's process id, or None if its process was never created.
+        kind: How the rank ended: ``"returned"``, ``"raised"``, ``"exited"``, ``"killed"`` (by a signal that
+            the harness did not send), ``"stopped"`` (by the harness), ``"timed_out"`` or ``"start_failed"``.
+        value: The value that the function returned, or that a command wrote to ``MP_RESULT_FILE``.
+        exception: The exception that the rank raised, if it can be rebuilt in this process.
+        traceback: The traceback as text. After a crash or a timeout, it holds the Python stacks.
+        exit_code: The exit code. If a signal killed the rank, it is the negative of the signal's number. It
+            is None if the process was never created, or if the harness lost track of it.
+        signal_name: The name of the signal that killed the rank, such as ``"SIGSEGV"``.
+        duration: The seconds from the rank's start until its target ended. After a crash or a hang, it runs
+            until the controller saw the rank's death.
+        error: The JSON object that a command wrote to ``MP_ERROR_FILE``.
+    """
 
     rank: int
     pid: int | None
-    """None if the process was never created."""
     kind: Kind
     value: Any = None
-    """What the function returned, or the command wrote to ``MP_RESULT_FILE``."""
     exception: BaseException | None = None
-    """What it raised, where that can be rebuilt."""
     traceback: str | None = field(default=None, repr=False)
-    """The traceback as text or, after a crash or a timeout, the Python stacks."""
     exit_code: int | None = None
-    """Negative for a signal."""
     signal_name: str | None = None
     duration: float = 0
-    """Seconds from the rank's start until its target ended, or else until its death was seen."""
     error: dict[str, Any] | None = None
-    """What a command wrote to ``MP_ERROR_FILE``."""
 
 
 @dataclass
 class RankRecord:
-    """All that is known of a rank."""
+    """Holds everything that the controller knows about one job of one rank.
+
+    All times are values of the monotonic clock ``system.now``.
+
+    Attributes:
+        replica: The rank's number within its role.
+        has_died_idle: Whether this is a persistent rank that died while it waited for this job.
+        stage: The latest stage that the rank has reached. For a command, "load" is its prelude.
+        entered_at: When the rank reached that stage.
+        loaded_at: When the rank finished loading its target.
+        result: The rank's own report of how its target ended. A command sends none, nor does a rank that
+            crashes in its target.
+        value: The unpickled return value, or the content of a command's result file.
+        written_error: The content of a command's error file.
+        written_at: When the command wrote its error file, or infinity if it has written none.
+        bad_file: A phrase that says what is wrong with a command's result file or error file.
+        stop_reason: Why the harness began to stop the rank, or None if it has not.
+        stopped_at: When that stop began.
+        stopped_in: The rank's stage at that time.
+        signalled_at: When the harness first sent a signal that can end the rank. A stop request is not such
+            a signal.
+        signals: All signals of that kind that the harness has sent.
+        fault: Why the harness could not start the rank, or has lost track of it.
+        stacks: The Python stacks that the rank dumped at a crash or a timeout.
+        waits_in: The collective in which the rank is waiting, with the line that called it. It is not updated
+            once a stop has begun.
+        full_disk: The folder that holds the rank's output, if its disk was full when the rank ended.
+        first_sign_at: The estimated time of the first sign that the rank had failed or died. It is used to
+            order crashes, which carry no timestamp.
+        exit_code: The real exit code, which may differ from the one in ``result``. It is None while the rank
+            runs, and if the rank was lost or never had a process.
+        ended_at: When the controller saw the rank end, or None while it runs.
+    """
 
     rank: int
     started_at: float
@@ -51,32 +107,33 @@ class RankRecord:
     role: str | None = None
     replica: int = 0
     is_command: bool = False
-    has_died_idle: bool = False  # between two turns
-    stage: Stage = "load"  # for a command, its prelude
-    entered_at: float = 0  # that stage
+    has_died_idle: bool = False
+    stage: Stage = "load"
+    entered_at: float = 0
     loaded_at: float | None = None
     result: JobResult | None = None
     value: Any = None
-    written_error: dict[str, Any] | None = None  # by a command
+    written_error: dict[str, Any] | None = None
     written_at: float = math.inf
-    bad_file: str | None = None  # what is wrong with one that a command has written
+    bad_file: str | None = None
     stop_reason: StopReason | None = None
-    stopped_at: float | None = None  # when the stop began
+    stopped_at: float | None = None
     stopped_in: Stage = "load"
-    signalled_at: float | None = None  # when the first signal that can end it was sent
-    signals: set[int] = field(default_factory=set)  # those that the harness sent
-    fault: str | None = None  # why the harness lost track of it
+    signalled_at: float | None = None
+    signals: set[int] = field(default_factory=set)
+    fault: str | None = None
     stacks: str = ""
-    waits_in: str | None = None  # a collective and its line, up to the stop
-    full_disk: str | None = None  # the folder of its output, if that had no room left at its end
-    first_sign_at: float | None = None  # the first sign of its failure or death
+    waits_in: str | None = None
+    full_disk: str | None = None
+    first_sign_at: float | None = None
     exit_code: int | None = None
     ended_at: float | None = None
 
     @property
     def kind(self) -> Kind:
-        """Of a rank that has ended."""
+        """How the rank ended. This is meaningful only once it has ended."""
         result, code = self.result, self.exit_code
+        # An exception that came before the timeout takes priority, even if the rank then hung.
         if self.stop_reason == "timeout" and not (self._failed_before_stop() and self.error):
             return "timed_out"
         if result and self._reported_failure():
@@ -87,6 +144,7 @@ class RankRecord:
         if self._hung_after_exit():
             return "exited"
         if code is None:
+            # The rank never had a process, or the harness has lost track of it.
             return "start_failed" if self.pid is None and self.fault else "stopped"
         if self._ended_by_harness(code):
             return "stopped"
@@ -94,38 +152,53 @@ class RankRecord:
             return "killed"
         if result and result.kind in ("returned", "skipped") and code == 0:
             return "returned"
+        # A persistent rank that died while idle is in the stage "load" too, but it did start earlier.
         return "start_failed" if self.stage == "load" and not self.has_died_idle else "exited"
 
     @property
     def error(self) -> RemoteError | None:
-        """What it raised: by itself, or as the stop unwound it."""
+        """The exception that the rank raised, either by itself or while a stop was unwinding it."""
         result = self.result
         return result.error if result and (self._reported_failure() or result.kind == "interrupted") else None
 
     @property
     def exit_code_matches_result(self) -> bool:
-        """False after a crash or a hang on the way out: the exit was not the one announced."""
+        """Whether the rank exited with the code that its result announced, or has sent no result.
+
+        This is false if the rank crashed after it had sent its result, or hung and had to be killed.
+        """
         return self.result is None or self.exit_code == self.result.exit_code
 
     @property
     def error_code_at_stop(self) -> int | None:
-        """The code of a stopped rank that has exited with an error. 128 plus our signal's number is none."""
+        """The error code with which a stopped rank exited, or None if it exited without an error.
+
+        By convention, a program that handles a signal exits with 128 plus the signal's number. That is not an
+        error if the harness sent the signal.
+        """
         code = self.result.exit_code if self.result and self.result.kind == "exited" else self.exit_code
-        return code if code is not None and code > 0 and code - 128 not in self.signals else None
+        if code is not None and code > 0 and code - 128 not in self.signals:
+            return code
+        return None
 
     @property
     def has_only_timed_out(self) -> bool:
-        """Whether it has timed out, and had not failed before that."""
+        """Whether the rank has timed out, and had not failed before that."""
         has_failed = self._failed_before_stop() or self.written_at < (self.stopped_at or 0)
         return self.kind == "timed_out" and not has_failed
 
     @functools.cached_property
     def _exception(self) -> BaseException | None:
-        """One object for all outcomes, so that a pickle holds it once however deep groups are nested."""
+        """The rank's exception, rebuilt in this process, or None.
+
+        It is cached so that all outcomes of this rank share one object. A pickle then holds the exception
+        only once, however deeply groups are nested.
+        """
         return self.error.rebuild() if self.error else None
 
     @property
     def failed_at(self) -> float:
+        """The best estimate of when the rank failed. The failures of a group are sorted by it."""
         if self.result and self._reported_failure():
             return self.result.at
         if self.stop_reason == "timeout" and self.stopped_at is not None:
@@ -134,29 +207,40 @@ class RankRecord:
 
     @property
     def failed_in(self) -> Stage:
+        """The stage in which the rank failed, or in which the harness began to stop it."""
         if self.kind in ("stopped", "timed_out"):
             return self.stopped_in
         return self.result.stage if self.result and self._reported_failure() else self.stage
 
     @property
     def done_at(self) -> float:
-        """When its target ended or its stop began."""
+        """When the rank's target ended, its stop began or its process ended, whichever came first."""
         result = self.result
         return min(result.at if result else math.inf, self.stopped_at or math.inf, self.ended_at or math.inf)
 
     @property
     def written_message(self) -> str | None:
+        """The message in a command's error file, or None if it has written no error."""
         return None if self.written_error is None else str(self.written_error["message"])
 
     def enter(self, stage: Stage, at: float) -> None:
-        self.stage, self.entered_at, self.loaded_at = stage, at, self.loaded_at or at
+        """Record that the rank has reached ``stage``. The first call marks the end of its loading."""
+        self.stage = stage
+        self.entered_at = at
+        self.loaded_at = self.loaded_at or at
 
     def record_stop(self, reason: StopReason, at: float, stage: Stage | None = None) -> None:
-        """The first reason stands."""
+        """Record that the harness has begun to stop the rank. Only the first call has an effect.
+
+        ``stage`` is the stage to blame in the report. The default is the current stage.
+        """
         if self.stop_reason is None:
-            self.stop_reason, self.stopped_at, self.stopped_in = reason, at, stage or self.stage
+            self.stop_reason = reason
+            self.stopped_at = at
+            self.stopped_in = stage or self.stage
 
     def outcome(self) -> Outcome:
+        """Return the public description of how the rank ended. The rank must have ended."""
         assert self.ended_at is not None
         code = self.result.exit_code if self.result and self._hung_after_exit() else self.exit_code
         end = self.result.at if self.result and self.exit_code_matches_result else self.ended_at
@@ -174,27 +258,38 @@ class RankRecord:
         )
 
     def _reported_failure(self) -> bool:
-        """Whether the rank said that it failed, and was not just answering the harness's signal."""
+        """Return whether the rank has reported a failure of its own, and not a reaction to being stopped."""
         result = self.result
         if result is None or result.success or result.kind not in ("raised", "exited"):
             return False
-        answers_a_signal = result.kind == "exited" or result.exit_code == -signal.SIGINT
-        return not (answers_a_signal and self._reported_after_signal())
+        # A signal handler often calls `sys.exit`, and SIGINT raises KeyboardInterrupt. Any other exception
+        # is a failure even after a signal.
+        may_be_due_to_signal = result.kind == "exited" or result.exit_code == -signal.SIGINT
+        return not (may_be_due_to_signal and self._reported_after_signal())
 
     def _failed_before_stop(self) -> bool:
+        """Return whether the rank reported a failure, and the harness began to stop it only later."""
         return self._reported_failure() and self.failed_at < (self.stopped_at or 0)
 
     def _reported_after_signal(self) -> bool:
+        """Return whether the rank's result is dated after the harness's first signal to it."""
         return bool(self.result and self.signalled_at is not None and self.result.at >= self.signalled_at)
 
     def _hung_after_exit(self) -> bool:
-        """It called sys.exit(), which is what the user needs to hear, but it had to be ended."""
+        """Return whether the rank failed by calling ``sys.exit``, but then hung until the harness killed it.
+
+        The outcome then shows that call and its code, because they tell the user more than the signal does.
+        """
         exited = self.result is not None and self.result.kind == "exited" and self._reported_failure()
         return exited and self.stop_reason != "timeout" and -(self.exit_code or 0) in self.signals
 
     def _ended_by_harness(self, code: int) -> bool:
+        """Return whether the exit with this code was caused by the harness's attempt to stop the rank."""
         if self.result and self.exit_code_matches_result:
             return self.result.kind == "interrupted" or self._reported_after_signal()
         if code < 0:
+            # A signal that the harness did not send is a crash, even in the middle of a stop.
             return -code in self.signals
-        return self.result.kind == "interrupted" if self.result else self.signalled_at is not None
+        if self.result:
+            return self.result.kind == "interrupted"
+        return self.signalled_at is not None

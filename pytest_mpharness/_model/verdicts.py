@@ -1,4 +1,14 @@
-"""Whether ranks ended as they should. Pure functions of their histories and expectations."""
+"""Decides whether a rank has ended as it should, and describes in words what happened to it.
+
+``judge`` compares a ``RankRecord`` with the rank's ``Rule``, and returns a ``Failure`` if the rank has broken
+the rule. ``describe`` provides the phrases for reports. Both are pure functions, so they can be tested with
+made-up records, without any process.
+
+One rank's failure often makes its peers fail too. The properties of ``Failure`` tell such consequences from
+their cause, so that a report can start with the cause.
+
+Runs in the controller.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +25,8 @@ from .errors import PeerLost, PeerRefused
 from .expectations import Exits, Expectation, Killed, Raises, Regex, Stopped
 from .outcomes import RankRecord
 
-_STAGES: dict[Stage, str] = {
+# A report adds these phrases to say in which stage something happened.
+_STAGE_PHRASES: dict[Stage, str] = {
     "load": " while loading",
     "setup": " while setting up fixtures",
     "body": "",
@@ -23,33 +34,42 @@ _STAGES: dict[Stage, str] = {
     "exit": " on its way out",
 }
 
-# What torch.distributed raises once a peer has died, or has destroyed its process group as it unwinds.
-# Anyone's connection can be reset, so the error must also be of torch's own class, or name a line of gloo.
+# torch.distributed raises errors with these messages once a peer has died, or has destroyed its process group
+# while it unwinds. Any other connection can be reset too, so the message alone is not enough. The error must
+# also have one of torch.distributed's own classes, or name a source line of the gloo backend.
 _LOST_CONNECTION = re.compile(
     r"Connection (closed|reset) by (remote )?peer|Broken pipe|Failed to recv, got 0"
 )
+_GLOO_SOURCE_LINE = re.compile(r"\bgloo[/\\]\S*\.(cc|h):\d+\]")
 
-_LINE_OF_GLOO = re.compile(r"\bgloo[/\\]\S*\.(cc|h):\d+\]")
-
-Finder = Callable[[Regex], bool]
+# A function of this type returns whether a regular expression matches anywhere in a rank's stderr.
+StderrMatcher = Callable[[Regex], bool]
 
 
 @light_dataclass
 class Rule:
-    """What one rank is held to."""
+    """Says how one rank must end.
+
+    Attributes:
+        expectation: The rank's expectation. None means that the rank must succeed.
+        body_only: Whether an exit or a death meets the expectation only if it happens in the test's body, and
+            not in a fixture, for example. Rank tests set this.
+    """
 
     expectation: Expectation | None = None
-    body_only: bool = False  # in a rank test, an ending outside the body meets no expectation
+    body_only: bool = False
 
 
 @light_dataclass
 class Failure:
+    """The verdict on a rank that has not ended as it should. It holds what a report needs to explain that."""
+
     record: RankRecord
     expectation: Expectation | None
 
     @property
     def summary(self) -> str:
-        """What follows ``rank 1:``."""
+        """The one-line description that follows ``rank 1:`` in a report, such as ``killed by SIGSEGV``."""
         record = self.record
         if self.expectation is not None and self.is_miss:
             return f"expected {self.expectation}, but it {describe(record)}"
@@ -59,7 +79,10 @@ class Failure:
 
     @property
     def is_just_an_exception(self) -> bool:
-        """Whether a traceback says all there is to say."""
+        """Whether the rank's traceback explains the failure completely.
+
+        It does not if the rank then crashed, hung or was lost, or if it was expected to end in another way.
+        """
         record = self.record
         return (
             record.kind == "raised" and record.exit_code_matches_result and not (record.fault or self.is_miss)
@@ -67,44 +90,75 @@ class Failure:
 
     @property
     def is_follow_on_error(self) -> bool:
+        """Whether the rank's exception results from a peer's failure, which may not have been reported yet.
+
+        A group that has only such errors waits a moment for the failure that caused them.
+        """
         return self.record.error is not None and _is_follow_on_error(self.record.error)
 
     @property
     def has_lost_a_peer(self) -> bool:
+        """Whether the rank's exception is a follow-on error or ``PeerLost``.
+
+        ``PeerLost`` is not a follow-on error itself. The controller sends it only after it has learnt what
+        happened to the peer, so it never arrives before its cause.
+        """
         return self.is_follow_on_error or (self.record.error is not None and self.record.error.is_a(PeerLost))
 
     @property
     def is_no_cause(self) -> bool:
-        """A server is meant to run on, so a timeout is the doing of another rank."""
+        """Whether this failure is only a consequence of what another rank did, and so is not the root cause.
+
+        A group lists such failures last, even if they came first. There are two kinds:
+
+        - a follow-on error;
+        - the timeout of a rank with the expectation ``Stopped``. That rank is meant to run until the others
+          have ended, so the rank to blame is one that did not end in time.
+        """
         return self.is_follow_on_error or (
             isinstance(self.expectation, Stopped) and self.record.kind == "timed_out"
         )
 
     @property
     def is_miss(self) -> bool:
-        """Whether the news is a missed expectation, and not that the rank never got to meet it."""
+        """Whether to report this failure as an unmet expectation: "expected ..., but it ...".
+
+        ``join`` raises ``ExpectationFailed`` for such a failure. This is false if the rank has no
+        expectation. It is also false if a different problem kept the rank from meeting its expectation,
+        because the report must then show that problem:
+
+        - the rank could not start, timed out or was lost;
+        - a command wrote an invalid result file or error file;
+        - a command wrote an error, and was stopped before it exited.
+        """
         record = self.record
         is_other_failure = (
             record.fault or _has_a_bad_file(record) or record.kind in ("timed_out", "start_failed")
         )
-        is_written = record.kind == "stopped" and record.written_error is not None
-        return self.expectation is not None and not (is_other_failure or is_written)
+        was_stopped_with_error_file = record.kind == "stopped" and record.written_error is not None
+        return self.expectation is not None and not (is_other_failure or was_stopped_with_error_file)
 
 
-def judge(record: RankRecord, rule: Rule, stderr_holds: Finder) -> Failure | None:
-    """The failure of a rank, if it is one. A rank that still runs is judged by what it has reported."""
+def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Failure | None:
+    """Return the rank's failure, or None if it has not failed.
+
+    A rank that is still running is judged by the result that it has reported. The group can therefore react
+    to a failure before the rank has finished its teardown and exited.
+    """
     if record.ended_at is None:
         result = record.result
         if result is None or result.kind not in ("raised", "exited") or record.stop_reason:
             return None
-        # Assume the best of its exit, and of the output that is still to come.
-        holds = _holds(replace(record, exit_code=result.exit_code), rule, None)
+        # Assume that the rank will exit with the code that it has announced, and that its stderr will match.
+        # It is judged again when it has ended.
+        is_met = _meets_rule(replace(record, exit_code=result.exit_code), rule, None)
     else:
-        holds = _holds(record, rule, stderr_holds)
-    return None if holds else Failure(record, rule.expectation)
+        is_met = _meets_rule(record, rule, stderr_matches)
+    return None if is_met else Failure(record, rule.expectation)
 
 
-def _holds(record: RankRecord, rule: Rule, stderr_holds: Finder | None) -> bool:
+def _meets_rule(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher | None) -> bool:
+    """Return whether the rank has ended as its rule requires. Without a matcher, stderr is not checked."""
     kind, result, expectation = record.kind, record.result, rule.expectation
     if record.fault or record.stop_reason == "timeout" or kind == "start_failed":
         return False
@@ -112,21 +166,23 @@ def _holds(record: RankRecord, rule: Rule, stderr_holds: Finder | None) -> bool:
         return False
     if kind == "stopped":
         if record.stop_reason is None:
-            return False  # someone else sent the harness's request
+            return False  # Something other than the harness has sent the signal of the stop request.
         if record.written_at < (record.stopped_at or 0):
-            return False  # the command had failed, but was slow to exit
+            return False  # The command had written an error before the stop, and was just slow to exit.
         if isinstance(expectation, Stopped):
-            return _has_stopped_well(record, expectation)
-        # Stopped for another's sake, it had no chance. Left running to the end, it missed its cue.
+            return _has_stopped_cleanly(record, expectation)
+        # A rank that was stopped early, for example after a peer's failure, had no chance to meet its
+        # expectation, so it does not fail. One that still ran when the group closed did have the chance.
         return expectation is None or record.stop_reason != "close"
     if expectation is None and record.is_command:
         return record.exit_code == 0
     if expectation is None or (result and result.kind == "skipped"):
+        # The rank must report success and then exit cleanly. A skip excuses it from its expectation.
         return bool(result and result.success and record.exit_code_matches_result)
     if rule.body_only and record.failed_in != "body":
         return False
     if result and not result.success and not record.exit_code_matches_result:
-        return False
+        return False  # The rank crashed or hung after it had reported a failure.
     if isinstance(expectation, Raises):
         error = record.error
         return bool(
@@ -136,59 +192,72 @@ def _holds(record: RankRecord, rule: Rule, stderr_holds: Finder | None) -> bool:
             and record.failed_in == "body"
         )
     if isinstance(expectation, Exits):
-        ended_so = kind == "exited" and record.exit_code == expectation.code
+        ended_as_expected = kind == "exited" and record.exit_code == expectation.code
     elif isinstance(expectation, Killed):
-        # Also true of SIGINT, which Python turns into an exception before it dies of it.
+        # This checks the exit code and not `kind`, because of SIGINT. Python turns that signal into an
+        # exception before it dies of it, so the rank's kind is "raised".
         code = record.exit_code or 0
-        ended_so = code < 0 and signal_name(-code) == expectation.signal
+        ended_as_expected = code < 0 and signal_name(-code) == expectation.signal
     else:
-        return False
-    if not ended_so or expectation.stderr is None or stderr_holds is None:
-        return ended_so
-    return stderr_holds(expectation.stderr)
+        return False  # The expectation is `Stopped`, but the rank has ended by itself.
+    if not ended_as_expected or expectation.stderr is None or stderr_matches is None:
+        return ended_as_expected
+    return stderr_matches(expectation.stderr)
 
 
 def _is_follow_on_error(error: RemoteError) -> bool:
-    """Whether it follows from a peer's failure, and yet may be reported before that."""
-    is_of_torch = any(module == "torch.distributed" for module, _ in error.lineage) or (
-        error.is_a(RuntimeError) and _LINE_OF_GLOO.search(error.message) is not None
+    """Return whether the error results from a peer's failure, and yet may be reported before that failure.
+
+    That is so for ``PeerRefused``, and for the errors that torch.distributed raises for a lost connection.
+    """
+    is_from_torch = any(module == "torch.distributed" for module, _ in error.lineage) or (
+        error.is_a(RuntimeError) and _GLOO_SOURCE_LINE.search(error.message) is not None
     )
-    return error.is_a(PeerRefused) or (is_of_torch and _LOST_CONNECTION.search(error.message) is not None)
+    return error.is_a(PeerRefused) or (is_from_torch and _LOST_CONNECTION.search(error.message) is not None)
 
 
-def _has_stopped_well(record: RankRecord, expectation: Stopped) -> bool:
+def _has_stopped_cleanly(record: RankRecord, expectation: Stopped) -> bool:
+    """Return whether a rank with the expectation ``Stopped`` has ended cleanly when it was stopped."""
     if record.error or (expectation.graceful and record.exit_code == -SIGKILL):
         return False
-    # Many programs answer a signal with an error code, so only `graceful` holds a command to account.
+    # Many programs exit with an error code after a signal, so a command's code counts only with `graceful`.
     return record.error_code_at_stop is None or (record.is_command and not expectation.graceful)
 
 
 def _has_a_bad_file(record: RankRecord) -> bool:
-    """A signal may cut a command short as it writes."""
+    """Return whether a command has failed by writing an invalid result file or error file.
+
+    The file does not count if a signal killed the command, which may have been in the middle of writing it.
+    """
     return record.bad_file is not None and (record.exit_code or 0) >= 0
 
 
 def describe(record: RankRecord) -> str:
-    """What happened to a rank that has ended: the rest of a sentence that begins "it"."""
+    """Return what happened to a rank that has ended, as the rest of a sentence that begins with "it".
+
+    Examples are "timed out" and "was killed by SIGSEGV while loading".
+    """
     if not record.is_command or record.fault:
-        return _describe(record)
+        return _describe_ending(record)
     if record.kind == "start_failed":
         return f"could not start: its prelude {describe_exit(record.exit_code or 0)}"
     if record.kind in ("exited", "killed"):
         ending = describe_exit(record.exit_code or 0)
     else:
-        ending = _describe(record).replace(_STAGES["load"], " in its prelude")
+        ending = _describe_ending(record).replace(_STAGE_PHRASES["load"], " in its prelude")
     if record.written_message is not None:
         ending += f", with the error: {first_line(record.written_message)}"
     return f"{ending}, and {record.bad_file}" if _has_a_bad_file(record) else ending
 
 
-def _describe(record: RankRecord) -> str:
+def _describe_ending(record: RankRecord) -> str:
+    """Return the phrase for ``describe``, without the details that only a command has."""
     kind = record.kind
-    where = " while it waited for its next job" if record.has_died_idle else _STAGES[record.failed_in]
+    where = " while it waited for its next job" if record.has_died_idle else _STAGE_PHRASES[record.failed_in]
     if record.fault:
         return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {record.fault}"
     if kind == "timed_out" and record.result and not record.has_only_timed_out:
+        # The rank had called `sys.exit` before the timeout, but its process did not end.
         return f"{describe_exit(record.result.exit_code)}, and then timed out{where}"
     if kind == "timed_out":
         return f"timed out{where}"
@@ -205,27 +274,32 @@ def _describe(record: RankRecord) -> str:
         raised = first_line(record.error.summary)
         if kind == "start_failed":
             return f"could not start: {raised}"
-        return f"raised {raised}{where}{_way_out(record)}"
+        return f"raised {raised}{where}{_describe_aftermath(record)}"
     code = record.outcome().exit_code or 0
     if kind == "start_failed":
         return f"could not start: it {describe_exit(code)} before its target had loaded"
     if record.result is None and code == 0:
         return f"{describe_exit(code)}{where or ' before its target had returned'}"
     if record.result and not record.result.success and code != record.result.exit_code:
-        where = _STAGES["exit"]
-    return f"{describe_exit(code)}{where}{_way_out(record) if code != record.exit_code else ''}"
+        # The rank had reported another code, so this one comes from a crash while it was exiting.
+        where = _STAGE_PHRASES["exit"]
+    # The two codes differ if the rank called `sys.exit`, and then hung until the harness killed it.
+    aftermath = _describe_aftermath(record) if code != record.exit_code else ""
+    return f"{describe_exit(code)}{where}{aftermath}"
 
 
-def _way_out(record: RankRecord) -> str:
+def _describe_aftermath(record: RankRecord) -> str:
+    """Return a clause such as ", and then did not exit" if the rank did not exit as its result announced."""
     code = record.exit_code
     if record.exit_code_matches_result or code is None:
         return ""
     if record.stop_reason == "timeout":
-        return f", and then timed out{_STAGES[record.stopped_in]}"
+        return f", and then timed out{_STAGE_PHRASES[record.stopped_in]}"
     if -code in record.signals:
         return ", and then did not exit"
-    return f", and then {describe_exit(code)}{_STAGES[record.stage]}"
+    return f", and then {describe_exit(code)}{_STAGE_PHRASES[record.stage]}"
 
 
 def describe_exit(code: int) -> str:
+    """Return a phrase such as "exited with code 3" or "was killed by SIGSEGV"."""
     return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
