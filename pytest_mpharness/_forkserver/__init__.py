@@ -1,8 +1,9 @@
-"""The fork server, which imports modules once and forks ranks that then have them.
+"""The fork server, which imports modules once and then forks ranks that inherit them.
 
-``main`` is its loop. The other modules check whether an import has the same result as in a rank.
-The controller's side is in ``_controller/forkserver.py`` and ``_controller/preloading.py``.
+``main`` holds the loop that serves the controller's requests. The other modules check whether an import in
+the fork server has the same result that it would have in each rank. The controller's side is in
+``_controller/forkserver.py`` and ``_controller/preloading.py``.
 
 Runs in: the fork server.
-May import: ``_rank``, and what that may.
+May import: ``_util``, ``_host``, ``_system``, ``_protocol`` and ``_rank``.
 """

@@ -1,14 +1,20 @@
-"""Watches an import in a template, to learn whether its result can serve many ranks.
+"""Watches an import in the fork server, to learn whether many ranks can share its result.
 
-Under ``spawn`` every rank imports a module for itself. A template imports it once, which gives the same
-result only if the import has done nothing that differs between processes. So the template records:
+Under ``spawn``, every rank imports a module for itself. A fork server imports it once, which gives the same
+result only if the import has done nothing that differs between processes or between launches. So the fork
+server watches for:
 
-- the variables, files and working directory that the import reads. The controller compares them with those
-  of each launch.
-- calls by the project's code whose result is a process's own, such as ``os.getpid()``. A profile function
-  sees them, also where the code has bound them to other names. It is off while a library is imported, since
-  it would double that time.
-- the use of random generators, and what is left open or running. ``generators`` and ``fork_safety`` do that.
+- the environment variables, files and working directory that the import reads. The controller compares them
+  with those of each launch.
+- calls by the project's code whose result or effect belongs to one process, such as ``os.getpid()``. A
+  profile function sees these calls, even if the code has bound the functions to other names. It is turned off
+  while a library is imported, because it would double the time of that import.
+- the use of random generators, which ``random_generators`` detects.
+- anything that is left open or running, which ``fork_safety`` detects.
+
+A finding that rules out preloading is called an *obstacle*. All findings go into an ``ImportReport``.
+
+Runs in the fork server. The controller imports this module to read the reports.
 """
 
 from __future__ import annotations
@@ -33,8 +39,10 @@ from . import file_reads, fork_safety, random_generators
 from .file_reads import FileRead
 from .random_generators import Generators
 
-# By the module and the name of a function. They count at any depth below the project's code.
-_OWN_TO_A_PROCESS: dict[tuple[str | None, str], str] = {
+# A call of one of these functions is an obstacle if the project's code makes it, directly or through a
+# library. Each key is a function's module and name, and each value is the reason that the user sees. A method
+# of a built-in type has no module, and its name includes the type.
+_PER_PROCESS_CALLS: dict[tuple[str | None, str], str] = {
     ("posix", "getpid"): "asks for its process id",
     ("posix", "getppid"): "asks for its parent's process id",
     ("posix", "sched_getaffinity"): "asks for its CPUs",
@@ -43,7 +51,7 @@ _OWN_TO_A_PROCESS: dict[tuple[str | None, str], str] = {
     ("posix", "urandom"): "draws random bytes",
     ("posix", "getrandom"): "draws random bytes",
     ("uuid", "uuid1"): "creates a UUID",
-    (None, "Generator.seed"): "creates a random generator without a seed",  # PyTorch's
+    (None, "Generator.seed"): "creates a random generator without a seed",  # This is PyTorch's Generator.
     (None, "socket.bind"): "binds a socket",
     (None, "socket.connect"): "connects to a server",
     ("_posixsubprocess", "fork_exec"): "runs a program",
@@ -55,86 +63,130 @@ _OWN_TO_A_PROCESS: dict[tuple[str | None, str], str] = {
     ("_signal", "alarm"): "sets a timer",
     ("_signal", "setitimer"): "sets a timer",
 }
-# They count only if the project's code calls them itself. Every function with a timeout reads a clock.
+# A call of one of these is an obstacle only if the project's code makes it directly. Indirect calls are
+# ignored, because every library function that has a timeout reads a clock.
 _CLOCKS = {
-    *(("time", name + unit) for name in ("time", "monotonic", "perf_counter") for unit in ("", "_ns")),
-    *((None, name) for name in ("datetime.now", "datetime.utcnow", "datetime.today")),
+    ("time", "time"),
+    ("time", "time_ns"),
+    ("time", "monotonic"),
+    ("time", "monotonic_ns"),
+    ("time", "perf_counter"),
+    ("time", "perf_counter_ns"),
+    (None, "datetime.now"),
+    (None, "datetime.utcnow"),
+    (None, "datetime.today"),
 }
-_DRAWS = ("random", "getrandbits")  # on which all other methods of random.Random build
-_NAMES = frozenset(
+# Every other method of random.Random draws its values through these two.
+_DRAW_METHODS = ("random", "getrandbits")
+# These are the unqualified names of the functions that `_record_call` and `_record_python_call` handle. The
+# profile function runs at every call, so it uses this set to dismiss most calls quickly.
+_WATCHED_NAMES = frozenset(
     {"getcwd", "seed", "_gettempdir", *file_reads.LOOKUPS, *file_reads.LISTINGS}
-    | {name.rpartition(".")[2] for _, name in (*_OWN_TO_A_PROCESS, *_CLOCKS)}
+    | {name.rpartition(".")[2] for _, name in (*_PER_PROCESS_CALLS, *_CLOCKS)}
 )
-# Every log record notes the time and the process, and the search for a version number lists all of sys.path.
+# The project's code is not held responsible for calls that these modules make. Every log record includes the
+# time and the process id, and the search for a package's version number lists every folder in sys.path.
 _IGNORED_MODULES = ("logging", "importlib.metadata")
-_MAPPING_MODULES = ("os", "collections.abc", "_collections_abc")  # which implement os.environ
+# These modules implement os.getenv and the methods of os.environ.
+_ENVIRON_MODULES = ("os", "collections.abc", "_collections_abc")
 _bootstrap: Any = vars(importlib)["_bootstrap"]
 
 
 @dataclass
 class ImportReport:
-    """What an import has done. Each text is a clause, such as ``utils.py:3 draws random bytes``."""
+    """A record of what an import has read and done, which the fork server sends to the controller.
 
-    obstacle: str | None = None  # why no rank can be forked after it
-    variables: dict[str, str] = field(default_factory=dict)  # those that it has read, each with a text
-    files: dict[FileRead, tuple[object, str]] = field(default_factory=dict)  # each with its version
-    cwd: tuple[str, str] | None = None  # the working directory, if the result may depend on it
-    overwritten: set[str] = field(default_factory=set)  # the variables to which it has given other values
-    readers: dict[str, set[str]] = field(default_factory=dict)  # by variable, the libraries that read it
-    libraries: list[str] = field(default_factory=list)  # those that it has loaded, in order
+    Several fields include a *description*. That is a clause for a message to the user, such as
+    ``utils.py:3 draws random bytes``.
+
+    Attributes:
+        obstacle: A description of why no rank can be forked after this import, or None.
+        variables: The environment variables that the import has read, each with a description.
+        files: The files that it has looked at, each with its version at that time and a description.
+        cwd: The working directory and a description, if the import's result may depend on that directory.
+        overwritten: The environment variables that it has added, changed or removed.
+        readers: For each variable, the libraries that were being imported when it was read.
+        libraries: The library modules that it has loaded, in the order in which their imports began.
+        has_run_project_code: Whether it has loaded any module of the project.
+        modules: The names of all modules that the fork server has after the import.
+    """
+
+    obstacle: str | None = None
+    variables: dict[str, str] = field(default_factory=dict)
+    files: dict[FileRead, tuple[object, str]] = field(default_factory=dict)
+    cwd: tuple[str, str] | None = None
+    overwritten: set[str] = field(default_factory=set)
+    readers: dict[str, set[str]] = field(default_factory=dict)
+    libraries: list[str] = field(default_factory=list)
     has_run_project_code: bool = False
-    modules: frozenset[str] = frozenset()  # all that the template now has
+    modules: frozenset[str] = frozenset()
 
 
 class ImportedState:
-    """The effects of a template's imports that the start of a rank would undo. Its forks inherit it."""
+    """The effects of a fork server's imports that each forked process must apply again.
+
+    A new rank takes on the environment and ``sys.path`` of its launch, which undoes the imports' changes to
+    them. Under ``spawn`` the imports run after that step, so their changes stay in effect.
+    """
 
     def __init__(self) -> None:
+        # These are the environment variables that imports have set. The value is None for a removed one.
         self.variables: dict[str, str | None] = {}
         self.sys_path: list[str] = []
         self.generators = Generators()
 
     def restore(self) -> None:
-        """Call it in a fork, once that has the surroundings of its launch."""
+        """Apply the imports' changes again, and reseed the random generators that they have not seeded.
+
+        Call this in a forked process, after it has taken on the environment of its launch.
+        """
         environment.change(self.variables)
         sys.path[:] = self.sys_path
-        self.generators.renew()
+        self.generators.reseed_after_fork()
 
 
 class ImportWatch:
-    """Serves one import."""
+    """Runs one import with the hooks installed, and builds its report. Use a new instance each time."""
 
     def __init__(self, project: ProjectCode, state: ImportedState) -> None:
         self._project = project
         self._state = state
         self._report = ImportReport()
         self._resources = fork_safety.Snapshot()
-        self._libraries: list[str] = []  # those whose import is under way, the innermost last
+        self._library_stack: list[str] = []  # These libraries are being imported. The innermost is last.
         self._is_watching_calls = False
-        self._call_watch = contextlib.ExitStack()
-        self._is_open = True
-        # The code that is going through all variables, and those that it has yet to fetch.
-        self._walk: tuple[int, set[str]] = 0, set()
+        self._seed_wrappers = contextlib.ExitStack()  # Closing this unwraps the seeding functions.
+        self._is_running = True  # This becomes False when the import has ended.
+        # These identify the code object that last began to iterate over os.environ, and the variables whose
+        # values it has not fetched since then.
+        self._iterating_code_id = 0
+        self._unfetched_variables: set[str] = set()
 
     def run(self, load: Callable[[], object]) -> ImportReport:
-        report, before = self._report, environment.current()
-        self._state.generators.changed()
+        """Call ``load``, add its effects to the ``ImportedState``, and return the report."""
+        report = self._report
+        before = environment.current()
+        self._state.generators.poll_changes()  # This saves the states with which later ones are compared.
         try:
             with (
                 self._watching_variables(),
                 self._watching_modules(),
-                self._state.generators.noting_instances(),
+                self._state.generators.recording_instances(),
             ):
                 self._watch_calls(True)
                 try:
                     load()
                 finally:
                     self._watch_calls(False)
-        except BaseException as error:  # the ranks will meet it themselves, and report it
-            self._object(f"its import outside a rank raises {first_line(f'{type(error).__name__}: {error}')}")
-        self._is_open = False
-        if report.obstacle is None and (resource := self._resources.obstacle()):
-            self._object(f"its import {resource}")
+        except BaseException as error:
+            # Each rank will now run the import itself, and will report the error if it happens there too.
+            summary = first_line(f"{type(error).__name__}: {error}")
+            self._record_obstacle(f"its import outside a rank raises {summary}")
+        self._is_running = False
+        if report.obstacle is None:
+            resource_obstacle = self._resources.obstacle()
+            if resource_obstacle is not None:
+                self._record_obstacle(f"its import {resource_obstacle}")
         after = environment.current()
         report.overwritten = set(environment.changes_in(after, before))
         self._state.variables.update({name: after.get(name) for name in self._state.variables})
@@ -142,11 +194,18 @@ class ImportWatch:
         report.modules = frozenset(sys.modules)
         return report
 
-    def _object(self, reason: str) -> None:
+    def _record_obstacle(self, reason: str) -> None:
+        """Record why the import cannot be preloaded. Only the first reason is kept."""
         self._report.obstacle = self._report.obstacle or reason
 
     def _project_caller(self, frame: FrameType | None) -> str | None:
-        """Return the line of the project's code on whose behalf ``frame`` runs, or None."""
+        """Return the ``file:line`` of the project's code on whose behalf ``frame`` runs, or None.
+
+        The search goes up the stack through any library functions. It gives up at a frame of the import
+        system, pytest, the harness or an ignored module, because the project is not responsible for what
+        those do.
+        """
+        # Skip the watch's own wrappers first. They are harness code, and so would end the search.
         while frame is not None and frame.f_code.co_filename in (__file__, random_generators.__file__):
             frame = frame.f_back
         while frame is not None:
@@ -162,16 +221,19 @@ class ImportWatch:
 
     @contextlib.contextmanager
     def _watching_modules(self) -> Iterator[None]:
-        """importlib has no public hook for the end of a module's import, so this wraps a private function."""
+        """Track whether the project's code or a library is being imported, inside the ``with`` block.
+
+        This wraps a private function of importlib, which has no public hook for the end of a module's import.
+        """
         load_module = _bootstrap._load_unlocked
 
         def load_and_watch(spec: ModuleSpec) -> object:
-            if spec.origin is None:  # a namespace package runs no code
+            if spec.origin is None:  # This is a namespace package, which runs no code.
                 return load_module(spec)
             if self._is_library(spec):
                 with self._importing_library(spec.name):
                     return load_module(spec)
-            self._note_file(FileRead(spec.origin), "its import")
+            self._record_file(FileRead(spec.origin), "its import")
             with self._importing_project():
                 return load_module(spec)
 
@@ -182,15 +244,20 @@ class ImportWatch:
             _bootstrap._load_unlocked = load_module
 
     def _is_library(self, spec: ModuleSpec) -> bool:
+        """Return whether the module that is about to be loaded comes from outside the project."""
+        # `owns_file` accepts only .py files, so a compiled extension is recognised by its top-level package.
         package = sys.modules.get(spec.name.partition(".")[0])
         is_extension_of_project = package is not None and self._project.owns_module(package)
         return not (self._project.owns_file(spec.origin or "") or is_extension_of_project)
 
     @contextlib.contextmanager
     def _importing_project(self) -> Iterator[None]:
+        """Watch calls while a module of the project is imported."""
         self._report.has_run_project_code = True
         if not self._is_watching_calls:
-            self._check_library(self._libraries[-1])
+            # A library is importing this module. Check what the library has done to the generators so far, or
+            # the project's code would be blamed for it.
+            self._check_library(self._library_stack[-1])
         was_watching = self._watch_calls(True)
         try:
             yield
@@ -199,15 +266,19 @@ class ImportWatch:
 
     @contextlib.contextmanager
     def _importing_library(self, name: str) -> Iterator[None]:
+        """Stop watching calls while a library's module is imported, and add that module to the report."""
         was_watching = self._watch_calls(False)
         if was_watching:
             self._state.generators.prepare_for_library()
         libraries = self._report.libraries
-        # What a package imports of itself may not be importable in another order.
-        is_listed = not self._libraries or self._libraries[-1].partition(".")[0] != name.partition(".")[0]
+        # The controller preloads the listed modules one by one. Leave out those that a package imports from
+        # itself, because importing them in another order may fail.
+        is_listed = (
+            not self._library_stack or self._library_stack[-1].partition(".")[0] != name.partition(".")[0]
+        )
         if is_listed:
             libraries.append(name)
-        self._libraries.append(name)
+        self._library_stack.append(name)
         try:
             yield
         except BaseException:
@@ -215,154 +286,209 @@ class ImportWatch:
                 libraries.remove(name)
             raise
         finally:
+            # Check the generators when the outermost library ends. Also do so when a module that has a global
+            # generator has just been loaded, to save that generator's first state.
             if was_watching or name in random_generators.MODULES:
                 self._check_library(name)
-            self._libraries.pop()
+            self._library_stack.pop()
             self._watch_calls(was_watching)
 
     # Calls and generators
 
     def _watch_calls(self, is_wanted: bool) -> bool:
-        """Turn the watch on or off, and return whether it was on."""
-        was_on, self._is_watching_calls = self._is_watching_calls, is_wanted
+        """Install or remove the profile function and the seeding wrappers. Return whether they were on."""
+        was_on = self._is_watching_calls
+        self._is_watching_calls = is_wanted
         if is_wanted and not was_on:
-            self._call_watch.enter_context(self._state.generators.noting_seeds(self._check_generators))
+            self._seed_wrappers.enter_context(self._state.generators.recording_seeds(self._check_generators))
             sys.setprofile(self._profile)
         elif was_on and not is_wanted:
             if sys.getprofile() != self._profile:
-                self._object("its import sets a profile function")
+                self._record_obstacle("its import sets a profile function")
             sys.setprofile(None)
-            self._call_watch.close()
+            self._seed_wrappers.close()
             self._check_generators()
         return was_on
 
     def _check_library(self, name: str) -> None:
-        """No wrapper is in place while a library loads, so the seed that it has set is not known."""
-        for module in self._state.generators.changed(by_library=True):
-            self._object(f"the library {name} changes the global generator of {module}")
+        """Record an obstacle if the library ``name`` has changed a global generator by more than a few draws.
+
+        The seeding functions are not wrapped while a library loads, so the fork server cannot tell whether
+        the library has set a fixed seed.
+        """
+        for module in self._state.generators.poll_changes(by_library=True):
+            self._record_obstacle(f"the library {name} changes the global generator of {module}")
         self._state.generators.prepare_for_library()
 
     def _check_generators(self) -> None:
-        if self._is_open:  # the project's code may have kept a wrapper that calls this
-            for module in self._state.generators.changed():
-                self._object(f"its import uses the global generator of {module} without a seed")
+        """Record an obstacle if the project's code has used a global generator that has no seed."""
+        # The project's code may have kept a seeding wrapper, as `from random import seed` does. That wrapper
+        # still calls this method after the import has ended.
+        if self._is_running:
+            for module in self._state.generators.poll_changes():
+                self._record_obstacle(f"its import uses the global generator of {module} without a seed")
 
     def _profile(self, frame: FrameType, event: str, function: Any) -> None:
+        """Inspect one call or return. This is the function that is given to ``sys.setprofile``.
+
+        For an event that starts with ``c_``, ``function`` is a built-in function and ``frame`` is its caller.
+        For a ``call`` event, ``frame`` belongs to the Python function that is being called.
+        """
         if event == "c_call":
-            if function.__name__ in _NAMES:
-                self._note_call(frame, function.__module__, function.__qualname__)
-            elif function.__name__ in _DRAWS and self._state.generators.is_unseeded(function.__self__):
-                self._object_to_call(frame, "draws from a random generator without a seed")
+            if function.__name__ in _WATCHED_NAMES:
+                self._record_call(frame, function.__module__, function.__qualname__)
+            elif function.__name__ in _DRAW_METHODS and self._state.generators.is_unseeded(function.__self__):
+                self._record_call_obstacle(frame, "draws from a random generator without a seed")
         elif event == "call":
-            if frame.f_code.co_name in _NAMES:
-                self._note_python_call(frame)
+            if frame.f_code.co_name in _WATCHED_NAMES:
+                self._record_python_call(frame)
         elif event == "c_return" and function.__name__ == "open":
-            self._note_open_files(frame)
+            self._record_open_files(frame)
         elif event == "c_exception" and function.__name__ == "open":
-            self._note_lookup(frame, is_listing=False)
+            # The import may depend on the absence of the file that it has failed to open.
+            self._record_lookup(frame, is_listing=False)
 
-    def _object_to_call(self, frame: FrameType | None, reason: str) -> None:
-        if place := self._project_caller(frame):
-            self._object(f"{place} {reason}")
+    def _record_call_obstacle(self, frame: FrameType | None, reason: str) -> None:
+        """Record an obstacle, but only if ``frame`` runs on behalf of the project's code."""
+        place = self._project_caller(frame)
+        if place is not None:
+            self._record_obstacle(f"{place} {reason}")
 
-    def _note_python_call(self, frame: FrameType) -> None:
+    def _record_python_call(self, frame: FrameType) -> None:
+        """Record a call of a Python function that has a watched name. ``frame`` is the function's own."""
         module = frame.f_globals.get("__name__")
         if (module, frame.f_code.co_name) != ("random", "seed"):
-            self._note_call(frame, module, frame.f_code.co_name)
-        elif frame.f_locals["a"] is None:
-            self._object_to_call(frame.f_back, "creates a random generator without a seed")
+            self._record_call(frame, module, frame.f_code.co_name)
+        elif frame.f_locals["a"] is None:  # The parameter `a` of random.Random.seed is the seed.
+            self._record_call_obstacle(frame.f_back, "creates a random generator without a seed")
 
-    def _note_call(self, frame: FrameType, module: str | None, name: str) -> None:
-        if (place := self._project_caller(frame)) is None:
+    def _record_call(self, frame: FrameType, module: str | None, name: str) -> None:
+        """Record what a call of ``module.name`` means for the import, if the project's code is behind it."""
+        place = self._project_caller(frame)
+        if place is None:
             return
-        if (module, name) in _OWN_TO_A_PROCESS:
-            self._object(f"{place} {_OWN_TO_A_PROCESS[module, name]}")
+        if (module, name) in _PER_PROCESS_CALLS:
+            self._record_obstacle(f"{place} {_PER_PROCESS_CALLS[module, name]}")
         elif (module, name) in _CLOCKS and self._project.owns_file(frame.f_code.co_filename):
-            self._object(f"{place} reads the clock")
+            self._record_obstacle(f"{place} reads the clock")
         elif (module, name) == ("posix", "getcwd"):
             self._report.cwd = os.getcwd(), f"{place} uses the working directory"
-        elif (module, name) == ("tempfile", "_gettempdir"):  # which may have its answer from before
+        elif (module, name) == ("tempfile", "_gettempdir"):
+            # tempfile caches the folder, so this call may depend on the variables without reading them.
             for variable in system.temporary_folders.VARIABLES:
-                self._note_read(variable, frame)
+                self._record_variable_read(variable, frame)
         elif module == "posix" and name in (*file_reads.LOOKUPS, *file_reads.LISTINGS):
-            self._note_lookup(frame, is_listing=name in file_reads.LISTINGS)
+            self._record_lookup(frame, is_listing=name in file_reads.LISTINGS)
 
     # Files
 
-    def _note_file(self, read: FileRead, reader: str) -> None:
+    def _record_file(self, read: FileRead, reader: str) -> None:
+        """Record a file with its current version. ``reader`` is the subject of its description."""
         text = f"{reader} reads {self._project.short_path(read.path)}"
         self._report.files.setdefault(read, (read.version(os.getcwd()), text))
 
-    def _note_lookup(self, frame: FrameType, *, is_listing: bool) -> None:
-        if (place := self._project_caller(frame)) is None:
+    def _record_lookup(self, frame: FrameType, *, is_listing: bool) -> None:
+        """Record the paths that ``frame`` may be looking up or listing, or an obstacle if they are unknown.
+
+        A profile function cannot see the call's argument. A library function usually has the path in a local
+        variable, but that cannot be assumed of the project's code, so a direct call is always an obstacle.
+        """
+        place = self._project_caller(frame)
+        if place is None:
             return
         paths = [] if self._project.owns_file(frame.f_code.co_filename) else file_reads.possible_paths(frame)
         for path in paths:
-            self._note_file(FileRead(path, is_listing), place)
+            self._record_file(FileRead(path, is_listing), place)
         if not paths:
-            self._object(f"{place} looks for a file")
+            self._record_obstacle(f"{place} looks for a file")
 
-    def _note_open_files(self, frame: FrameType) -> None:
-        """A profile function is not given the result of ``open``, so this looks for new descriptors."""
-        if (place := self._project_caller(frame)) is None:
+    def _record_open_files(self, frame: FrameType) -> None:
+        """Record the regular files that the import has open for reading, just after a call of ``open``.
+
+        A profile function is not given the result of that call, so this method looks for new descriptors.
+        """
+        place = self._project_caller(frame)
+        if place is None:
             return
         for fd, status in fork_safety.open_descriptors().items():
             path = fork_safety.path_of(fd)
             if fd in self._resources.descriptors or path is None or not stat.S_ISREG(status.st_mode):
                 continue
             if fork_safety.is_readable(fd):
-                self._note_file(FileRead(path), place)
-                if path.startswith(os.path.join(os.getcwd(), "")):  # so its name may have been relative
+                self._record_file(FileRead(path), place)
+                # A file below the working directory may have been opened by a relative path.
+                if path.startswith(os.path.join(os.getcwd(), "")):
                     self._report.cwd = os.getcwd(), f"{place} reads a file in the working directory"
 
-    # Variables
+    # Environment variables
 
     @contextlib.contextmanager
     def _watching_variables(self) -> Iterator[None]:
-        kind: Any = vars(shared_os)["_Environ"]
-        get, put, delete, names = kind.__getitem__, kind.__setitem__, kind.__delitem__, kind.__iter__
+        """Record each read, change and iteration of ``os.environ`` inside the ``with`` block."""
+        # Take the class from the real `os` module. The harness's private copy has a class of its own, of
+        # which os.environ is not an instance.
+        environ_class: Any = vars(shared_os)["_Environ"]
+        original_get = environ_class.__getitem__
+        original_set = environ_class.__setitem__
+        original_delete = environ_class.__delitem__
+        original_iter = environ_class.__iter__
 
         def watched_get(environ: object, name: str) -> object:
-            self._note_read(os.fsdecode(name), _user_of_environ())
-            return get(environ, name)
+            self._record_variable_read(os.fsdecode(name), _environ_caller())
+            return original_get(environ, name)
 
-        def watched_put(environ: object, name: str, value: str) -> None:
-            put(environ, name, value)
-            self._state.variables[os.fsdecode(name)] = None  # `run` fills in the final value
+        def watched_set(environ: object, name: str, value: str) -> None:
+            original_set(environ, name, value)
+            self._state.variables[os.fsdecode(name)] = None  # `run` fills in the final value.
 
         def watched_delete(environ: object, name: str) -> None:
-            delete(environ, name)
+            original_delete(environ, name)
             self._state.variables[os.fsdecode(name)] = None
 
-        def watched_names(environ: object) -> object:
-            self._note_walk(_user_of_environ())
-            return names(environ)
+        def watched_iter(environ: object) -> object:
+            self._record_iteration(_environ_caller())
+            return original_iter(environ)
 
-        kind.__getitem__, kind.__setitem__ = watched_get, watched_put
-        kind.__delitem__, kind.__iter__ = watched_delete, watched_names
+        environ_class.__getitem__ = watched_get
+        environ_class.__setitem__ = watched_set
+        environ_class.__delitem__ = watched_delete
+        environ_class.__iter__ = watched_iter
         try:
             yield
         finally:
-            kind.__getitem__, kind.__setitem__, kind.__delitem__, kind.__iter__ = get, put, delete, names
+            environ_class.__getitem__ = original_get
+            environ_class.__setitem__ = original_set
+            environ_class.__delitem__ = original_delete
+            environ_class.__iter__ = original_iter
 
-    def _note_read(self, name: str, frame: FrameType) -> None:
-        walker, unfetched = self._walk
-        if walker == id(frame.f_code) and name in unfetched:
-            unfetched.remove(name)
-        elif name not in self._state.variables:  # else the value is an import's own, and not the launch's
+    def _record_variable_read(self, name: str, frame: FrameType) -> None:
+        """Record that ``frame`` has read the environment variable ``name``.
+
+        Two kinds of read are ignored. One is part of an iteration over all variables. The other is of a
+        variable that an import has set, whose value therefore does not depend on the launch.
+        """
+        if self._iterating_code_id == id(frame.f_code) and name in self._unfetched_variables:
+            self._unfetched_variables.remove(name)
+        elif name not in self._state.variables:
             reader = self._project_caller(frame) or frame.f_globals.get("__name__")
             self._report.variables.setdefault(name, f"{reader} reads the variable {name}")
-            self._report.readers.setdefault(name, set()).update(self._libraries)
+            self._report.readers.setdefault(name, set()).update(self._library_stack)
 
-    def _note_walk(self, frame: FrameType) -> None:
-        """Many libraries go through all variables as they load, and keep none of a launch's."""
-        self._walk = id(frame.f_code), set(environment.current())
-        self._object_to_call(frame, "reads the whole environment")
+    def _record_iteration(self, frame: FrameType) -> None:
+        """Record that ``frame`` has begun to iterate over all environment variables.
+
+        That is an obstacle only if the project's code is behind it. Many libraries iterate over the variables
+        as they load, but keep none of those that a launch sets. So the first fetch of each value by the same
+        code does not count as a read.
+        """
+        self._iterating_code_id = id(frame.f_code)
+        self._unfetched_variables = set(environment.current())
+        self._record_call_obstacle(frame, "reads the whole environment")
 
 
-def _user_of_environ() -> FrameType:
-    """Return the frame that has used ``os.environ``. Call it from a method of that."""
-    frame = sys._getframe(2)
-    while frame.f_back is not None and frame.f_globals.get("__name__") in _MAPPING_MODULES:
+def _environ_caller() -> FrameType:
+    """Return the frame that has used ``os.environ``. Call this directly from a wrapper of its methods."""
+    frame = sys._getframe(2)  # Frame 0 is this function, and frame 1 is the wrapper.
+    while frame.f_back is not None and frame.f_globals.get("__name__") in _ENVIRON_MODULES:
         frame = frame.f_back
     return frame

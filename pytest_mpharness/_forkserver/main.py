@@ -1,4 +1,17 @@
-"""What a template does: import when asked, fork ranks and other templates, and pass on their exit codes."""
+"""The fork server's main loop, which imports modules and forks ranks at the controller's request.
+
+Importing a test's modules in every rank is slow, so a fork server imports them once and its ranks inherit
+them. The fork server is itself started as a rank, whose job is a ``ForkServerJob``. It serves two requests:
+
+- ``Import`` runs some imports under an ``ImportWatch``, which reports whether ranks can share the result.
+- ``Fork`` forks a batch of processes. Each reads its own job from the controller, and so becomes either an
+  ordinary rank or another fork server.
+
+The forked processes are not the controller's children, so the controller cannot wait for them. The fork
+server reaps each one, and writes its exit code to a *status pipe* that the controller reads.
+
+Runs in the fork server. The controller imports this module to create the job and the requests.
+"""
 
 from __future__ import annotations
 
@@ -21,61 +34,85 @@ from .._util.records import light_dataclass
 from .._util.unpatched import selectors
 from .import_watch import ImportedState, ImportWatch
 
-_FDS_A_RANK = len(ChildFiles._fields) + 1
+# A Fork request carries this many descriptors for each rank: its ChildFiles, and then its status pipe.
+_FDS_PER_RANK = len(ChildFiles._fields) + 1
 
-_imported = ImportedState()  # a template that is forked from this one continues it
+# This holds the changes that the imports so far have made, which each rank must restore. A fork server that
+# is forked from this one inherits the object, and adds the changes of its own imports.
+_imported = ImportedState()
 
 
 @light_dataclass
 class Import:
-    """Answered with an ImportReport."""
+    """A request to call ``load``, which imports modules. The reply is an ``ImportReport``."""
 
     load: Callable[[], object]
-    project: ProjectCode
+    project: ProjectCode  # This distinguishes the project's code from libraries.
 
 
 class Fork:
-    """Comes with each rank's ends and status pipe. Answered with their pids, up to the first OSError."""
+    """A request to fork a batch of ranks. It is sent with each rank's ``ChildFiles`` and status pipe.
+
+    The reply is the list of the ranks' pids. If a fork fails, the list ends with that OSError, and the
+    remaining ranks are not forked.
+    """
 
 
 class ForkServerJob:
+    """The job that makes a rank a fork server."""
+
     def run(self, connection: ControllerConnection) -> None:
+        """Serve requests and forward exit codes, until this process is killed or its channel closes."""
         connection.enter("body")
-        _tidy()
+        _prepare_for_forks()
         _imported.sys_path = list(sys.path)
         selector = private_fds.private(selectors.DefaultSelector)
         selector.register(connection.channel, selectors.EVENT_READ)
-        ranks: dict[children.Child, FileIO] = {}
+        ranks: dict[children.Child, FileIO] = {}  # This maps each unreaped rank to its status pipe.
         while True:
-            unwatched = [child for child in ranks if child.sentinel is None]
-            ready = [key.data for key, _ in selector.select(system.TICK if unwatched else None)]
-            for child in filter(None, ready + unwatched):
-                _pass_on_exit(child, ranks, selector)
-            while received := connection.channel.receive(wait=False):
+            # A rank's sentinel becomes readable when the rank exits. Ranks that have none must be polled.
+            polled = [child for child in ranks if child.sentinel is None]
+            events = selector.select(system.TICK if polled else None)
+            # The data of a sentinel's key is its rank. The channel's key has no data.
+            exited = [key.data for key, _ in events if key.data is not None]
+            for child in exited + polled:
+                _forward_exit_code(child, ranks, selector)
+            while True:
+                received = connection.channel.receive(wait=False)
+                if received is None:
+                    break
                 request, fds = received
                 if isinstance(request, Import):
                     report = ImportWatch(request.project, _imported).run(request.load)
-                    _tidy()  # last, since any import fills the caches again
+                    # This comes last, because any import fills importlib's caches again.
+                    _prepare_for_forks()
                     connection.send(report)
                 else:
-                    connection.send(_fork(fds, ranks, selector))
+                    connection.send(_fork_ranks(fds, ranks, selector))
 
 
 def import_library(name: str) -> None:
+    """Import a library. The controller uses this function as the ``load`` of an ``Import`` request."""
     unpatched.import_module(name)
 
 
-def _tidy() -> None:
-    """Once for all the ranks that follow."""
+def _prepare_for_forks() -> None:
+    """Prepare this process for forking. The work is done once here, so that no rank has to repeat it."""
     children.flush_streams()
-    importlib.invalidate_caches()  # they must find the modules that later tests write
-    gc.freeze()  # so that their collections do not copy these pages
+    # Drop importlib's cached folder listings, because ranks must find the modules that later tests write.
+    importlib.invalidate_caches()
+    # Hide the existing objects from the garbage collector. A collection in a rank would write to them, which
+    # makes the kernel copy their memory pages.
+    gc.freeze()
 
 
-def _fork(
+def _fork_ranks(
     fds: list[int], ranks: dict[children.Child, FileIO], selector: selectors.BaseSelector
 ) -> list[int | OSError]:
-    batch = [_adopt(fds[start : start + _FDS_A_RANK]) for start in range(0, len(fds), _FDS_A_RANK)]
+    """Serve a ``Fork`` request and return the reply. Add the new ranks to ``ranks`` and to the selector."""
+    batch = [
+        _open_rank_files(fds[start : start + _FDS_PER_RANK]) for start in range(0, len(fds), _FDS_PER_RANK)
+    ]
     forked, errors = [], []
     try:
         for child_files, _ in batch:
@@ -84,29 +121,38 @@ def _fork(
             )
     except OSError as error:
         errors.append(error)
-    for child, (child_files, status) in zip(forked, batch, strict=False):
+    # Each new rank has its own copies of its files, so the fork server keeps only the status pipe.
+    for child, (child_files, status_pipe) in zip(forked, batch, strict=False):
         private_fds.close(*child_files)
-        ranks[child] = status
+        ranks[child] = status_pipe
         if child.sentinel is not None:
             selector.register(child.sentinel, selectors.EVENT_READ, child)
-    for child_files, status in batch[len(forked) :]:
-        private_fds.close(*child_files, status)
+    # After an error, close the files of the ranks that were not forked.
+    for child_files, status_pipe in batch[len(forked) :]:
+        private_fds.close(*child_files, status_pipe)
     return [*(child.pid for child in forked), *errors]
 
 
-def _adopt(fds: list[int]) -> tuple[ChildFiles, FileIO]:
-    """So that no rank keeps those of another in its batch."""
+def _open_rank_files(fds: list[int]) -> tuple[ChildFiles, FileIO]:
+    """Open the descriptors that were sent for one rank, and return its files and its status pipe.
+
+    The files are registered as private, so that the other ranks of the batch close their inherited copies.
+    """
     child_files = ChildFiles.from_fds(fds[:-1])
-    for end in child_files:
-        private_fds.adopt(end)
+    for file in child_files:
+        private_fds.adopt(file)
     return child_files, private_fds.adopt(FileIO(fds[-1], "w"))
 
 
-def _pass_on_exit(
+def _forward_exit_code(
     child: children.Child, ranks: dict[children.Child, FileIO], selector: selectors.BaseSelector
 ) -> None:
+    """If the rank has exited, write its exit code to its status pipe and stop tracking it."""
+    # If the exit code is lost, the controller learns that when the pipe closes with nothing in it. A broken
+    # pipe means that the controller no longer wants the code.
     with contextlib.suppress(children.Lost, BrokenPipeError):
-        if (code := child.poll()) is None:
+        code = child.poll()
+        if code is None:
             return
         ranks[child].write(b"%d" % code)
     if child.sentinel is not None:
