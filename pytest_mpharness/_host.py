@@ -38,7 +38,7 @@ class Rewriter(Protocol):
     def explain(self, left: object, right: object) -> list[str]:
         """Return the lines that a failed ``assert left == right`` would show. The list may be empty."""
 
-    def arrive(self, needed: Iterable[str]) -> None:
+    def prepare_for_imports(self, needed: Iterable[str]) -> None:
         """Prepare for the modules in ``needed``. A rank calls this before it imports them."""
 
 
@@ -113,7 +113,7 @@ class Host:
     def group_finished(self, group: Any) -> None:
         """React to the end of a ``Group``. Each group calls this once, when all of its ranks have ended."""
 
-    def leave(self) -> None:
+    def stop_capturing(self) -> None:
         """Undo the host's capture of output and warnings.
 
         A rank calls this before it runs a launched function. If it was forked, it has inherited the capture,

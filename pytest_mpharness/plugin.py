@@ -14,7 +14,7 @@ import pytest
 from . import hookspecs
 from ._model.option_table import DEFAULTS, KEYWORDS
 from ._plugin import flags, notes, pytest_version
-from ._plugin.common import DURATIONS, RANK, reject
+from ._plugin.common import DURATIONS_PLUGIN_NAME, RANK, reject
 from ._plugin.controller import lifecycle
 
 if TYPE_CHECKING:
@@ -54,7 +54,7 @@ def pytest_configure(config: pytest.Config) -> None:
             raise pytest.UsageError(
                 f"--mp-durations={count}: give the number of groups to list, or 0 for all."
             )
-        config.pluginmanager.register(Durations(count), DURATIONS)
+        config.pluginmanager.register(Durations(count), DURATIONS_PLUGIN_NAME)
 
 
 def pytest_report_header(config: pytest.Config) -> str:
@@ -109,14 +109,14 @@ def mp_torch(mp_world: World) -> Iterator[Any]:
         The ``torch.device`` that this rank should use.
     """
     from ._plugin import compat
-    from ._rank.torch_distributed import TooFewGpus, leave_to_the_exit, torch_process_group
+    from ._rank.torch_distributed import TooFewGpus, keep_open_until_exit, torch_process_group
 
     try:
         with torch_process_group() as device:
             yield device
-            leave_to_the_exit()
+            keep_open_until_exit()
     except TooFewGpus as error:
-        raise compat.skipped_here(str(error)) from None
+        raise compat.skip_at_test_location(str(error)) from None
 
 
 @pytest.fixture

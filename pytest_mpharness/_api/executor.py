@@ -20,7 +20,7 @@ from .. import _system as system
 from .._model.errors import CannotPickle
 from .._model.options import PACKAGE_DEFAULTS, check_option
 from .._protocol.imports import Modules
-from .._protocol.pickling import PickledValues, Unsendable
+from .._protocol.pickling import PackError, PickledValues
 from .._rank.executor_worker import Pickler, serve
 from .._util.callbacks import noop
 from .._util.unpatched import os
@@ -183,7 +183,7 @@ class Executor(concurrent.futures.Executor):
         try:
             # The workers already exist and cannot inherit the job, so always pickle it as for spawn.
             return PickledValues.pack({"the job": (fn, args, kwargs)}, "spawn")
-        except Unsendable as error:
+        except PackError as error:
             hint = " Under fork, give queues and locks through initargs." if error.advice else ""
             message = f"the job cannot be sent to a worker: {error.explanation}.{hint}"
             raise CannotPickle(message, 0, None) from None

@@ -27,7 +27,7 @@ from .._model.errors import CannotPickle, ProcessTimeoutException
 from .._model.options import Options
 from .._model.verdicts import Rule
 from .._protocol.imports import Modules
-from .._protocol.pickling import Unsendable
+from .._protocol.pickling import PackError
 from .._rank.function_job import FunctionJob
 from .._util.code_origins import project_at
 from .._util.records import light_dataclass
@@ -129,7 +129,7 @@ class Launcher:
         """Pack the function and its arguments into a job. Raise ``CannotPickle`` if they cannot be sent."""
         try:
             job = FunctionJob.pack(fn, args, kwargs, options.start_method)
-        except Unsendable as error:
+        except PackError as error:
             advice = error.advice or "Build it inside the function, or pass plain data to build it from."
             problem = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
             raise CannotPickle(f"{problem}\n{advice}", 0, None) from None
@@ -175,7 +175,7 @@ def _plan_preload(fn: Callable[..., object], modules: Modules) -> Preload:
 
 def _import_step(modules: Modules, names: Sequence[str]) -> Step:
     """Return a preloading step that imports ``names`` from the locations in ``modules``."""
-    load = functools.partial(modules.import_these, names)
+    load = functools.partial(modules.import_modules, names)
     return Step(tuple(modules.versions(names)), ", ".join(names), load)
 
 

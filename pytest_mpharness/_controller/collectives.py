@@ -21,7 +21,7 @@ from io import FileIO
 from .. import _system as system
 from .._model.errors import CollectiveError, PeerLost, PeerRefused
 from .._model.verdicts import describe
-from .._protocol.messages import Call, CallRejected, Stage, WantPort
+from .._protocol.messages import Call, CallRejected, PortRequest, Stage
 from .._system import private_fds
 from .._system.ports import Ports
 from .._util.grouping import ranks_by_key
@@ -53,7 +53,7 @@ class CollectiveCoordinator:
         self.listeners: dict[type, Listener] = {
             Call: self._take_call,
             CallRejected: self._take_rejection,
-            WantPort: self._give_port,
+            PortRequest: self._give_port,
         }
 
     def fail_stuck_calls(self) -> float:
@@ -139,7 +139,7 @@ class CollectiveCoordinator:
         text = f"{rejection.name}() has failed in rank {rank.record.rank}, at {rejection.line}"
         self._add_pending_error(PeerRefused(f"{text}: {rejection.reason}"), rejection.name, excluding=[rank])
 
-    def _give_port(self, rank: RankHandle, request: WantPort) -> None:
+    def _give_port(self, rank: RankHandle, request: PortRequest) -> None:
         """Reply with a free port. The n-th request of every rank gets the same port."""
         index = self._port_counts[rank]
         try:

@@ -152,11 +152,11 @@ class ResultFiles:
                     # Convert the file's wall-clock time to the monotonic clock that orders failures.
                     record.written_at = system.now() - (system.wall_clock() - written_at)
                 else:
-                    record.bad_file = f'its {variable} holds no JSON object with a "message"'
+                    record.file_problem = f'its {variable} holds no JSON object with a "message"'
             except FileNotFoundError:
                 pass
             except (OSError, ValueError, RecursionError) as error:
-                record.bad_file = f"its {variable} holds no valid JSON ({error})"
+                record.file_problem = f"its {variable} holds no valid JSON ({error})"
 
     def remove(self) -> None:
         with contextlib.suppress(OSError):

@@ -175,7 +175,7 @@ class Group:
         """
         verdicts = [self._verdict(rank) for rank in self.ranks]
         found = [verdict for verdict in verdicts if verdict is not None]
-        return sorted(found, key=lambda failure: (failure.is_no_cause, failure.record.failed_at))
+        return sorted(found, key=lambda failure: (failure.is_secondary, failure.record.failed_at))
 
     def has_only_timed_out(self) -> bool:
         """Return whether the group has timed out, and has no failure other than the results of that."""
@@ -190,7 +190,7 @@ class Group:
         That is so when every rank except the servers has ended, when a rank has failed, or when a rank has
         ended in a way that may leave its peers waiting for it.
         """
-        return self._only_servers_run() or self._is_failing() or any(map(_frees_peers, self.ranks))
+        return self._only_servers_run() or self._is_failing() or any(map(_stops_peers, self.ranks))
 
     def run_to_end(self, until: float = math.inf, grace_period: float | None = None) -> bool:
         """Supervise the ranks until the group is decided, then stop the remaining ones and wait for them.
@@ -203,7 +203,7 @@ class Group:
             return False
         grace = self.options.grace_period if grace_period is None else grace_period
         reason: StopReason = "finished"
-        if any(map(_frees_peers, self.ranks)):
+        if any(map(_stops_peers, self.ranks)):
             # After a skip, the other ranks get at least one second to finish. Wait until they have loaded
             # before starting that clock, or slow imports would use it up.
             run_until(lambda: self._is_failing() or self.all_loaded())
@@ -417,8 +417,8 @@ class Group:
         if self._is_reported_elsewhere is not None and self._is_reported_elsewhere(rank):
             return None
         ended = not rank.running
-        stderr_holds = functools.partial(output.holds, rank.stderr)
-        verdict = judge(rank.record, self._rules[rank.record.rank], stderr_holds)
+        stderr_matches = functools.partial(output.matches, rank.stderr)
+        verdict = judge(rank.record, self._rules[rank.record.rank], stderr_matches)
         if ended:
             self._verdicts[rank] = verdict
         return verdict
@@ -465,9 +465,9 @@ def _is_starting(rank: RankHandle) -> bool:
     return rank.running and rank.record.stage in ("load", "setup")
 
 
-def _frees_peers(rank: RankHandle) -> bool:
+def _stops_peers(rank: RankHandle) -> bool:
     """Return whether the rank's result is no failure, but may leave its peers waiting, as a skip does."""
-    return rank.record.result is not None and rank.record.result.frees_peers
+    return rank.record.result is not None and rank.record.result.stops_peers
 
 
 def _is_cleaning_up(rank: RankHandle) -> bool:

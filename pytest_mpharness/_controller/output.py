@@ -304,7 +304,7 @@ class LineReader:
             yield from text.removesuffix("\n").split("\n")
 
 
-def holds(stream: Stream, regex: Regex) -> bool:
+def matches(stream: Stream, regex: Regex) -> bool:
     """Return whether the regular expression matches anywhere in the stream."""
     return Search(stream, re.compile(regex)).find() is not None
 

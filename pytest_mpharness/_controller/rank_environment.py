@@ -155,7 +155,7 @@ class RankEnvironment:
             daemon=daemon,
             stop_signal=int((options or DEFAULTS).stop_signal),
             parent=(controller.name, system.getpid()),
-            controller_listens=timers.listen() and may_wake_controller and system.HAS_SIGNALS,
+            may_wake_controller=timers.listen() and may_wake_controller and system.HAS_SIGNALS,
             # A fork server must have no thread when it forks, so it does not watch the pipe. It exits when
             # its channel closes.
             watches_parent_death_pipe=options is not None

@@ -278,7 +278,7 @@ class RankHandle:
         if self._stack_dump:
             self.record.stacks = format_stacks(self._stack_dump.decode("ascii", "replace"))
         if exit_code != 0 and self.stderr.is_on_a_full_disk():
-            self.record.full_disk = (
+            self.record.full_disk_folder = (
                 os.path.dirname(self.stderr.path) if self.stderr.path else system.temporary_folders.own()
             )
         self.when_ended(self.record)

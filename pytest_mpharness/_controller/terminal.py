@@ -1,9 +1,9 @@
 """Lends the user's terminal to ranks that are being debugged, one rank at a time.
 
-A rank has no terminal of its own. For each debugger prompt it sends ``WantTerminal``. The controller replies
-with its own standard descriptors, and puts the rank's process group in the foreground until the rank sends
-``TerminalReturned``. Timeouts are paused meanwhile. A controller that is itself a rank first borrows the
-terminal from its own controller.
+A rank has no terminal of its own. For each debugger prompt it sends ``TerminalRequest``. The controller
+replies with its own standard descriptors, and puts the rank's process group in the foreground until the rank
+sends ``TerminalReturned``. Timeouts are paused meanwhile. A controller that is itself a rank first borrows
+the terminal from its own controller.
 
 Runs in the controller. The rank's side is in ``_rank.debugger``.
 """
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from .. import _host as host
 from .. import _system as system
 from .._rank import connection
-from .._rank.debugger import NoTerminal, TerminalReturned, WantTerminal, borrowed_terminal
+from .._rank.debugger import NoTerminal, TerminalRequest, TerminalReturned, borrowed_terminal
 from .._util.unpatched import os
 from .rank_handle import RankHandle
 from .supervisor import Listener, Supervisor
@@ -35,17 +35,17 @@ class TerminalBroker:
     ) -> None:
         self._supervisor = supervisor
         self._pausing_timeouts = pausing_timeouts
-        self._queue: deque[tuple[RankHandle, WantTerminal]] = deque()
+        self._queue: deque[tuple[RankHandle, TerminalRequest]] = deque()
         self._serving = False
         self._holder: RankHandle | None = None  # the rank that is at a prompt, or is stepping to its next one
         self._returned: TerminalReturned | None = None  # the holder's message as it left its prompt
         self._quit_in: int | None = None  # the rank in which the user has quit the debugger
         self.listeners: dict[type, Listener] = {
-            WantTerminal: self._take_request,
+            TerminalRequest: self._take_request,
             TerminalReturned: self._take_return,
         }
 
-    def _take_request(self, rank: RankHandle, request: WantTerminal) -> None:
+    def _take_request(self, rank: RankHandle, request: TerminalRequest) -> None:
         """Queue a request, and serve the queue unless an outer call is already doing so.
 
         The outermost call returns only when the queue is empty. The group cannot act on a failure until then,
@@ -69,7 +69,7 @@ class TerminalBroker:
     def _take_return(self, rank: RankHandle, message: TerminalReturned) -> None:
         self._returned = message
 
-    def _serve(self, rank: RankHandle, request: WantTerminal) -> None:
+    def _serve(self, rank: RankHandle, request: TerminalRequest) -> None:
         """Lend the terminal to the rank, or reply with the reason why it cannot have it."""
         if not rank.running:
             return
@@ -83,7 +83,7 @@ class TerminalBroker:
             except NoTerminal as error:
                 rank.reply(request, error.args[0])
 
-    def _lend(self, rank: RankHandle, request: WantTerminal) -> None:
+    def _lend(self, rank: RankHandle, request: TerminalRequest) -> None:
         """Lend the terminal for one prompt, and supervise until the rank returns it. Raises NoTerminal."""
         run_until = self._supervisor.run_until
         record = rank.record

@@ -122,7 +122,7 @@ class FailureSummary:
         ]
         if stopped:
             parts.append(f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped")
-        full_folders = [record.full_disk for record in self._records if record.full_disk]
+        full_folders = [record.full_disk_folder for record in self._records if record.full_disk_folder]
         if full_folders:
             parts.append(f"the disk is full in {full_folders[0]}, where output goes: free it, or set TMPDIR")
         return "; ".join(parts)
@@ -188,7 +188,7 @@ class FailureSummary:
             error = ProcessTimeoutException(full_text, record.rank, record.pid)
         elif outcome.kind == "start_failed":
             error = ProcessStartException(full_text, record.rank, record.pid)
-        elif lead.first.is_miss:
+        elif lead.first.is_unmet_expectation:
             error = ExpectationFailed(full_text, record.rank, record.pid)
         elif (
             record.fault

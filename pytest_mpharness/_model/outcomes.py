@@ -82,7 +82,7 @@ class RankRecord:
         value: The unpickled return value, or the content of a command's result file.
         written_error: The content of a command's error file.
         written_at: When the command wrote its error file, or infinity if it has written none.
-        bad_file: A phrase that says what is wrong with a command's result file or error file.
+        file_problem: A phrase that says what is wrong with a command's result file or error file.
         stop_reason: Why the harness began to stop the rank, or None if it has not.
         stopped_at: When that stop began.
         stopped_in: The rank's stage at that time.
@@ -93,7 +93,7 @@ class RankRecord:
         stacks: The Python stacks that the rank dumped at a crash or a timeout.
         waits_in: The collective in which the rank is waiting, with the line that called it. It is not updated
             once a stop has begun.
-        full_disk: The folder that holds the rank's output, if its disk was full when the rank ended.
+        full_disk_folder: The folder that holds the rank's output, if its disk was full when the rank ended.
         first_sign_at: The estimated time of the first sign that the rank had failed or died. It is used to
             order crashes, which carry no timestamp.
         exit_code: The real exit code, which may differ from the one in ``result``. It is None while the rank
@@ -115,7 +115,7 @@ class RankRecord:
     value: Any = None
     written_error: dict[str, Any] | None = None
     written_at: float = math.inf
-    bad_file: str | None = None
+    file_problem: str | None = None
     stop_reason: StopReason | None = None
     stopped_at: float | None = None
     stopped_in: Stage = "load"
@@ -124,7 +124,7 @@ class RankRecord:
     fault: str | None = None
     stacks: str = ""
     waits_in: str | None = None
-    full_disk: str | None = None
+    full_disk_folder: str | None = None
     first_sign_at: float | None = None
     exit_code: int | None = None
     ended_at: float | None = None

@@ -71,21 +71,23 @@ class Failure:
     def summary(self) -> str:
         """The one-line description that follows ``rank 1:`` in a report, such as ``killed by SIGSEGV``."""
         record = self.record
-        if self.expectation is not None and self.is_miss:
+        if self.expectation is not None and self.is_unmet_expectation:
             return f"expected {self.expectation}, but it {describe(record)}"
-        if record.error and self.is_just_an_exception:
+        if record.error and self.is_explained_by_traceback:
             return first_line(record.error.summary)
         return describe(record).removeprefix("was ")
 
     @property
-    def is_just_an_exception(self) -> bool:
+    def is_explained_by_traceback(self) -> bool:
         """Whether the rank's traceback explains the failure completely.
 
         It does not if the rank then crashed, hung or was lost, or if it was expected to end in another way.
         """
         record = self.record
         return (
-            record.kind == "raised" and record.exit_code_matches_result and not (record.fault or self.is_miss)
+            record.kind == "raised"
+            and record.exit_code_matches_result
+            and not (record.fault or self.is_unmet_expectation)
         )
 
     @property
@@ -106,7 +108,7 @@ class Failure:
         return self.is_follow_on_error or (self.record.error is not None and self.record.error.is_a(PeerLost))
 
     @property
-    def is_no_cause(self) -> bool:
+    def is_secondary(self) -> bool:
         """Whether this failure is only a consequence of what another rank did, and so is not the root cause.
 
         A group lists such failures last, even if they came first. There are two kinds:
@@ -120,7 +122,7 @@ class Failure:
         )
 
     @property
-    def is_miss(self) -> bool:
+    def is_unmet_expectation(self) -> bool:
         """Whether to report this failure as an unmet expectation: "expected ..., but it ...".
 
         ``join`` raises ``ExpectationFailed`` for such a failure. This is false if the rank has no
@@ -210,7 +212,7 @@ def _is_follow_on_error(error: RemoteError) -> bool:
 
     That is so for ``PeerRefused``, and for the errors that torch.distributed raises for a lost connection.
     """
-    is_from_torch = any(module == "torch.distributed" for module, _ in error.lineage) or (
+    is_from_torch = any(module == "torch.distributed" for module, _ in error.class_names) or (
         error.is_a(RuntimeError) and _GLOO_SOURCE_LINE.search(error.message) is not None
     )
     return error.is_a(PeerRefused) or (is_from_torch and _LOST_CONNECTION.search(error.message) is not None)
@@ -229,7 +231,7 @@ def _has_a_bad_file(record: RankRecord) -> bool:
 
     The file does not count if a signal killed the command, which may have been in the middle of writing it.
     """
-    return record.bad_file is not None and (record.exit_code or 0) >= 0
+    return record.file_problem is not None and (record.exit_code or 0) >= 0
 
 
 def describe(record: RankRecord) -> str:
@@ -247,7 +249,7 @@ def describe(record: RankRecord) -> str:
         ending = _describe_ending(record).replace(_STAGE_PHRASES["load"], " in its prelude")
     if record.written_message is not None:
         ending += f", with the error: {first_line(record.written_message)}"
-    return f"{ending}, and {record.bad_file}" if _has_a_bad_file(record) else ending
+    return f"{ending}, and {record.file_problem}" if _has_a_bad_file(record) else ending
 
 
 def _describe_ending(record: RankRecord) -> str:

@@ -56,7 +56,7 @@ class AssertRewriter:
 
         return compat.explain_inequality(left, right)
 
-    def arrive(self, needed: Iterable[str]) -> None:
+    def prepare_for_imports(self, needed: Iterable[str]) -> None:
         """Prepare a rank that is about to import the modules in ``needed``."""
         # A rewritten function that was pickled by value needs this module. Such a function does not pass
         # through our loader, which would otherwise turn on the explanations.

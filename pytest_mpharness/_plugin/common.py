@@ -19,7 +19,7 @@ RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
 CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
 
 # These are the names under which two of our plugin objects are registered with pytest.
-DURATIONS = "mpharness-durations"
+DURATIONS_PLUGIN_NAME = "mpharness-durations"
 RECORDER_NAME = "mpharness-recorder"
 
 # The next three keys are for `config.stash`.

@@ -85,13 +85,13 @@ def each_call(metafunc: Any) -> Iterator[tuple[Sequence[pytest.Mark], Mapping[st
     metafunc._calls = expanded
 
 
-def own_arguments(item: Any) -> Sequence[str]:
+def argument_names(item: Any) -> Sequence[str]:
     """Return the names of the fixtures in the test function's signature."""
     names: Sequence[str] = item._fixtureinfo.argnames
     return names
 
 
-def skipped_here(reason: str) -> BaseException:
+def skip_at_test_location(reason: str) -> BaseException:
     """Return a skip exception that pytest reports at the test's location, and not where it is raised."""
     return pytest.skip.Exception(reason, _use_item_location=True)
 
@@ -205,7 +205,7 @@ def setup_token(definition: Any) -> object:
     return definition.cached_result
 
 
-def finish(definition: Any, item: Any) -> None:
+def tear_down_fixture(definition: Any, item: Any) -> None:
     """Tear down a fixture and the fixtures that depend on it. Do nothing if it is not set up."""
     if definition.cached_result is not None:
         definition.finish(item._request)
@@ -244,10 +244,10 @@ def fixture_getter(item: Any) -> Callable[[str, int], Any]:
     return get
 
 
-def end_test(function: str, reason: str) -> NoReturn:
+def raise_outcome(function: str, reason: str) -> NoReturn:
     """End the test as if a fixture had called ``pytest.<function>``: ``skip``, ``xfail`` or ``fail``."""
     if function == "skip":
-        raise skipped_here(reason)
+        raise skip_at_test_location(reason)
     raise getattr(pytest, function).Exception(reason, pytrace=False)
 
 
@@ -434,7 +434,7 @@ def unhook(hooks: Hooks) -> None:
             caller._remove_plugin(impl.plugin)
 
 
-def hook_up(hooks: Hooks) -> None:
+def rehook(hooks: Hooks) -> None:
     """Make pluggy call these hook implementations again, after ``unhook``."""
     for caller, impl in hooks:
         caller._add_hookimpl(impl)
@@ -504,7 +504,9 @@ class LogHandlers(NamedTuple):
     """The handlers of pytest's logging plugin."""
 
     report: logging.Handler  # This handler collects the "Captured log" section of a report.
-    outlets: list[logging.Handler]  # The handlers of the live log and the log file, if they are turned on.
+    live_handlers: list[
+        logging.Handler
+    ]  # The handlers of the live log and the log file, if they are turned on.
     root_level: int  # The highest level that the root logger may have while tests run.
 
 
@@ -513,11 +515,11 @@ def log_handlers(config: pytest.Config) -> LogHandlers | None:
     plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
     if plugin is None:
         return None
-    outlets = [plugin.log_cli_handler] if plugin._log_cli_enabled() else []
+    live_handlers = [plugin.log_cli_handler] if plugin._log_cli_enabled() else []
     if plugin.log_file_handler.baseFilename != os.devnull:
-        outlets.append(plugin.log_file_handler)
+        live_handlers.append(plugin.log_file_handler)
     levels = [level for level in (plugin.log_cli_level, plugin.log_file_level) if level is not None]
-    return LogHandlers(plugin.report_handler, outlets, min(levels, default=sys.maxsize))
+    return LogHandlers(plugin.report_handler, live_handlers, min(levels, default=sys.maxsize))
 
 
 def logging_to(handler: logging.Handler) -> AbstractContextManager[object]:
@@ -525,17 +527,19 @@ def logging_to(handler: logging.Handler) -> AbstractContextManager[object]:
     return catching_logs(handler)
 
 
-def detach_log_outlets(config: pytest.Config) -> None:
+def detach_live_log_handlers(config: pytest.Config) -> None:
     """Remove the handlers of the live log and the log file from all loggers.
 
     A forked rank calls this, because those handlers would write to the controller's terminal and file.
     """
     handlers = log_handlers(config)
-    if handlers is None or not handlers.outlets:
+    if handlers is None or not handlers.live_handlers:
         return
     for logger in (logging.root, *logging.root.manager.loggerDict.values()):
         if isinstance(logger, logging.Logger):
-            logger.handlers = [handler for handler in logger.handlers if handler not in handlers.outlets]
+            logger.handlers = [
+                handler for handler in logger.handlers if handler not in handlers.live_handlers
+            ]
 
 
 def stop_recording(config: pytest.Config) -> None:
@@ -543,7 +547,7 @@ def stop_recording(config: pytest.Config) -> None:
 
     This is for a forked rank that runs a launched function, and so never makes a report.
     """
-    detach_log_outlets(config)
+    detach_live_log_handlers(config)
     handlers = log_handlers(config)
     if handlers is not None:
         vars(handlers.report)["stream"] = sys.stderr
@@ -584,7 +588,7 @@ def pytest_debugger(**options: Any) -> Pdb:
     return debugger
 
 
-def is_worth_debugging(call: pytest.CallInfo[Any], report: pytest.TestReport) -> bool:
+def is_interactive_exception(call: pytest.CallInfo[Any], report: pytest.TestReport) -> bool:
     """Return whether pytest would call ``pytest_exception_interact`` for this phase."""
     return check_interactive_exception(call, report)
 

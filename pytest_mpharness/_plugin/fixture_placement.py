@@ -59,8 +59,8 @@ class PlacementOptions:
     file but not the marker.
     """
 
-    marked: FixtureLists  # These come from the test's markers.
-    configured: FixtureLists  # These come from the ini file.
+    from_marker: FixtureLists
+    from_ini: FixtureLists
 
 
 class FixturePlan:
@@ -91,9 +91,9 @@ class FixturePlan:
         self.used = sorted(self.closure([*listed, *roots]), key=self._scope_order)
         reached_in_ranks = self.closure(roots, stop_at_controller=True)
         self.in_ranks = [fixture for fixture in reached_in_ranks if not self.is_in_controller(fixture)]
-        requested_in_ranks = set(self._resolve(compat.own_arguments(item), ()))
+        requested_in_ranks = set(self._resolve(compat.argument_names(item), ()))
         for fixture in self.in_ranks:
-            requested_in_ranks.update(self.needs(fixture))
+            requested_in_ranks.update(self.dependencies(fixture))
         self.in_controller = [fixture for fixture in self.used if self.is_in_controller(fixture)]
         self.sent = [fixture for fixture in self.in_controller if fixture in requested_in_ranks]
 
@@ -104,7 +104,7 @@ class FixturePlan:
     def definition(self, fixture: Fixture) -> pytest.FixtureDef[object]:
         return self._find_definitions(fixture.name)[-1 - fixture.depth]
 
-    def needs(self, fixture: Fixture) -> list[Fixture]:
+    def dependencies(self, fixture: Fixture) -> list[Fixture]:
         """Return the fixtures that ``fixture`` takes as arguments."""
         if fixture not in self._needs:
             self._resolve([fixture.name], (fixture.name,) * fixture.depth)
@@ -139,7 +139,7 @@ class FixturePlan:
             return False
         return not self.is_in_controller(fixture)
 
-    def carries_effects_of(self, definition: pytest.FixtureDef[object]) -> bool:
+    def sends_patches_of(self, definition: pytest.FixtureDef[object]) -> bool:
         """Return whether the ranks get the patches of a fixture that is set up in the controller.
 
         They get them unless they run the fixture themselves, or the user has chosen its placement.
@@ -211,7 +211,7 @@ class FixturePlan:
         found = list(dict.fromkeys(roots))
         for fixture in found:  # The loop also visits the fixtures that it appends.
             if not (stop_at_controller and self.is_in_controller(fixture)):
-                found += [need for need in self.needs(fixture) if need not in found]
+                found += [need for need in self.dependencies(fixture) if need not in found]
         return found
 
     def _rank_only_dependency(self, fixture: Fixture) -> Fixture | None:
@@ -240,8 +240,8 @@ class FixturePlan:
                     return placement
             return None
 
-        marked = listed_in(self.placement_options.marked)
-        configured = listed_in(self.placement_options.configured)
+        marked = listed_in(self.placement_options.from_marker)
+        configured = listed_in(self.placement_options.from_ini)
         return marked or decorated_placement(definition.func) or configured
 
     def _runs_where_needed(self, fixture: Fixture) -> bool:

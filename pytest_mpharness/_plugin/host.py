@@ -16,7 +16,7 @@ import pytest
 
 from .._host import Host
 from . import notes, pytest_version
-from .common import DURATIONS, RANK
+from .common import DURATIONS_PLUGIN_NAME, RANK
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -98,7 +98,11 @@ class PytestHost(Host):
     def note(self, text: str, *, is_detail: bool = False) -> None:
         """Add a note to the terminal summary. A detail is shown only under ``-v`` or ``--mp-durations``."""
         config = self._config
-        if not is_detail or config.get_verbosity() > 0 or config.pluginmanager.has_plugin(DURATIONS):
+        if (
+            not is_detail
+            or config.get_verbosity() > 0
+            or config.pluginmanager.has_plugin(DURATIONS_PLUGIN_NAME)
+        ):
             notes.add(config, text)
 
     def warn(self, message: str) -> None:
@@ -123,7 +127,7 @@ class PytestHost(Host):
         if self.item is not None and RANK not in self._config.stash:
             from .._api.process_group import process_group_of
 
-            durations = self._config.pluginmanager.get_plugin(DURATIONS)
+            durations = self._config.pluginmanager.get_plugin(DURATIONS_PLUGIN_NAME)
             if durations is not None:
                 durations.add(group)
             try:
@@ -141,7 +145,7 @@ class PytestHost(Host):
         if errors:
             raise errors[0]
 
-    def leave(self) -> None:
+    def stop_capturing(self) -> None:
         """Stop pytest from capturing output, logs and warnings in a forked rank that runs a function."""
         with pytest_version.checked():
             from . import compat

@@ -33,7 +33,7 @@ def count(item: pytest.Item) -> int:
     return found
 
 
-def accept_present(item: pytest.Item) -> None:
+def accept_current_markers(item: pytest.Item) -> None:
     """Record that the item's current markers have been read, so that ``check`` accepts them."""
     item.stash[_ACCEPTED_COUNT] = count(item)
 
@@ -43,7 +43,7 @@ def check(item: pytest.Item) -> None:
     found = count(item)
     if not found or found <= item.stash.get(_ACCEPTED_COUNT, 0):
         return
-    accept_present(item)
+    accept_current_markers(item)
     with pytest_version.checked():
         from .driver_run import amend_reports
 

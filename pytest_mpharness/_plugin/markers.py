@@ -86,7 +86,7 @@ def is_rank_test(item: pytest.Function, markers: Markers) -> bool:
         return not markers.driver
     if rank_fixture or not markers.present or "mp_context" not in item.fixturenames:
         return markers.present
-    if "mp_context" in compat.own_arguments(item):
+    if "mp_context" in compat.argument_names(item):
         return False
     raise TypeError(
         f"{item.name} gets mp_context only through a fixture, so it is unclear where its body should run.\n"

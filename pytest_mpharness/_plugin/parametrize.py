@@ -102,7 +102,7 @@ def cases_of(item: pytest.Function, markers: Markers, settings: Settings) -> lis
 
     skip_reasons = {method: _reason_to_skip(method, settings) for method in methods}
     if all(skip_reasons.values()):
-        raise compat.skipped_here("; ".join(filter(None, skip_reasons.values())))
+        raise compat.skip_at_test_location("; ".join(filter(None, skip_reasons.values())))
     sizes = nprocs if isinstance(nprocs, tuple) else (nprocs,)
     cases = []
     for size in sizes:

@@ -74,9 +74,9 @@ class Modules:
         sys.meta_path[:] = [self, *other_finders]
         if self.rewriter is not None:
             host.set_rewriter(self.rewriter)
-            self.rewriter.arrive(self.needed)
+            self.rewriter.prepare_for_imports(self.needed)
 
-    def import_these(self, names: Iterable[str]) -> None:
+    def import_modules(self, names: Iterable[str]) -> None:
         """Install this finder and import the named modules. A fork server preloads modules in this way."""
         self.install()
         for name in names:

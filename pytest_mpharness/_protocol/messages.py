@@ -39,7 +39,7 @@ class StartJob:
         limits: The resource limits that the rank applies.
         temporary_folder: The folder that ``tempfile`` would choose, or None if the controller does not know.
         parent: The controller's name in ``multiprocessing``, and its pid.
-        controller_listens: Whether the rank may send ``system.signals.ALARM`` to make a busy controller
+        may_wake_controller: Whether the rank may send ``system.signals.ALARM`` to make a busy controller
             answer a request.
         watches_parent_death_pipe: Whether the rank must watch that pipe with a thread, because the kernel
             will not kill the rank when the pipe closes.
@@ -67,7 +67,7 @@ class StartJob:
     daemon: bool
     stop_signal: int
     parent: tuple[str, int]
-    controller_listens: bool
+    may_wake_controller: bool
     watches_parent_death_pipe: bool
     job: bytes | None
     with_tracker: bool
@@ -98,7 +98,7 @@ class JobResult:
         success: Whether this ending counts as a success if the rank has no expectation.
         value: The pickled return value, if there is one.
         error: The exception that the target has raised, if any.
-        frees_peers: Whether the controller should stop the other ranks after a short time. This rank has not
+        stops_peers: Whether the controller should stop the other ranks after a short time. This rank has not
             failed, but they may be waiting for something that it will never do.
     """
 
@@ -109,7 +109,7 @@ class JobResult:
     success: bool = False
     value: bytes | None = None
     error: RemoteError | None = None
-    frees_peers: bool = False
+    stops_peers: bool = False
 
 
 @light_dataclass
@@ -208,5 +208,5 @@ class CallRejected:
     reason: str
 
 
-class WantPort(Request):
+class PortRequest(Request):
     """A rank's request for a free port. The reply is the port, or the OSError from trying to reserve one."""

@@ -73,7 +73,7 @@ def module_at(path: str | None) -> ModuleType | None:
     return _modules_by_path.get(path or "")
 
 
-class Unsendable(Exception):
+class PackError(Exception):
     """Raised if a value cannot be pickled for the ranks. The caller builds the user's message from it.
 
     Attributes:
@@ -129,7 +129,7 @@ class PickledValues:
         share_tensors: bool = True,
         may_use_a_file: bool = False,
     ) -> PickledValues:
-        """Pack values in the controller. Raise ``Unsendable`` if one of them cannot be pickled.
+        """Pack values in the controller. Raise ``PackError`` if one of them cannot be pickled.
 
         Args:
             values: The values, each under the label by which an error message names it.
@@ -154,7 +154,7 @@ class PickledValues:
             )
             reason = str(cause).rstrip(".") or type(cause).__name__
             advice = cause.ADVICE if isinstance(cause, _ForkLockError) else None
-            raise Unsendable(label, f"{reason}, in {path}" if path else reason, advice) from None
+            raise PackError(label, f"{reason}, in {path}" if path else reason, advice) from None
         modules = Modules.locate(pickler.modules)
         file = None if output.file is None else pickler.duplicate_for_child(output.file.fileno())
         # Keep the values alive. A lock that is garbage-collected here could no longer be opened by the ranks.

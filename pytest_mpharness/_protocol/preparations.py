@@ -26,7 +26,7 @@ class Preparations:
 
     @classmethod
     def pack(cls, functions: Sequence[Callable[[], object]], start_method: str) -> Preparations:
-        """Pack the functions in the controller. Raise ``Unsendable`` if one of them cannot be pickled."""
+        """Pack the functions in the controller. Raise ``PackError`` if one of them cannot be pickled."""
         labelled = {
             f"result {number} of the hook pytest_mp_prepare_rank": function
             for number, function in enumerate(functions, 1)

@@ -24,7 +24,7 @@ class RemoteError:
     Attributes:
         summary: The name of the exception's class and its text, as in "ValueError: boom".
         message: The exception's text and its notes. This is what the ``match`` of ``Raises`` searches.
-        lineage: The module and the name of the exception's class, and of each of its base classes.
+        class_names: The module and the name of the exception's class, and of each of its base classes.
         traceback: The formatted traceback, without the frames of the harness and pytest.
         pickled: A pickle of the exception and its ``args``, or None if pickling failed.
         pickled_parts: A pickle of the exception's class, ``args`` and attributes, or None. It is the fallback
@@ -33,7 +33,7 @@ class RemoteError:
 
     summary: str
     message: str
-    lineage: frozenset[tuple[str, str]]
+    class_names: frozenset[tuple[str, str]]
     traceback: str
     pickled: bytes | None
     pickled_parts: bytes | None
@@ -50,9 +50,9 @@ class RemoteError:
         pickled = pickled_parts = None
         with contextlib.suppress(Exception):
             pickled = pack_result((error, error.args))
-        lineage = frozenset((base.__module__, base.__name__) for base in type(error).__mro__)
+        class_names = frozenset((base.__module__, base.__name__) for base in type(error).__mro__)
         # A ProcessException needs no fallback, because it can always be unpickled. It may also be large.
-        if ("pytest_mpharness", "ProcessException") not in lineage:
+        if ("pytest_mpharness", "ProcessException") not in class_names:
             with contextlib.suppress(Exception):
                 pickled_parts = pack_result((type(error), error.args, vars(error)))
         described = traceback.TracebackException.from_exception(error, lookup_lines=False)
@@ -61,7 +61,7 @@ class RemoteError:
         return cls(
             summary=f"{name}: {text}" if text else name,
             message="\n".join([text, *map(str, getattr(error, "__notes__", ()))]),
-            lineage=lineage,
+            class_names=class_names,
             traceback="".join(described.format()).rstrip("\n"),
             pickled=pickled,
             pickled_parts=pickled_parts,
@@ -69,7 +69,7 @@ class RemoteError:
 
     def is_a(self, kind: type[BaseException]) -> bool:
         """Return whether the exception is an instance of ``kind``, comparing classes by module and name."""
-        return (kind.__module__, kind.__name__) in self.lineage
+        return (kind.__module__, kind.__name__) in self.class_names
 
     def rebuild(self) -> BaseException | None:
         """Return a copy of the original exception, or None if it cannot be rebuilt in this process."""

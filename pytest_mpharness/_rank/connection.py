@@ -199,7 +199,7 @@ class ControllerConnection:
             self.send(request, fds)
             reply, received = self._wait_for_message(
                 lambda message: isinstance(message, Reply) and message.serial == request.serial,
-                wake_controller=wake_controller and self.start_message.controller_listens,
+                wake_controller=wake_controller and self.start_message.may_wake_controller,
             )
         return reply.value, received
 
@@ -222,19 +222,19 @@ class ControllerConnection:
             for fd in fds:
                 os.close(fd)
 
-    def returned(self, value: bytes | None = None, *, frees_peers: bool = False) -> None:
+    def returned(self, value: bytes | None = None, *, stops_peers: bool = False) -> None:
         """Report that the target has returned.
 
         Args:
             value: The pickled return value, if there is one.
-            frees_peers: Whether the controller should stop the other ranks after a short time, because they
+            stops_peers: Whether the controller should stop the other ranks after a short time, because they
                 may be waiting for something that this rank will never do.
         """
-        self._finish(JobResult("returned", self.stage, system.now(), 0, True, value, frees_peers=frees_peers))
+        self._finish(JobResult("returned", self.stage, system.now(), 0, True, value, stops_peers=stops_peers))
 
     def skipped(self) -> None:
         """Report that the test was skipped in this rank."""
-        self._finish(JobResult("skipped", self.stage, system.now(), 0, True, frees_peers=True))
+        self._finish(JobResult("skipped", self.stage, system.now(), 0, True, stops_peers=True))
 
     def unwound(self, *errors: BaseException) -> None:
         """Report that the stop has unwound the target.

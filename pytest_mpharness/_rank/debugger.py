@@ -1,6 +1,6 @@
 """Runs pdb in a rank, on a terminal that the rank borrows from its controller.
 
-A rank has no terminal. For each prompt of the debugger, it sends ``WantTerminal`` to the controller, which
+A rank has no terminal. For each prompt of the debugger, it sends ``TerminalRequest`` to the controller, which
 replies with its own three standard descriptors when no other rank is using them. The rank puts those in place
 of its own while the prompt lasts, and then sends ``TerminalReturned``.
 
@@ -34,7 +34,7 @@ __tracebackhide__ = True
 
 
 @light_dataclass
-class WantTerminal(Request):
+class TerminalRequest(Request):
     """A rank's request to borrow the terminal.
 
     The reply is None and comes with the three standard descriptors, or it is the reason for a rejection.
@@ -150,7 +150,7 @@ def _borrow(stack: contextlib.ExitStack) -> None:
     own_connection = connection.current
     if own_connection is None:
         raise NoTerminal("this process is a child of a rank, not a rank")
-    rejection, fds = own_connection.ask(WantTerminal(), wake_controller=True)
+    rejection, fds = own_connection.ask(TerminalRequest(), wake_controller=True)
     if rejection is not None:
         raise NoTerminal(rejection)
     _borrowed.fds = fds

@@ -29,7 +29,7 @@ class FunctionJob:
     def pack(
         cls, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], start_method: str
     ) -> FunctionJob:
-        """Build the job in the controller. Raise ``Unsendable`` if a value cannot be pickled."""
+        """Build the job in the controller. Raise ``PackError`` if a value cannot be pickled."""
         unwrapped = fn.func if isinstance(fn, functools.partial) else fn
         function_name = getattr(unwrapped, "__name__", type(unwrapped).__name__)
         # Each key is the label by which an error message names the value.
@@ -45,7 +45,7 @@ class FunctionJob:
     def run(self, connection: ControllerConnection) -> None:
         """Load the function in this rank, call it, and report how it ended."""
         # A forked rank inherits the controller's host, which would capture its output. Use a plain one.
-        host.current.leave()
+        host.current.stop_capturing()
         host.set_host(host.Host())
         unhandled_exceptions.report_to_controller(connection)
         with connection.interruptible():

@@ -86,7 +86,7 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
         _left_open.append(store)
 
 
-def leave_to_the_exit() -> None:
+def keep_open_until_exit() -> None:
     """Keep the process group's connections open until the process exits. Call it when a rank is about to end.
 
     gloo waits on timers for 20 ms when it closes them, but the kernel closes them at once. This helps only in

@@ -19,7 +19,7 @@ from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from .._protocol.channel import file_holding
-from .._protocol.messages import Call, CallRejected, WantPort
+from .._protocol.messages import Call, CallRejected, PortRequest
 from .._protocol.pickling import pack_result
 from .._util.text import first_line
 from .._util.unpatched import os
@@ -182,7 +182,7 @@ class World:
         Raises:
             OSError: No port could be reserved.
         """
-        reply, _ = self._connection.ask(WantPort(), wake_controller=True)
+        reply, _ = self._connection.ask(PortRequest(), wake_controller=True)
         port: int | OSError = reply
         if isinstance(port, OSError):
             raise port

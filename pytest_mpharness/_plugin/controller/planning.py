@@ -52,7 +52,7 @@ def plan_and_set_up(
         run = item.stash[RUN] = _plan(item, nextitem, get_reuse_manager)
     except (TypeError, ValueError) as error:
         reject(str(error))
-    late_markers.accept_present(item)
+    late_markers.accept_current_markers(item)
     run.wrap_item()
     item.setup()
 

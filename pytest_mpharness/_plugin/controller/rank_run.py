@@ -262,7 +262,7 @@ class RankRun(DriverRun):
             seed=seed,
             may_raise=frozenset(may_raise),
             shows_setup=item.config.getoption("setupshow", False),
-            sends_records=collector.logs.has_outlets,
+            sends_records=collector.logs.has_live_handlers,
             keep=keep,
         )
         item_changes = None

@@ -210,7 +210,7 @@ class ReportMerger:
         phase = self._raising_phase(record)
         preface, message = summary.headline(), summary.line(lead)
         longrepr = summary.text(lead) if phase is None else phase.longrepr
-        if phase is not None and lead.first.is_just_an_exception:
+        if phase is not None and lead.first.is_explained_by_traceback:
             message = f"{lead.name}: {compat.failure_message(longrepr) or lead.first.summary}"
         elif phase is not None:
             preface += f"\n\n{message}"
@@ -223,7 +223,9 @@ class ReportMerger:
         else:
             when = "call"
         # The rank's own report is final, unless the rank then crashed or hung, or missed its expectation.
-        was_judged_in_rank = phase is not None and record.exit_code_matches_result and not lead.first.is_miss
+        was_judged_in_rank = (
+            phase is not None and record.exit_code_matches_result and not lead.first.is_unmet_expectation
+        )
         error = None if was_judged_in_rank else summary.exception()
         return MergedResult(when, "failed", composed, error=error, raised=record.error)
 

@@ -28,7 +28,7 @@ from ..._controller.supervisor import Listener
 from ..._model.failure_summary import Details
 from ..._protocol import pickling
 from ..._protocol.messages import Request
-from ..._protocol.pickling import PickledValues, Unsendable
+from ..._protocol.pickling import PackError, PickledValues
 from ..._protocol.preparations import Preparations
 from ..._protocol.remote_errors import RemoteError
 from ..._rank.connection import ControllerConnection
@@ -185,7 +185,7 @@ class FixtureProvider:
         values = {fixture: self._values[fixture] for fixture in fixtures}
         try:
             payload = self._pack(values, held, self._start_method)
-        except Unsendable as error:
+        except PackError as error:
             if self._start_method == "fork":
                 return None
             advice = self._advice(
@@ -206,7 +206,7 @@ class FixtureProvider:
         ranks_description: str,
         unloadable: Collection[int] = (),
     ) -> FixturePayload:
-        """Pickle the changes, the values and the shared tensor parameters together, or raise ``Unsendable``.
+        """Pickle the changes, the values and the shared tensor parameters together, or raise ``PackError``.
 
         ``ranks_description`` is the word that messages put before "ranks". The start method that is passed on
         is always "spawn", because "fork" would turn the pickling off.
@@ -237,7 +237,7 @@ class FixtureProvider:
         functions = self._item.ihook.pytest_mp_prepare_rank(item=self._item, is_rank_test=True)
         return Preparations.pack(functions, start_method)
 
-    def _advice(self, error: Unsendable, fixtures: Collection[Fixture], alternative: str) -> str:
+    def _advice(self, error: PackError, fixtures: Collection[Fixture], alternative: str) -> str:
         """Return a sentence that tells the user what to do about a value that cannot be pickled.
 
         The error's own advice wins, since it concerns a lock, which must not be built in each rank.
@@ -280,7 +280,7 @@ class FixtureProvider:
             findings.note_lost_effects(self._plan)
         except pytest.exit.Exception:
             raise
-        except Unsendable as error:
+        except PackError as error:
             advice = self._advice(error, [fixture], "")
             reason = (
                 f"{error.label} cannot be sent to ranks that already run: {error.explanation}.\n"
@@ -322,10 +322,10 @@ def _check_fixture_names(plan: FixturePlan) -> None:
     A misspelt name could otherwise leave each rank with its own lock, and a test of that lock would pass.
     """
     item, placement_options = plan.item, plan.placement_options
-    if not any(placement_options.marked.values()) and not any(placement_options.configured.values()):
+    if not any(placement_options.from_marker.values()) and not any(placement_options.from_ini.values()):
         return
     known = compat.all_fixture_names(item)
-    for placement, names in placement_options.marked.items():
+    for placement, names in placement_options.from_marker.items():
         for name in _unknown_names(names, known):
             hint = suggest(name, [fixture.name for fixture in plan.used] or known)
             reject(
@@ -333,7 +333,7 @@ def _check_fixture_names(plan: FixturePlan) -> None:
             )
     # The ini file may name fixtures of folders that this run has not collected. An unknown name there gets
     # only a warning, and only if it resembles a fixture that the test uses.
-    for placement, names in placement_options.configured.items():
+    for placement, names in placement_options.from_ini.items():
         for name in _unknown_names(names, known):
             similar_name = nearest(name, [fixture.name for fixture in plan.used])
             if similar_name:
@@ -396,7 +396,7 @@ class FixtureProxies:
         """Tear down this rank's fixtures with these names, and the fixtures that depend on them."""
         for definition in self._copies.values():
             if definition.argname in names:
-                compat.finish(definition, self.plan.item)
+                compat.tear_down_fixture(definition, self.plan.item)
 
     def before_set_up(self, definition: Definition) -> None:
         """Switch to the controller's base temporary folder before a fixture such as ``tmp_path_factory``."""
@@ -447,7 +447,7 @@ class FixtureProxies:
             WantFixture(fixture, self._changes.serials, self._changes.unloadable)
         )
         if isinstance(reply, FixtureOutcome):
-            compat.end_test(reply.function, reply.reason)
+            compat.raise_outcome(reply.function, reply.reason)
         if isinstance(reply, RemoteError):
             cause = Details(f"{self.plan.describe(fixture)} failed in the controller\n{reply.traceback}")
             raise reply.rebuild() or RuntimeError(reply.summary) from cause

@@ -82,9 +82,9 @@ class LogReceiver:
 
     def __init__(self, config: pytest.Config) -> None:
         handlers = compat.log_handlers(config)
-        # The outlets are pytest's handlers for the live log and the log file, where those are turned on.
-        self._outlets = handlers.outlets if handlers else []
-        self.has_outlets = bool(self._outlets)
+        # These are pytest's handlers for the live log and the log file, where those are turned on.
+        self._live_handlers = handlers.live_handlers if handlers else []
+        self.has_live_handlers = bool(self._live_handlers)
         # For each rank that has logged, this holds the stream that stores its text, and the file to write to.
         self._streams: dict[int, tuple[Stream, FileIO]] = {}
 
@@ -99,7 +99,7 @@ class LogReceiver:
             file.write(f"{logged.text}\n".encode(errors="backslashreplace"))
         if logged.fields is not None:
             record = logging.makeLogRecord(logged.fields)
-            for handler in self._outlets:
+            for handler in self._live_handlers:
                 if record.levelno >= handler.level:
                     handler.handle(record)
 

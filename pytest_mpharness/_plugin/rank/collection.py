@@ -22,7 +22,7 @@ from types import ModuleType
 
 import pytest
 
-from ..._protocol.pickling import PickledValues, Unsendable
+from ..._protocol.pickling import PackError, PickledValues
 from ..._util.records import light_dataclass
 from ..._util.unpatched import os
 from .. import compat
@@ -169,7 +169,7 @@ def _pack_plugin(plugin: object, item: pytest.Item) -> str | bytes | None:
     name = plugin.__name__ if isinstance(plugin, ModuleType | type) else type(plugin).__name__
     try:
         return pickle.dumps(PickledValues.pack({f"the plugin {name}": plugin}, "spawn"))
-    except Unsendable as error:
+    except PackError as error:
         text = (
             f"{error.label}, which was given to pytest.main(), cannot be sent to ranks: {error.explanation}. "
             "Only fork ranks have its fixtures and hooks. Move it to a module, and pass that module's name."

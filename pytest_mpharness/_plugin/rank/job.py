@@ -64,7 +64,7 @@ class TestJob:
         # set-up. Undo the controller's patches of the item, and drop the rest of the controller's state.
         self.test.stash[RUN].restore_item()
         compat.forget_controller(self.test)
-        compat.detach_log_outlets(self.test.config)
+        compat.detach_live_log_handlers(self.test.config)
         anyio.forget_controller()
         collection.mute(self.test.config, _RankHooks.of(self.test.config).muted)
         return self.test
@@ -111,7 +111,7 @@ class _RankHooks:
     ) -> ItemRunner:
         """In a rank, attach the runner to the connection, enable its hooks, and return it."""
         self._runner.attach(runner_config, item, connection)
-        compat.hook_up(self._hooks)
+        compat.rehook(self._hooks)
         return self._runner
 
 

@@ -101,7 +101,7 @@ class _InterruptibleRun(DriverRun):
 
     def set_up(self) -> None:
         self.item.addfinalizer(self._last_finalizer)  # The first finalizer to be added runs last.
-        late_markers.accept_present(self.item)
+        late_markers.accept_current_markers(self.item)
         with self._connection.interruptible():
             self.item.ihook.pytest_mp_rank_start(rank=self._connection.rank, nprocs=self.options.nprocs)
             super().set_up()
@@ -355,7 +355,7 @@ class ItemRunner:
         error = call.excinfo.value if call.excinfo else None
         if isinstance(error, pytest.exit.Exception):
             connection.send(SessionExit(error.msg, error.returncode))
-        elif compat.is_worth_debugging(call, report):
+        elif compat.is_interactive_exception(call, report):
             is_expected_to_raise = when == "call" and connection.rank in self._runner_config.may_raise
             if not is_expected_to_raise:
                 # Debug before reporting the failure, since the controller then stops the peers.
@@ -377,7 +377,7 @@ class ItemRunner:
         if when == "teardown":
             # A teardown error is reported in addition to the verdict, and does not fail the rank. The peers
             # therefore get time to finish their own tests before they are stopped.
-            connection.returned(frees_peers=report.failed)
+            connection.returned(stops_peers=report.failed)
         elif error is not None and not report.passed:
             if report.failed or failed_under_xfail:
                 # A TestCase has already entered the teardown stage when its method's error is reported.

@@ -22,7 +22,7 @@ def note_lost_effects(plan: FixturePlan) -> None:
         finding = _describe_lost_effect(run)
         if finding is None:
             continue
-        if plan.carries_effects_of(run.definition) and not plan.placement_by_plugin(run.definition):
+        if plan.sends_patches_of(run.definition) and not plan.placement_by_plugin(run.definition):
             _add_note(plan, run, finding)
 
 

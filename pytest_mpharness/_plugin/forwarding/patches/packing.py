@@ -20,7 +20,7 @@ from typing import Any
 import pytest
 
 from ...._protocol.imports import Modules
-from ...._protocol.pickling import PickledValues, Unsendable
+from ...._protocol.pickling import PackError, PickledValues
 from ... import compat
 from ...fixture_placement import FixturePlan
 from ...stored_attributes import stored_attributes
@@ -127,7 +127,7 @@ class ChangePacker:
         try:
             conftests = compat.conftests(self._plan.item)
             return PickledValues.pack({"the patch": change.value}, "spawn", conftests, self.reduce)
-        except Unsendable as error:
+        except PackError as error:
             change.pickling_error = error.explanation
             return None
         finally:

@@ -132,7 +132,7 @@ class Recorder:
         return [
             change
             for change in self._changes
-            if change.is_in_force() and plan.carries_effects_of(change.fixture.definition)
+            if change.is_in_force() and plan.sends_patches_of(change.fixture.definition)
         ]
 
     def route_to(self, change: Change) -> Route | None:
