@@ -58,7 +58,7 @@ def assert_no_orphans(group: Group, within: float) -> None:
     lines = []
     for rank in ended:
         alive = [process_tree.describe(process) for process, tag in found.items() if tag == rank.tag]
-        lines += [f"rank {rank.record.rank}: {name} still lives after {within:g} s" for name in alive]
+        lines += [f"rank {rank.record.rank}: {name} is still alive after {within:g} s" for name in alive]
         lines += [f"rank {rank.record.rank}: {name} lived until the harness killed it" for name in rank.leaks]
     if lines:
         count = f"{len(lines)} processes have" if len(lines) > 1 else "a process has"

@@ -50,7 +50,7 @@ def check(item: pytest.Item) -> None:
     amend_reports(item.config)  # This keeps an xfail marker from hiding the error.
     if isinstance(item, pytest.Function):
         reject(
-            f"{item.name} was given an mp marker as it ran, which is too late to decide how it runs.\n"
+            f"{item.name} was given an mp marker while it ran, which is too late to decide how it runs.\n"
             "Put the marker on the test, its class or its module, or add it in pytest_collection_modifyitems."
         )
     reject(

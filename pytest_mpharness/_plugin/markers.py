@@ -43,7 +43,9 @@ def read_markers(node: pytest.Item, parameter_marks: Iterable[pytest.Mark] = ())
     for place, mark in _outermost_first(node, parameter_marks):
         source = f"@pytest.mark.mp on {place}"
         if mark.args:
-            raise TypeError(f"{source}: options go by name. Did you mean nprocs={mark.args[0]!r}?")
+            raise TypeError(
+                f"{source}: options must be keyword arguments. Did you mean nprocs={mark.args[0]!r}?"
+            )
         merged.present = True
         given = dict(mark.kwargs)
         for name in _BOOLEAN_OPTIONS:

@@ -218,7 +218,7 @@ class TestOrphans:
         group[0].kill()
         group.join()
         with pytest.raises(
-            AssertionError, match=rf"rank 0: pid {child} \(sleep 600\) still lives after 0.1 s"
+            AssertionError, match=rf"rank 0: pid {child} \(sleep 600\) is still alive after 0.1 s"
         ):
             group.assert_no_orphans(within=0.1)
         group.cancel()

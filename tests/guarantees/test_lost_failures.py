@@ -225,7 +225,7 @@ def test_a_marker_that_cannot_take_effect_is_an_error(project):
     result.stdout.fnmatch_lines(
         [
             "test_doc.txt has an mp marker, but a DoctestItem cannot run in ranks.",
-            "test_plain was given an mp marker as it ran, which is too late to decide how it runs.",
+            "test_plain was given an mp marker while it ran, which is too late to decide how it runs.",
         ]
     )
     assert not (project.path / "notes").exists()

@@ -82,7 +82,7 @@ def test_a_teardown_error_leaves_no_peer_waiting(project):
             mp_rank or block()
     """)
     result.assert_outcomes(failed=1, errors=1)
-    result.stdout.fnmatch_lines(["rank 0: stopped before the body's end, since a peer's teardown failed"])
+    result.stdout.fnmatch_lines(["rank 0: stopped during the test, because another rank's teardown failed"])
 
 
 def test_a_missing_fixture(project):

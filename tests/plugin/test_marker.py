@@ -141,7 +141,7 @@ def test_rank_tests_and_driver_tests_are_distinguished(project):
 WRONG = {
     "nproc=2": "unknown option nproc=2. Did you mean 'nprocs'?",
     "drvier=True": "unknown option drvier=True. Did you mean 'driver'?",
-    "4": "options go by name. Did you mean nprocs=4?",
+    "4": "options must be keyword arguments. Did you mean nprocs=4?",
     "nprocs=[2, 0]": "nprocs=[2, 0]: the number of ranks is a whole number from 1 to 1024.",
     "nprocs=[]": "nprocs=[]: list at least one number of ranks.",
     "start_method='spwan'": "start_method='spwan': there is no start method 'spwan'. Did you mean 'spawn'?",

@@ -74,7 +74,7 @@ def _with_errors_suppressed(
                 config,
                 f"pytest_runtest_makereport in {inspect.unwrap(hook).__module__} raised {error!r} in the "
                 "controller, where the fixtures of the ranks have no values.\n"
-                "What it has added in the ranks is in the report.",
+                "The report has what the hook added when it ran in the ranks.",
             )
 
     def call(*args: Any, **kwargs: Any) -> Any:

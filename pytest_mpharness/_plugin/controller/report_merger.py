@@ -111,7 +111,7 @@ class ReportMerger:
         ]
         if unfinished:
             message = (
-                f"{name_ranks(unfinished)}: stopped before the body's end, since a peer's teardown failed"
+                f"{name_ranks(unfinished)}: stopped during the test, because another rank's teardown failed"
             )
             return MergedResult("call", "failed", message)
 
