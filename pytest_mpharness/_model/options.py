@@ -240,8 +240,9 @@ def _env(value: object) -> dict[str, str | None]:
             raise ValueError(f"{name!r} cannot be the name of a variable.")
         if text is not None and not isinstance(text, str | os.PathLike):
             raise TypeError(f"the value of {name} must be text, or None to remove it. Use {str(text)!r}.")
-        key = name.upper() if _UPPER_CASE_VARIABLES else str(name)
-        env[key] = None if text is None else os.fsdecode(text)
+        # `str.__str__` gives the text of an enum member, where `str` would give the member's name.
+        key = name.upper() if _UPPER_CASE_VARIABLES else str.__str__(name)
+        env[key] = None if text is None else str.__str__(os.fsdecode(text))
         if "\0" in (env[key] or ""):
             raise ValueError(f"the value of {name} holds a null character.")
     return env

@@ -1,5 +1,6 @@
 """Tests for the validation and inheritance of options, and for the arguments of expectations."""
 
+import enum
 import math
 import signal
 
@@ -59,6 +60,12 @@ def test_an_expectation_for_a_missing_rank_is_rejected(rank):
 def test_parallel_start_option_overrides_the_environment_variable(monkeypatch, option, variable, parallel):
     monkeypatch.setenv(mph.ENV_VAR_PARALLEL_START, variable)
     assert Options(parallel_start=option).starts_in_parallel() is parallel
+
+
+def test_env_takes_the_text_of_enum_members():
+    Names = enum.Enum("Names", {"MODE": "APP_MODE", "FAST": "fast"}, type=str)
+    env = Options().overridden({"env": {Names.MODE: Names.FAST}}, "test").env
+    assert repr(env) == "{'APP_MODE': 'fast'}"
 
 
 def test_a_wrong_variable_is_named(monkeypatch):
