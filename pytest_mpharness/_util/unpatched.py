@@ -128,8 +128,9 @@ def _make_copy(name: str) -> None:
     if package:
         setattr(_copies[package], child, module)
     if name == "os":
-        # A process has only one environment, so the copy shares the original's mapping.
-        vars(module)["environ"] = sys.modules["os"].environ
+        # A process has only one environment, so the copy shares the original's mapping. The original may
+        # not be loaded yet in the watchdog, which runs without `site`.
+        vars(module)["environ"] = import_module("os").environ
 
 
 def _find_spec(name: str, path: Sequence[str]) -> ModuleSpec:

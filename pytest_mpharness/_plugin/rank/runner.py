@@ -229,7 +229,10 @@ class ItemRunner:
         self._run_phase("teardown", nextitem=KeepSetUp.node(self._runner_config.keep, item))
 
     def _run_finalizer(self, finalizer: Callable[[], object]) -> None:
-        """Call a finalizer, and send its error to the controller at once if it fails."""
+        """Call a finalizer, and send its error to the controller at once if it fails.
+
+        The tripwires look for this method's name on the stack, so rename it in both places or not at all.
+        """
         try:
             finalizer()
         except BaseException as error:

@@ -47,7 +47,8 @@ _MODULES_THAT_CALL_FOR_THE_TEST = {
     "pytest_mpharness._rank.function_job",
     "pytest_mpharness._rank.executor_worker",
 }
-_FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "_finalize", "wind_down"}
+# The first two names are those of pytest's functions, and the other two are the harness's own.
+_FUNCTIONS_THAT_CALL_FOR_THE_TEST = {"finish", "teardown_exact", "_run_finalizer", "wind_down"}
 
 # A test may put a mock of its own over a tripwire, and `unittest.mock` reads these attributes to choose the
 # kind of mock. They come from the original, and reading them does not count as a use.
