@@ -28,6 +28,7 @@ _EXIT_TIMEOUT_IF_BUSY = 1.0
 
 def may_have_leaked(ranks: Sequence[RankHandle]) -> list[RankHandle]:
     """Return those of the ended ranks that may have left a process. This is quick, and needs no psutil."""
+    # The supervisor releases a rank's files only once the rank is known to have no descendants.
     unreleased = [rank for rank in ranks if rank.holds_files]
     if not unreleased:
         return []
@@ -72,7 +73,8 @@ def allow_to_end(ranks: Sequence[RankHandle]) -> None:
 def kill(ranks: Sequence[RankHandle]) -> None:
     """Kill the ranks' descendants, and add a description of each to its rank's ``leaks``.
 
-    Each rank must have ended or been lost. A lost rank may still be running, and is then killed too.
+    Each rank must have ended or been lost. A rank is lost if its exit status cannot be learnt, for example
+    because its fork server has died. Such a rank may still be running, and is then killed too.
     """
     ranks = may_have_leaked(ranks)
     if not ranks:

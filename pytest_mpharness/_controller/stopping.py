@@ -2,9 +2,9 @@
 
     stack dump (after a timeout only) -> stop request -> stop signal (if needed) -> SIGKILL
 
-The stop request is a signal of the harness's own. It lets a rank unwind and clean up without a handler for
-the stop signal, so that signal keeps its normal effect when anyone else sends it. The real stop signal
-follows if the rank replies that its own code handles it, or if the rank does not reply.
+The stop request is a signal of the harness's own. It makes the rank unwind and clean up. The harness
+therefore needs no handler for the stop signal, which keeps its normal effect if other code sends it. The real
+stop signal follows if the rank replies that its own code handles it, or if the rank does not reply.
 
 No step blocks. Each one stores the next step and its time in the ``RankHandle``.
 
@@ -74,7 +74,8 @@ class StopRoutine:
         """Send SIGKILL, which is the last step."""
         _send_signal(rank, SIGKILL)
         if rank.running and rank.process is not None:
-            # A suspended fork server would never pass on the exit code.
+            # A rank from a fork server is that server's child, so the server reaps it and passes on the exit
+            # code. Resume the server in case it is suspended.
             rank.process.wake_reaper()
         _schedule(rank, None, float("inf"))
 

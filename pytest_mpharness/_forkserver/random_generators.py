@@ -116,7 +116,8 @@ class Generators:
 
         The generator replaces its block at the first draw after seeding, and then once in every 624 numbers.
         That would look as if the library had seeded it. Reseeding and drawing once here puts the next
-        replacement as far off as possible. PyTorch is left out, because each of its draws counts anyway.
+        replacement as far off as possible. PyTorch is left out, because any change of its state already
+        counts as a use of the generator.
         """
         for generator, module in _loaded_generators():
             if generator.module not in self._seeded and generator.module != "torch":

@@ -36,7 +36,7 @@ class StartJob:
         cpus: The CPUs to which the rank pins itself, or None if it is not pinned.
         late_environ: The variables to set again once the target has loaded, so that they override what its
             imports have set. A value of None removes the variable.
-        limits: The resource limits that the rank applies.
+        limits: The resource limits and the umask that the rank applies.
         temporary_folder: The folder that ``tempfile`` would choose, or None if the controller does not know.
         parent: The controller's name in ``multiprocessing``, and its pid.
         may_wake_controller: Whether the rank may send ``system.signals.ALARM`` to make a busy controller
