@@ -135,7 +135,7 @@ class Failure:
         """
         record = self.record
         is_other_failure = (
-            record.fault or _has_a_bad_file(record) or record.kind in ("timed_out", "start_failed")
+            record.fault or _has_file_problem(record) or record.kind in ("timed_out", "start_failed")
         )
         was_stopped_with_error_file = record.kind == "stopped" and record.written_error is not None
         return self.expectation is not None and not (is_other_failure or was_stopped_with_error_file)
@@ -164,7 +164,7 @@ def _meets_rule(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher | 
     kind, result, expectation = record.kind, record.result, rule.expectation
     if record.fault or record.stop_reason == "timeout" or kind == "start_failed":
         return False
-    if _has_a_bad_file(record):
+    if _has_file_problem(record):
         return False
     if kind == "stopped":
         if record.stop_reason is None:
@@ -226,7 +226,7 @@ def _has_stopped_cleanly(record: RankRecord, expectation: Stopped) -> bool:
     return record.error_code_at_stop is None or (record.is_command and not expectation.graceful)
 
 
-def _has_a_bad_file(record: RankRecord) -> bool:
+def _has_file_problem(record: RankRecord) -> bool:
     """Return whether a command has failed by writing an invalid result file or error file.
 
     The file does not count if a signal killed the command, which may have been in the middle of writing it.
@@ -249,7 +249,7 @@ def describe(record: RankRecord) -> str:
         ending = _describe_ending(record).replace(_STAGE_PHRASES["load"], " in its prelude")
     if record.written_message is not None:
         ending += f", with the error: {first_line(record.written_message)}"
-    return f"{ending}, and {record.file_problem}" if _has_a_bad_file(record) else ending
+    return f"{ending}, and {record.file_problem}" if _has_file_problem(record) else ending
 
 
 def _describe_ending(record: RankRecord) -> str:

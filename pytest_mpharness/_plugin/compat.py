@@ -504,9 +504,8 @@ class LogHandlers(NamedTuple):
     """The handlers of pytest's logging plugin."""
 
     report: logging.Handler  # This handler collects the "Captured log" section of a report.
-    live_handlers: list[
-        logging.Handler
-    ]  # The handlers of the live log and the log file, if they are turned on.
+    # These are the handlers of the live log and the log file, if they are turned on.
+    live_handlers: list[logging.Handler]
     root_level: int  # The highest level that the root logger may have while tests run.
 
 

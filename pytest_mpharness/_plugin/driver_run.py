@@ -218,9 +218,8 @@ class DriverRun:
         The first failure ends the test. Otherwise the test is an xfail if any case was one, and it is skipped
         only if every case was skipped.
         """
-        results: list[
-            BaseException | None
-        ] = []  # Each case adds its skip or xfail, or None if it has passed.
+        # Each case adds its skip or xfail, or None if it has passed.
+        results: list[BaseException | None] = []
         for options in self._cases:
             is_first = not results
             if not is_first and not compat.end_case(self.item):

@@ -211,7 +211,7 @@ class FixturePlan:
         found = list(dict.fromkeys(roots))
         for fixture in found:  # The loop also visits the fixtures that it appends.
             if not (stop_at_controller and self.is_in_controller(fixture)):
-                found += [need for need in self.dependencies(fixture) if need not in found]
+                found += [other for other in self.dependencies(fixture) if other not in found]
         return found
 
     def _rank_only_dependency(self, fixture: Fixture) -> Fixture | None:

@@ -82,7 +82,6 @@ class LogReceiver:
 
     def __init__(self, config: pytest.Config) -> None:
         handlers = compat.log_handlers(config)
-        # These are pytest's handlers for the live log and the log file, where those are turned on.
         self._live_handlers = handlers.live_handlers if handlers else []
         self.has_live_handlers = bool(self._live_handlers)
         # For each rank that has logged, this holds the stream that stores its text, and the file to write to.
