@@ -10,7 +10,7 @@ server watches for:
   profile function sees these calls, even if the code has bound the functions to other names. It is turned off
   while a library is imported, because it would double the time of that import.
 - the use of random generators, which ``random_generators`` detects.
-- anything that is left open or running, which ``fork_safety`` detects.
+- anything that is left open or running, which ``open_resources`` detects.
 
 A finding that rules out preloading is called an *obstacle*. All findings go into an ``ImportReport``.
 
@@ -35,7 +35,7 @@ from .._system import environment
 from .._util.code_origins import ProjectCode, is_internal_file
 from .._util.text import first_line
 from .._util.unpatched import os
-from . import file_reads, fork_safety, random_generators
+from . import file_reads, open_resources, random_generators
 from .file_reads import FileRead
 from .random_generators import Generators
 
@@ -152,7 +152,7 @@ class ImportWatch:
         self._project = project
         self._state = state
         self._report = ImportReport()
-        self._resources = fork_safety.Snapshot()
+        self._resources = open_resources.Snapshot()
         self._library_stack: list[str] = []  # These libraries are being imported. The innermost is last.
         self._is_watching_calls = False
         self._seed_wrappers = contextlib.ExitStack()  # Closing this unwraps the seeding functions.
@@ -410,11 +410,11 @@ class ImportWatch:
         place = self._project_caller(frame)
         if place is None:
             return
-        for fd, status in fork_safety.open_descriptors().items():
-            path = fork_safety.path_of(fd)
+        for fd, status in open_resources.open_descriptors().items():
+            path = open_resources.path_of(fd)
             if fd in self._resources.descriptors or path is None or not stat.S_ISREG(status.st_mode):
                 continue
-            if fork_safety.is_readable(fd):
+            if open_resources.is_readable(fd):
                 self._record_file(FileRead(path), place)
                 # A file below the working directory may have been opened by a relative path.
                 if path.startswith(os.path.join(os.getcwd(), "")):
