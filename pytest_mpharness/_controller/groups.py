@@ -185,7 +185,7 @@ class Group:
         return all(record.has_only_timed_out for record in causes)
 
     def is_decided(self) -> bool:
-        """Return whether it is time to wind the group down.
+        """Return whether it is time to stop the ranks that are still running.
 
         That is so when every rank except the servers has ended, when a rank has failed, or when a rank has
         ended in a way that may leave its peers waiting for it.

@@ -1,4 +1,4 @@
-"""Finds the import statements at the top_level of a module, so that a fork server can run them in advance.
+"""Finds the import statements at the top of a module, so that a fork server can run them in advance.
 
 Those statements run before any other code of the module, so running them earlier changes nothing. Modules
 that begin with the same imports can then share the fork server that has run them.
@@ -27,7 +27,7 @@ class LeadingImports(NamedTuple):
 
 
 def leading_imports(module: ModuleType | None, project: ProjectCode) -> LeadingImports:
-    """Return the imports at the top_level of the module that can be run in advance.
+    """Return the imports at the top of the module that can be run in advance.
 
     Call this in the controller. It has already imported the module, so ``sys.modules`` shows whether each
     name refers to a library or to the project's code.

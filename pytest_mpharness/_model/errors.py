@@ -169,7 +169,7 @@ def _picklable_state(error: ProcessException) -> dict[str, Any]:
     from dataclasses import replace
 
     # Each value is pickled once, and its bytes are kept here under its id. A trial followed by the real
-    # pickling would double the work at outcome level of nested groups.
+    # pickling would double the work at each level of nested groups.
     pickles: dict[int, _Pickled | None] = {}
 
     def pickled_or_none(value: Any) -> Any:

@@ -4,8 +4,8 @@
 the rule. ``describe`` provides the phrases for reports. Both are pure functions, so they can be tested with
 made-up records, without any process.
 
-One rank's failure often makes its peers fail too. The properties of ``Failure`` tell such consequences from
-their cause, so that a report can start with the cause.
+One rank's failure often makes its peers fail too. The properties of ``Failure`` distinguish such consequences
+from their cause, so that a report can start with the cause.
 
 Runs in the controller.
 """
