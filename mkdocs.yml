@@ -20,11 +20,13 @@ nav:
       - Check that children die: how-to/children.md
       - Compare start times: how-to/start-times.md
       - Debug a hang: how-to/hangs.md
+      - See a failure on a timeline: how-to/timeline.md
       - Test torch.distributed: how-to/torch-distributed.md
       - Test a server: how-to/servers.md
       - Test a Django project: how-to/django.md
       - Use xdist and coverage: how-to/xdist-and-coverage.md
   - Moving from:
+      - multiprocessing.Process: moving/multiprocessing-process.md
       - torch.multiprocessing: moving/torch-multiprocessing.md
       - MultiProcessTestCase: moving/multiprocesstestcase.md
       - DeepSpeed's DistributedTest: moving/deepspeed.md
@@ -33,12 +35,14 @@ nav:
       - All names: reference/index.md
       - reference/options.md
       - reference/writing-tests.md
+      - reference/isolate.md
       - reference/preloading.md
       - reference/fixtures.md
       - reference/pytest-in-ranks.md
       - reference/plugins.md
       - reference/launching.md
       - reference/verdicts.md
+      - reference/children.md
       - reference/collectives.md
       - reference/reuse.md
       - reference/roles.md

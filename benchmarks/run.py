@@ -22,7 +22,7 @@ class Case(NamedTuple):
     baseline: Callable[[Path], float]
     baseline_name: str
     target: float  # This is the highest acceptable ratio of our time to the baseline's.
-    needs_torch: bool = False
+    needs: str | None = None  # The case is skipped unless this module is installed.
     repeat_factor: int = 1  # A short measurement is repeated this many times as often as the others.
 
 
@@ -38,27 +38,34 @@ CASES = {
         marginal(ours(start_method="spawn"), 10), marginal(bare("spawn"), 10, *NO_PLUGIN), "bare spawn", 1.3
     ),
     "reuse": Case(marginal(ours(reuse=True), 1000), BARE_FORK, "bare fork", 0.5),
-    "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs_torch=True),
+    "isolate": Case(
+        marginal(suites.PLAIN, 300, "--mp-isolate"),
+        marginal(suites.PLAIN, 300, *NO_PLUGIN, "--forked"),
+        "pytest-forked",
+        1,
+        needs="pytest_forked",
+    ),
+    "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs="torch"),
     "gloo-no-preload": Case(
         marginal(our_gloo("DATA = torch.ones(1000, 1000) * 2"), 60),
         marginal(torch_gloo(), 3, *NO_PLUGIN),
         "torch, defaults",
         1 / 10,
-        needs_torch=True,
+        needs="torch",
     ),
     "gloo-warm": Case(
         GLOO,
         marginal(torch_gloo(start_method="forkserver"), 100, *NO_PLUGIN),
         "torch, preloaded",
         1,
-        needs_torch=True,
+        needs="torch",
     ),
     "gloo-reuse": Case(
         marginal(our_gloo(reuse=True), 1000),
         marginal(suites.TORCH_PERSISTENT_GLOO, 1000, *NO_PLUGIN),
         "MultiProcContinuousTest",
         1,
-        needs_torch=True,
+        needs="torch",
     ),
     "parallel-start": Case(
         script(suites.SLOW_IMPORT, "parallel"),
@@ -71,7 +78,7 @@ CASES = {
         marginal(suites.TORCH_FAILURE, 60, *NO_PLUGIN, outcome="failed"),
         "torch, fork",
         1,
-        needs_torch=True,
+        needs="torch",
     ),
     "executor": Case(
         script(suites.JOBS, "ours"), script(suites.JOBS, "stock"), "ProcessPoolExecutor", 1 / 0.8
@@ -88,7 +95,7 @@ CASES = {
     "5000-tests": Case(marginal(ours(), 5000), marginal(ours(), 500), "a test of 500", 1.2),
     "crowd": Case(with_idle_processes(DEFAULT, 1000), DEFAULT, "no 1,000 bystanders", 1.2),
     "50-modules": Case(
-        whole(our_gloo(), 1, files=50), whole(our_gloo(), 50), "50 tests in one module", 1.5, needs_torch=True
+        whole(our_gloo(), 1, files=50), whole(our_gloo(), 50), "50 tests in one module", 1.5, needs="torch"
     ),
 }
 
@@ -136,8 +143,8 @@ def main():
     print("| case | ours, ms | baseline | its ms | ratio | target |\n|---|---|---|---|---|---|")
     for name in arguments.cases or CASES:
         case = CASES[name]
-        if case.needs_torch and not importlib.util.find_spec("torch"):
-            print(f"| {name} | skipped: it needs PyTorch | | | | |")
+        if case.needs and not importlib.util.find_spec(case.needs):
+            print(f"| {name} | skipped: it needs {case.needs} | | | | |")
             continue
         our_times, baseline_times = measure(case, arguments.repeats)
         # The machine's speed drifts, so each ratio compares two measurements that were taken back to back.

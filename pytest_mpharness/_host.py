@@ -68,6 +68,17 @@ class Host:
         """Return whether the host captures what this process prints, and so keeps it in memory."""
         return False
 
+    def test_reads_output(self) -> bool:
+        """Return whether the running test reads what processes print, as it does with ``capfd``."""
+        return False
+
+    def call_before_output_is_read(self, callback: Callable[[], object]) -> None:
+        """Register a function to call each time the running test is about to read that output."""
+
+    def wants_output_times(self) -> bool:
+        """Return whether groups must record when their ranks write output, for a timeline."""
+        return False
+
     def debugging(self) -> contextlib.AbstractContextManager[object]:
         """Return a context manager to hold while one of this process's ranks is at a debugger's prompt."""
         return contextlib.nullcontext()
@@ -109,6 +120,9 @@ class Host:
         ``in_thread`` is True if the exception ended a thread, and False if it was unraisable.
         """
         self.warn(message)
+
+    def group_launched(self, group: Any) -> None:
+        """React to a new ``Group``, which has no ranks yet."""
 
     def group_finished(self, group: Any) -> None:
         """React to the end of a ``Group``. Each group calls this once, when all of its ranks have ended."""

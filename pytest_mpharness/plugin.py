@@ -14,7 +14,7 @@ import pytest
 from . import hookspecs
 from ._model.option_table import DEFAULTS, KEYWORDS
 from ._plugin import flags, notes, pytest_version
-from ._plugin.common import DURATIONS_PLUGIN_NAME, RANK, reject
+from ._plugin.common import DURATIONS_PLUGIN_NAME, RANK, TIMELINE_PLUGIN_NAME, reject
 from ._plugin.controller import lifecycle
 
 if TYPE_CHECKING:
@@ -43,8 +43,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
     # Read the settings at start-up, so that an invalid value is reported as a usage error.
-    _explicit_settings(config)
-    config.pluginmanager.register(lifecycle.Lifecycle(config), "mpharness-lifecycle")
+    settings = _explicit_settings(config)
+    isolates = settings is not None and settings.isolate
+    config.pluginmanager.register(lifecycle.Lifecycle(config, isolates=isolates), "mpharness-lifecycle")
     config.pluginmanager.register(notes.Summary(), "mpharness-notes")
     count = config.getoption("mp_durations")
     if count is not None:
@@ -55,6 +56,10 @@ def pytest_configure(config: pytest.Config) -> None:
                 f"--mp-durations={count}: give the number of groups to list, or 0 for all."
             )
         config.pluginmanager.register(Durations(count), DURATIONS_PLUGIN_NAME)
+    if config.getoption("mp_timeline") is not None:
+        from ._plugin.timeline import Timeline
+
+        config.pluginmanager.register(Timeline(config), TIMELINE_PLUGIN_NAME)
 
 
 def pytest_report_header(config: pytest.Config) -> str:
@@ -63,7 +68,8 @@ def pytest_report_header(config: pytest.Config) -> str:
     defaults = DEFAULTS if settings is None else settings.defaults
     nprocs, timeout = defaults.nprocs, defaults.timeout
     limit = "none" if timeout is None else f"{timeout:g}s"
-    return f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
+    header = f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
+    return f"{header}, isolate" if settings is not None and settings.isolate else header
 
 
 @pytest.fixture(scope="session")

@@ -36,7 +36,9 @@ def assert_dead(pids: int | Iterable[int], within: float) -> None:
             processes.append(psutil.Process(pid))
     alive = process_tree.wait(processes, deadline, open_groups.poll)
     if alive:
-        descriptions = "; ".join(process_tree.describe(process) for process in alive)
+        records = [rank.record for group in open_groups.every() for rank in group.ranks if rank.running]
+        ranks = {record.pid: f"pid {record.pid} (rank {record.rank})" for record in records}
+        descriptions = "; ".join(ranks.get(each.pid) or process_tree.describe(each) for each in alive)
         raise AssertionError(f"still alive after {within:g} s: {descriptions}")
     open_groups.poll()
 

@@ -19,7 +19,6 @@ from typing import TYPE_CHECKING, Any
 
 import cloudpickle
 
-from .._controller.stopping import StopRoutine
 from .._model.options import PACKAGE_DEFAULTS
 from .._system.ports import Ports
 from .._util.callbacks import noop
@@ -73,12 +72,15 @@ class Context(BaseContext):
     def Process(self) -> type[BaseProcess]:
         """This context's ``multiprocessing.Process`` class. Its processes are stopped when the test ends.
 
-        As in the standard library, a process that crashes does not fail the test unless you check its
-        ``exitcode``.
+        A failed assert in such a process fails the test, unless the test has read the process's ``exitcode``
+        or has signalled it. The option ``children`` decides what follows from other failures.
         """
         launcher = self._launcher
-        routine = StopRoutine(launcher.defaults.stop_signal, launcher.defaults.kill_after)
-        return tracked_process_class(self._name, lambda: launcher.for_this_process().scope, routine)
+        return tracked_process_class(
+            launcher.defaults,
+            lambda: launcher.for_this_process().scope,
+            may_stop_test=launcher.own_scope is not None,
+        )
 
     def Pool(self, *args: Any, **kwargs: Any) -> Pool:
         """Return a ``multiprocessing`` pool that is terminated when the test ends."""

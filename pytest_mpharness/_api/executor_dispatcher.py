@@ -328,7 +328,8 @@ class Dispatcher:
     def _exception_for(self, worker: _Worker) -> BaseException:
         """Return the exception that describes how a worker has ended."""
         record = worker.rank.record
-        if record.kind == "stopped":
+        child = record.failed_child if record.stop_reason == "child" else None
+        if record.kind == "stopped" and child is None:
             return BrokenProcessPool("the job's worker was stopped, as it is at the end of a test")
         # Choose the limit that the message names if the worker has timed out.
         if worker.rank not in self._timed_out:
@@ -337,7 +338,7 @@ class Dispatcher:
             limit = self._timeout
         else:
             limit = self._job_timeout
-        summary = FailureSummary([record], [Failure(record, None)], limit)
+        summary = FailureSummary([record], [Failure(record, None, child)], limit)
         error: ProcessException = summary.exception(
             worker.rank.stderr.tail(), self.group.log_note(), alone=True
         )

@@ -1,9 +1,8 @@
 """Ties the processes, pools and queues of ``multiprocessing`` to the test or fixture that creates them.
 
-``mp_context.Process`` is a subclass of the standard class. It registers each process with the current
-``CleanupScope``, and gives it a process tag. When the scope closes, the processes are stopped in the same way
-as ranks, and their descendants are found by the tag and killed. These processes are not ranks, so their
-failures are not reported.
+``mp_context.Process`` is a subclass of the standard class. It gives each process to a
+``ContextChildren`` of the current ``CleanupScope``, which judges the process and stops it when the scope
+closes.
 
 Runs in the controller, apart from the steps that a child runs as it starts.
 """
@@ -15,20 +14,19 @@ import functools
 import multiprocessing
 import weakref
 from collections.abc import Callable
-from io import FileIO
 from multiprocessing.process import BaseProcess
 from typing import TYPE_CHECKING, Any
 
 from .. import _host as host
 from .. import _system as system
-from .._controller import interrupts, watchdog
+from .._controller import interrupts
 from .._controller.cleanup_scope import CleanupScope
-from .._controller.stopping import StopRoutine
-from .._controller.supervisor import Supervisor
+from .._controller.context_children import ContextChildren
 from .._controller.timers import TimeLimit, TimeLimitExceeded
+from .._model.options import Options
 from .._protocol.preparations import Preparations
+from .._rank import child_hooks
 from .._system import process_tags
-from .._system.children import Lost
 
 if TYPE_CHECKING:
     from multiprocessing.pool import Pool
@@ -36,16 +34,17 @@ if TYPE_CHECKING:
 
 
 def tracked_process_class(
-    start_method: str, find_scope: Callable[[], CleanupScope | None], routine: StopRoutine
+    options: Options, find_scope: Callable[[], CleanupScope | None], *, may_stop_test: bool
 ) -> type[BaseProcess]:
     """Return a subclass of the start method's ``Process`` class, whose processes end with their scope.
 
     Args:
         find_scope: Returns the scope that must clean up a process that starts at this moment, or None.
-        routine: How to stop the processes that are still running when the scope closes.
+        may_stop_test: Whether a child's failure stops a driver test that keeps running.
     """
+    start_method = options.start_method
     standard_class: Any = multiprocessing.get_context(start_method).Process  # type: ignore[attr-defined]
-    scope_tags: dict[CleanupScope, int] = {}  # All the processes of a scope carry the same tag.
+    children_by_scope: dict[CleanupScope, ContextChildren] = {}
     latest_preparations: list[Preparations] = []  # This holds at most one item.
 
     class Tracked(standard_class):  # type: ignore[misc]
@@ -54,17 +53,18 @@ def tracked_process_class(
             if scope is None:
                 self._start_and_verify()
                 return
-            if scope not in scope_tags:
-                tag = watchdog.current.new_tag()
-                scope_tags[scope] = tag
+            children = children_by_scope.get(scope)
+            if children is None:
+                children = children_by_scope[scope] = ContextChildren(options, may_stop_test=may_stop_test)
+                scope.children.append(children)
                 # The first clean-up in the list runs last, and so after those of any pools.
-                scope.cleanups.insert(0, lambda: _stop_processes(scope.processes, tag, routine))
+                scope.cleanups.insert(0, children.stop)
             # The child tags itself, so that it has the tag before it can start children. This process also
             # tags it, below, in case this process dies before the child gets that far.
-            tag = scope_tags[scope]
+            tag = children.tag
             self._mp_tag = _TagWhenUnpickled(tag)
             try:
-                with process_tags.passing_on(tag):
+                with process_tags.passing_on(tag), child_hooks.reporting_to(children.settings):
                     is_running = self._start_and_verify()
             finally:
                 del self._mp_tag
@@ -73,7 +73,7 @@ def tracked_process_class(
                 scope.afterwards.append(functools.partial(system.signalling.forget_started, self.pid))
                 process_tags.tag_process(self.pid, tag)
             if self.pid is not None:
-                scope.processes.append(self)
+                children.processes.append(self)
 
         def _start_and_verify(self) -> bool:
             """Start the process, and return whether it is still running.
@@ -124,7 +124,9 @@ def tracked_process_class(
             """Pickle the process as an instance of the standard class. A child cannot import this one."""
             if type(self) is not Tracked:
                 return super().__reduce_ex__(protocol)
-            return functools.partial(object.__new__, standard_class), (), vars(self)
+            return child_hooks.with_child_setup(
+                (functools.partial(object.__new__, standard_class), (), vars(self))
+            )
 
     Tracked.__name__ = Tracked.__qualname__ = standard_class.__name__
     return Tracked
@@ -182,49 +184,3 @@ class _TagWhenUnpickled:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return process_tags.tag_self, (self._tag,)
-
-
-class _AdoptedProcess:
-    """Gives a process of ``multiprocessing`` the interface that the supervisor needs."""
-
-    sentinel: FileIO | None = None
-
-    def __init__(self, process: BaseProcess) -> None:
-        assert process.pid is not None
-        self.pid = process.pid
-        self._process = process
-
-    def poll(self) -> int | None:
-        code = self._process.exitcode
-        if code is None and not system.processes.exists(self.pid):
-            raise Lost("other code took its exit status")
-        return code
-
-    def wake_reaper(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass
-
-
-def _stop_processes(processes: list[BaseProcess], tag: int, routine: StopRoutine) -> None:
-    """Stop the processes in the same way as ranks, and then kill their descendants."""
-    supervisor = Supervisor(routine)
-    try:
-        for process in processes:
-            with contextlib.suppress(ValueError):  # A process raises this after the user has closed it.
-                if process.pid is not None and process.exitcode is None:
-                    supervisor.adopt(_AdoptedProcess(process))
-        if supervisor.ranks and not interrupts.must_force_kill():
-            with interrupts.force_kill_on_ctrl_c():
-                supervisor.stop(supervisor.ranks, "cancel")
-                supervisor.run_until(supervisor.all_ended)
-    finally:
-        supervisor.close()
-        if process_tags.in_use({tag}):
-            from .._system import process_tree
-
-            process_tree.kill_tagged({tag})
-        for process in processes:
-            with contextlib.suppress(ValueError):
-                process.join()

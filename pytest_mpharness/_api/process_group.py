@@ -126,13 +126,20 @@ class RankProcess(_OutputMethods):
         self._supervisor.poll()
         return [process.pid for process in leaks.descendants([self._rank])]
 
-    def send_signal(self, sig: int | str) -> None:
-        """Send a signal to this process, but not to its descendants. Do nothing if it has ended.
+    def send_signal(self, sig: int | str, *, process_group: bool = False) -> None:
+        """Send a signal to this process. Do nothing if it has ended.
 
         Args:
             sig: The signal, as a number or as a name such as ``"SIGINT"``.
+            process_group: Whether to signal the process's whole process group, as a terminal does for
+                Ctrl-C. That reaches the descendants which have not left the group.
+
+        Raises:
+            ValueError: ``process_group`` is true, and this system has no process groups.
         """
-        self._supervisor.signal(self._rank, parse_signal(sig))
+        if process_group and not system.HAS_SIGNALS:
+            raise ValueError("send_signal(process_group=True): this platform has no process groups.")
+        self._supervisor.signal(self._rank, parse_signal(sig), to_group=process_group)
 
     def terminate(self) -> None:
         """Send SIGTERM to this process, but not to its descendants."""

@@ -7,6 +7,7 @@ before it starts the next. ``plan`` only works out those values.
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,13 +21,16 @@ from .._controller.commands import Command
 from .._controller.groups import Group
 from .._controller.launching import LaunchPlan, launch
 from .._controller.output import Search
+from .._controller.pauses import Pauses
 from .._controller.rank_environment import RankEnvironment
 from .._controller.rank_handle import RankHandle
 from .._controller.rank_starter import RankSpec, RankStarter
 from .._controller.timers import TimeLimit, TimeLimitExceeded
+from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessStartException, ProcessTimeoutException
 from .._model.expectations import Expectation, Raises, Regex
-from .._model.options import MAX_RANKS, Options, check_option
+from .._model.failure_summary import describe_processes
+from .._model.options import MAX_RANKS, Options, check_option, check_seconds
 from .._model.verdicts import Rule, describe
 from .._system import affinity, environment
 from .._system.ports import Ports
@@ -68,6 +72,8 @@ class Role:
         cpus: The CPUs to pin the replicas to: one CPU list for all, such as ``"0-1"``, a sequence with one
             for each replica, or ``"auto"``. It takes priority over the group's.
         prelude: A line of shell code to run before a program, such as ``source venv/bin/activate``.
+        ready_timeout: The seconds that the replicas have to become ready, once they have been started. Unlike
+            the group's ``timeout``, it does not limit how long they may run afterwards.
 
     Raises:
         TypeError, ValueError: An argument is invalid.
@@ -83,6 +89,7 @@ class Role:
     expect: Expectation | Mapping[int, Expectation] | None = None
     cpus: str | Sequence[object] | None = None
     prelude: str | None = None
+    ready_timeout: float | None = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str) or not self.name:
@@ -99,6 +106,14 @@ class Role:
             check_target(self.ready, (), f"{source}: ready")
         elif self.ready is not None:
             compile_pattern(self.ready, f"{source}: ready")
+        if self.ready_timeout is not None:
+            origin = f"{source}: ready_timeout={self.ready_timeout!r}"
+            if check_seconds(self.ready_timeout, origin) == 0:
+                raise ValueError(f"{origin}: give more than zero seconds, or None for no limit.")
+            if self.ready is None and self.prelude is None:
+                raise ValueError(
+                    f"{origin}: the role has nothing to wait for. Give it a ready condition too."
+                )
         _role_options(self, Options())  # This raises if one of the role's options is invalid.
 
 
@@ -306,7 +321,8 @@ def _wait_until_ready(group: Group, role: Role) -> None:
     Raise an exception if a replica ends or times out first, or if another rank fails while the role's
     ``ready`` condition is being awaited.
     """
-    checks = {rank: _readiness_check(group, role, rank) for rank in group.ranks[-role.nprocs :]}
+    deadline = _ReadyDeadline(role.ready_timeout)
+    checks = {rank: _readiness_check(group, role, rank, deadline) for rank in group.ranks[-role.nprocs :]}
     for interval in poll_intervals():
         # Note which ranks have ended before running the checks, so that the checks see all of their output.
         ended = [rank for rank in checks if not rank.running]
@@ -322,15 +338,32 @@ def _wait_until_ready(group: Group, role: Role) -> None:
         awaited = [rank.record.rank for rank in checks]
         if role.ready is not None and any(failure.record.rank not in awaited for failure in group.failures()):
             _raise_failure(group)
+        if deadline.remaining() <= 0:
+            group.supervisor.stop(checks, "timeout")
+            _raise_unready(group, role, list(checks), f"its ready_timeout of {role.ready_timeout:g} s")
         running = [rank for rank in checks if rank.running]
         group.supervisor.run_until(partial(_has_any_ended, running), system.now() + interval)
+
+
+class _ReadyDeadline:
+    """The time by which a role must be ready. Like a group's deadline, it is extended by any suspension."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._at = system.now() + (seconds or math.inf)
+        self._pauses = Pauses()
+
+    def remaining(self) -> float:
+        self._at += self._pauses.take()
+        return self._at - system.now()
 
 
 def _has_any_ended(ranks: Sequence[RankHandle]) -> bool:
     return not all(rank.running for rank in ranks)
 
 
-def _readiness_check(group: Group, role: Role, rank: RankHandle) -> Callable[[], object]:
+def _readiness_check(
+    group: Group, role: Role, rank: RankHandle, deadline: _ReadyDeadline
+) -> Callable[[], object]:
     """Return a function that says whether the rank is ready.
 
     Without a ``ready`` condition, a function is ready at once, and a command is ready when its program has
@@ -346,19 +379,22 @@ def _readiness_check(group: Group, role: Role, rank: RankHandle) -> Callable[[],
     if callable(ready):
         process = RankProcess(group, rank)
         return lambda: (
-            has_loaded() and _call_ready_function(group, partial(call_with_or_without, ready, process))
+            has_loaded()
+            and _call_ready_function(group, partial(call_with_or_without, ready, process), deadline)
         )
     searches = [Search(stream, compile_pattern(ready, "ready")) for stream in (rank.stdout, rank.stderr)]
     return lambda: has_loaded() and any(search.find() for search in searches)
 
 
-def _call_ready_function(group: Group, ready_function: Callable[[], object]) -> bool:
+def _call_ready_function(
+    group: Group, ready_function: Callable[[], object], deadline: _ReadyDeadline
+) -> bool:
     """Call the user's ``ready`` function, and return whether its result is true.
 
-    If the function blocks, it is interrupted at the group's timeout, and the result is False.
+    If it blocks, it is interrupted at the group's timeout or at ``deadline``, and the result is False.
     """
     answers = []
-    limit = TimeLimit(group.supervisor.deadline - system.now())
+    limit = TimeLimit(min(group.supervisor.deadline - system.now(), deadline.remaining()))
     try:
         limit.run(lambda: answers.append(ready_function()))
     except TimeLimitExceeded:
@@ -376,11 +412,11 @@ def _raise_failure(group: Group) -> NoReturn:
     raise error
 
 
-def _raise_unready(group: Group, role: Role, ranks: Sequence[RankHandle]) -> NoReturn:
+def _raise_unready(group: Group, role: Role, ranks: Sequence[RankHandle], limit: str = "") -> NoReturn:
     """Stop the group, and raise the exception for ``ranks``, which ended or timed out before they were ready.
 
     If a rank of another role failed earlier, and not by a timeout, raise that failure instead, because it is
-    the likely cause.
+    the likely cause. ``limit`` names the time limit that has passed, if that is not the group's.
     """
     record = ranks[0].record
     earlier = [failure.record for failure in group.failures() if failure.record.failed_at < record.failed_at]
@@ -394,13 +430,21 @@ def _raise_unready(group: Group, role: Role, ranks: Sequence[RankHandle]) -> NoR
         pattern_text = getattr(role.ready, "pattern", role.ready)
         wanted = f" (no output matched {pattern_text!r})"
     if has_timed_out:
-        summary = f"{name}: not ready within the timeout of {group.timeout:g} s{wanted}"
+        limit = limit or f"the timeout of {group.timeout:g} s"
+        summary = f"{name}: not ready within {limit}{wanted}"
     elif record.kind == "start_failed":
         summary = f"{name}: {describe(record)}"
     else:
         summary = f"{name}: ended before it was ready{wanted}: it {describe(record)}"
     evidence = record.error.traceback if record.error else record.stacks
-    paragraphs = [summary, evidence, *last_lines(ranks[:1], 20), group.log_note()]
+    paragraphs = [
+        summary,
+        evidence,
+        describe_processes(record),
+        record.stack_advice,
+        *problem_texts(record.child_problems),
+    ]
+    paragraphs += [*last_lines(ranks[:1], 20), group.log_note()]
     message = "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
     error_type = ProcessTimeoutException if has_timed_out else ProcessStartException
     error = error_type(message, record.rank, record.pid)

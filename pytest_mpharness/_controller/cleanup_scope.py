@@ -16,8 +16,7 @@ from os import getpid  # Bind this name before any test can mock it.
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from multiprocessing.process import BaseProcess
-
+    from .context_children import ContextChildren
     from .groups import Group
 
 
@@ -26,8 +25,8 @@ class CleanupScope:
 
     def __init__(self) -> None:
         self.groups: list[Group] = []
-        self.processes: list[BaseProcess] = []  # multiprocessing processes, which are not ranks
-        # These functions end whatever is not a group, such as `processes`, pools and executors.
+        self.children: list[ContextChildren] = []  # the multiprocessing processes of each context
+        # These functions end whatever is not a group, such as `children`, pools and executors.
         self.cleanups: list[Callable[[], object]] = []
         # These functions run last, when all processes have ended. They release resources such as ports.
         self.afterwards: list[Callable[[], object]] = []
@@ -42,6 +41,20 @@ class CleanupScope:
         """Return whether the test or fixture has not started, or tried to start, any process."""
         return not (self.launches or self.groups or self.cleanups)
 
+    def mark_start_of_body(self) -> None:
+        """Record that the children which are started from now on are those of the test's body."""
+        for children in self.children:
+            children.mark_start_of_body()
+
+    def report_children_of_body(self) -> None:
+        """Raise if a child that the test's body has started has failed, and warn about other problems.
+
+        A fixture's children are judged only when the scope closes, since its teardown may read their exit
+        codes.
+        """
+        for children in self.children:
+            children.report_problems(only_of_body=True)
+
     def close(self) -> None:
         """Close the groups, then call ``cleanups``, and then call ``afterwards``."""
         has_nothing_to_do = self.is_unused() and not self.afterwards
@@ -55,16 +68,17 @@ class CleanupScope:
                 closers.callback(group.close)
 
     def report_findings(self, *, may_raise: bool = True) -> None:
-        """Report the leaks and unhandled exceptions of every group. Call this after ``close()``.
+        """Report the leaks and unhandled exceptions of all groups and children. Call this after ``close()``.
 
-        If one group's report raises, the remaining groups still report theirs, but only as warnings.
+        If one report raises, the remaining ones are still made, but only as warnings.
         """
+        sources: list[Group | ContextChildren] = [*self.groups, *self.children]
         try:
-            for group in self.groups:
-                group.report_findings(may_raise=may_raise)
+            for source in sources:
+                source.report_findings(may_raise=may_raise)
         finally:
-            for group in self.groups:
-                group.report_findings(may_raise=False)
+            for source in sources:
+                source.report_findings(may_raise=False)
 
 
 _stack: list[CleanupScope] = []  # The innermost scope comes last.

@@ -4,6 +4,8 @@ Each rank sends its collective call to the controller, and blocks until it gets 
 made the same call, the coordinator replies with everyone's payloads. The controller also sees every rank's
 death. It can therefore send an error to a rank whose call can never complete, instead of letting it hang.
 
+A call names its world, which is the whole group unless it has come from ``survivors``.
+
 The coordinator never unpickles a payload. A large payload stays in its sender's file, and only the file's
 descriptor is passed on.
 
@@ -13,18 +15,20 @@ Runs in the controller.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from io import FileIO
 
 from .. import _system as system
 from .._model.errors import CollectiveError, PeerLost, PeerRefused
+from .._model.timeline import Event
 from .._model.verdicts import describe
 from .._protocol.messages import Call, CallRejected, PortRequest, Stage
 from .._system import private_fds
 from .._system.ports import Ports
-from .._util.grouping import ranks_by_key
+from .._util.grouping import group_by, ranks_by_key
 from .._util.text import first_line, name_ranks
 from .rank_handle import RankHandle
 from .supervisor import Listener, Supervisor
@@ -32,6 +36,8 @@ from .supervisor import Listener, Supervisor
 # After a mismatch, wait this many seconds for the remaining ranks, so that the error can list every rank's
 # call.
 _MISMATCH_DELAY = 0.25
+# This is the one collective that does not need every rank of its world.
+_SURVIVORS = "survivors"
 
 
 class CollectiveCoordinator:
@@ -40,7 +46,7 @@ class CollectiveCoordinator:
     def __init__(self, supervisor: Supervisor, size: int, ports: Ports, commands: Sequence[int]) -> None:
         """``commands`` lists the ranks that are commands. A group that has any cannot use collectives."""
         self._ranks = supervisor.ranks
-        self._size = size
+        self._all_ranks = tuple(range(size))
         self._ports = ports
         self._commands = commands
         self._reserved_ports: list[int] = []
@@ -64,13 +70,14 @@ class CollectiveCoordinator:
         """
         if not self._calls:
             return math.inf
+        self._complete_survivors()
         lost_ranks_in = functools.cache(self._lost_ranks)
         for rank, call in self._live_calls().items():
-            lost = lost_ranks_in(call.stage)
+            lost = lost_ranks_in(call.members, call.stage)
             pending_error = self._take_pending_error(rank, call.name)
             if pending_error:
                 self._fail_call(rank, pending_error)
-            elif lost:
+            elif lost and call.name != _SURVIVORS:
                 # After a skip, the group soon stops the other ranks. An error in one of them would turn the
                 # skip into a failure, so leave them waiting. A stop does not interrupt a teardown, though.
                 will_be_stopped = call.stage != "teardown" and any(map(_has_skipped, lost))
@@ -78,16 +85,20 @@ class CollectiveCoordinator:
                     self._fail_call(rank, _peer_lost_error(call, lost))
 
         # The remaining calls are stuck only if they differ from each other.
-        calls = self._completable_calls()
-        distinct_calls = {call.text for call in calls.values()}
-        if len(distinct_calls) < 2:
+        calls = self._mismatched_calls()
+        if not calls:
             self._mismatch_due = math.inf
             return math.inf
+        absent = self._absent_ranks(calls)
+        if absent and any(call.name == _SURVIVORS for call in calls.values()):
+            # An absent rank may be about to die. The ranks in other calls then get PeerLost, and can still
+            # join the survivors.
+            return math.inf
         self._mismatch_due = min(self._mismatch_due, system.now() + _MISMATCH_DELAY)
-        if len(calls) == self._size or system.now() >= self._mismatch_due:
-            error = _mismatch_error(calls, self._size)
+        if not absent or system.now() >= self._mismatch_due:
+            error = _mismatch_error(calls, absent)
             self._mismatch_due = math.inf
-            self._add_pending_error(error, None, excluding=calls)
+            self._add_pending_error(error, None, absent)
             for rank in calls:
                 self._fail_call(rank, error)
         return self._mismatch_due
@@ -108,36 +119,51 @@ class CollectiveCoordinator:
         if self._commands:
             reason = f"no command takes part in a collective, and the group has {name_ranks(self._commands)}"
             self._fail_call(rank, CollectiveError(f"{call.text} cannot complete: {reason}"))
-        elif len(self._calls) == self._size:
-            texts = [each.text for each in self._completable_calls().values()]
-            if texts.count(call.text) == self._size:
-                self._complete()
+        elif call.name != _SURVIVORS and len(self._calls) >= len(self._members(call.members)):
+            key = self._key(call)
+            matching = [other for other, its in self._completable_calls().items() if self._key(its) == key]
+            if len(matching) == len(self._members(call.members)):
+                self._complete(sorted(matching, key=lambda other: other.record.rank))
 
-    def _complete(self) -> None:
-        """Reply to every rank's call. Only the ranks that receive the result get the payloads."""
+    def _complete(self, ranks: Sequence[RankHandle]) -> None:
+        """Reply to the calls of one world's ranks. Only those that receive the result get the payloads."""
         payloads: list[bytes | int | None] = []
         files: list[FileIO] = []
-        for rank in self._ranks:
+        for rank in ranks:
             call = self._calls[rank]
             # A payload that came as a file is represented by the index of its descriptor.
             payloads.append(len(files) if call.files else call.payload)
             files += call.files
         fds = [file.fileno() for file in files]
-        for rank, call in self._calls.items():
+        for rank in ranks:
+            call = self._calls.pop(rank)
             _record_waiting(rank, None)
+            self._pending_errors.pop(rank.record.rank, None)
             if call.receiver in (None, rank.record.rank):
                 rank.reply(call, payloads, fds)
             else:
                 rank.reply(call, [])
-        self._pending_errors.clear()
-        self.close()
+        private_fds.close(*files)
+
+    def _complete_survivors(self) -> None:
+        """Reply to the calls of ``survivors`` in each world whose other ranks have all been lost."""
+        waiting = [(rank, call) for rank, call in self._live_calls().items() if call.name == _SURVIVORS]
+        for callers in group_by(waiting, lambda pair: self._key(pair[1])).values():
+            if not self._absent_ranks(dict(callers)):
+                members = sorted(rank.record.rank for rank, _ in callers)
+                for rank, call in callers:
+                    del self._calls[rank]
+                    _record_waiting(rank, None)
+                    self._pending_errors.pop(rank.record.rank, None)
+                    rank.reply(call, members)
 
     def _take_rejection(self, rank: RankHandle, rejection: CallRejected) -> None:
         """Make the peers' matching calls fail, because this rank's call has raised for a bad argument."""
         if self._take_pending_error(rank, rejection.name):
             return  # The same call has already failed in a peer, so the other ranks have their error.
         text = f"{rejection.name}() has failed in rank {rank.record.rank}, at {rejection.line}"
-        self._add_pending_error(PeerRefused(f"{text}: {rejection.reason}"), rejection.name, excluding=[rank])
+        peers = set(self._members(rejection.members)) - {rank.record.rank}
+        self._add_pending_error(PeerRefused(f"{text}: {rejection.reason}"), rejection.name, peers)
 
     def _give_port(self, rank: RankHandle, request: PortRequest) -> None:
         """Reply with a free port. The n-th request of every rank gets the same port."""
@@ -164,33 +190,59 @@ class CollectiveCoordinator:
         }
 
     def _completable_calls(self) -> dict[RankHandle, Call]:
-        """Return the live calls that have neither lost a peer nor have an error pending."""
+        """Return the live calls that have no error pending, and do not need a rank that has been lost."""
         lost_ranks_in = functools.cache(self._lost_ranks)
         return {
             rank: call
             for rank, call in self._live_calls().items()
-            if not (lost_ranks_in(call.stage) or self._find_pending_error(rank, call.name))
+            if not self._find_pending_error(rank, call.name)
+            and (call.name == _SURVIVORS or not lost_ranks_in(call.members, call.stage))
         }
 
-    def _lost_ranks(self, stage: Stage) -> list[RankHandle]:
-        """Return the ranks that will never join a collective that is called in this stage.
+    def _mismatched_calls(self) -> dict[RankHandle, Call]:
+        """Return the completable calls if some ranks wait for each other in different ones, or else none."""
+        calls = self._completable_calls()
+        ranks_by_call = ranks_by_key((rank.record.rank, self._key(call)) for rank, call in calls.items())
+        for first, second in itertools.combinations(ranks_by_call, 2):
+            (first_members, _), (second_members, _) = first, second
+            first_waits = not set(ranks_by_call[second]).isdisjoint(first_members)
+            second_waits = not set(ranks_by_call[first]).isdisjoint(second_members)
+            if first_waits and second_waits:
+                return calls
+        return {}
+
+    def _absent_ranks(self, calls: Mapping[RankHandle, Call]) -> set[int]:
+        """Return the ranks that these calls wait for, and that are neither lost nor among the callers."""
+        absent = set()
+        for members, stage in {(call.members, call.stage) for call in calls.values()}:
+            lost = {rank.record.rank for rank in self._lost_ranks(members, stage)}
+            absent |= set(self._members(members)) - lost
+        return absent - {rank.record.rank for rank in calls}
+
+    def _members(self, members: tuple[int, ...] | None) -> tuple[int, ...]:
+        """Return the ranks of the world that a message names."""
+        return self._all_ranks if members is None else members
+
+    def _key(self, call: Call) -> tuple[tuple[int, ...], str]:
+        """Return a value that is equal for the calls that belong to the same collective."""
+        return self._members(call.members), call.text
+
+    def _lost_ranks(self, members: tuple[int, ...] | None, stage: Stage) -> list[RankHandle]:
+        """Return the ranks of a world that will never join a collective that is called in this stage.
 
         A rank whose target has failed still tears down its fixtures, so it can join a collective there.
         """
+        ranks = self._ranks if members is None else [self._ranks[index] for index in members]
         return [
             rank
-            for rank in self._ranks
+            for rank in ranks
             if not rank.running
             or rank.record.stage == "exit"
             or (rank.record.result is not None and stage != "teardown")
         ]
 
-    def _add_pending_error(
-        self, error: CollectiveError, name: str | None, excluding: Iterable[RankHandle]
-    ) -> None:
-        """Queue the error for every rank that is not in ``excluding``."""
-        excluded = {rank.record.rank for rank in excluding}
-        for index in set(range(self._size)) - excluded:
+    def _add_pending_error(self, error: CollectiveError, name: str | None, ranks: Iterable[int]) -> None:
+        for index in ranks:
             self._pending_errors.setdefault(index, []).append((name, error))
 
     def _find_pending_error(self, rank: RankHandle, name: str) -> tuple[str | None, CollectiveError] | None:
@@ -222,6 +274,7 @@ def _record_waiting(rank: RankHandle, where: str | None) -> None:
     # Keep the value once a stop has begun. A timeout's report shows where the rank was at that moment.
     if rank.record.stop_reason is None:
         rank.record.waits_in = where
+        rank.record.collective_events.append(Event(system.now(), where))
 
 
 def _has_skipped(rank: RankHandle) -> bool:
@@ -252,7 +305,7 @@ def _describe_ending(rank: RankHandle) -> str:
     return "was stopped by the harness" if kind == "interrupted" else kind
 
 
-def _mismatch_error(calls: dict[RankHandle, Call], size: int) -> CollectiveError:
+def _mismatch_error(calls: dict[RankHandle, Call], absent: set[int]) -> CollectiveError:
     """Return the error for ranks that are in different collectives. It lists each rank's call."""
 
     def describe_call(call: Call) -> str:
@@ -262,7 +315,6 @@ def _mismatch_error(calls: dict[RankHandle, Call], size: int) -> CollectiveError
     ordered = sorted(calls, key=lambda rank: rank.record.rank)
     descriptions = _name_ranks_by_text((rank, describe_call(calls[rank])) for rank in ordered)
     lines = [f"  {names}: {description}" for description, names in descriptions]
-    absent = set(range(size)) - {rank.record.rank for rank in calls}
     if absent:
         lines.append(f"  {name_ranks(absent)}: not there yet")
     return CollectiveError("\n".join(["the ranks are in different collectives", *lines]))

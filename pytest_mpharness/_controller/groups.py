@@ -20,6 +20,7 @@ from typing import Any, Literal, TypeVar
 
 from .. import _host as host
 from .. import _system as system
+from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
 from .._model.expectations import Stopped
 from .._model.failure_summary import FailureSummary, describe_leaks
@@ -82,6 +83,7 @@ class Group:
         """
         self.id = group_id or self.new_id()
         self.options = options
+        self.live_output = live_output
         self.launched_at = system.now()
         self.timeout = options.timeout  # Reports quote this value. `time_out` may replace it.
         self.is_reused = bool(idle)  # The ranks have run an earlier job.
@@ -94,7 +96,9 @@ class Group:
             self.log_directory = LogDirectory(options.log_dir, self.id, host.current.test_id())
         routine = StopRoutine(options.stop_signal, options.kill_after)
         deadline = self.launched_at + (options.timeout or math.inf)
-        self.supervisor = Supervisor(routine, deadline, live_output, idle)
+        self.supervisor = Supervisor(
+            routine, deadline, live_output, idle, times_output=host.current.wants_output_times()
+        )
         self.ranks = self.supervisor.ranks
         self._rules = list(rules)
         self._logs_stops = logs_stops
@@ -105,6 +109,7 @@ class Group:
         self._when_closed: list[Callable[[], object]] = []
         self._has_failed_to_start = False
         self._has_reported_leaks = False
+        self._has_warned_of_children = False
 
     @staticmethod
     def new_id() -> str:
@@ -175,7 +180,7 @@ class Group:
         """
         verdicts = [self._verdict(rank) for rank in self.ranks]
         found = [verdict for verdict in verdicts if verdict is not None]
-        return sorted(found, key=lambda failure: (failure.is_secondary, failure.record.failed_at))
+        return sorted(found, key=lambda failure: (failure.is_secondary, failure.failed_at))
 
     def has_only_timed_out(self) -> bool:
         """Return whether the group has timed out, and has no failure other than the results of that."""
@@ -265,7 +270,7 @@ class Group:
             self.supervisor.stop(late, "timeout")
 
     def report_findings(self, *, may_raise: bool = True) -> None:
-        """Report leaked processes, and the exceptions that ranks could not raise.
+        """Report leaked processes, the exceptions that ranks could not raise, and their children's crashes.
 
         Call it after ``close()``; later calls do nothing. Pass ``may_raise=False`` when another failure is
         being reported, so that these do not replace it.
@@ -277,6 +282,20 @@ class Group:
             raise
         finally:
             self._report_unhandled(may_raise)
+            self._warn_of_children(may_raise)
+
+    def _warn_of_children(self, may_raise: bool) -> None:
+        """Warn about the children that have ended badly, but have not failed their ranks."""
+        if self._has_warned_of_children:
+            return
+        self._has_warned_of_children = True
+        texts = []
+        for rank in self.ranks:
+            problems = [problem for problem in rank.record.child_problems if problem.verdict == "warn"]
+            texts += [(rank.record.rank, text) for text in problem_texts(problems)]
+        for text, ranks in ranks_by_key(texts).items():
+            with _warning_guard(may_raise):
+                host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=True)
 
     def _report_unhandled(self, may_raise: bool) -> None:
         """Warn about exceptions in the ranks' threads, and unraisable ones. Equal ones share a warning."""
@@ -299,6 +318,19 @@ class Group:
             raise self._exception(describe_leaks(leaks_by_rank), self.ranks[min(leaks_by_rank)].record)
         with _warning_guard(may_raise):
             host.current.warn(describe_leaks(leaks_by_rank))
+
+    def show_new_output(self) -> None:
+        """Copy everything that the ranks have written so far to this process's streams, if that is on."""
+        for rank in self.ranks:
+            rank.stdout.show_new(final=True)
+            rank.stderr.show_new(final=True)
+
+    def stop_captured_live_output(self) -> None:
+        """Stop copying the ranks' output to this process's streams, if the host only captures it there."""
+        if self.live_output == "cut":
+            for rank in self.ranks:
+                rank.stdout.stop_live_output()
+                rank.stderr.stop_live_output()
 
     def shrink_output(self) -> None:
         """Free disk space by keeping only an excerpt of the output of each rank that has been released."""
@@ -414,7 +446,8 @@ class Group:
         """Return the rank's failure, or None. A running rank is judged by what it has reported so far."""
         if rank in self._verdicts:
             return self._verdicts[rank]
-        if self._is_reported_elsewhere is not None and self._is_reported_elsewhere(rank):
+        is_reported_elsewhere = self._is_reported_elsewhere is not None and self._is_reported_elsewhere(rank)
+        if is_reported_elsewhere and rank.record.failed_child is None:
             return None
         ended = not rank.running
         stderr_matches = functools.partial(output.matches, rank.stderr)

@@ -80,7 +80,11 @@ def launch(
     if options.start_method not in AVAILABLE_START_METHODS:
         raise ValueError(f"start_method={options.start_method!r}: this platform has only 'spawn'.")
     is_parallel = options.starts_in_parallel()
-    if live_output == "plain" and host.current.captures_output():
+    # A group without a scope is a rank test's own, whose capture fixtures are in its ranks.
+    is_read_by_test = scope is not None and host.current.test_reads_output()
+    if is_read_by_test:
+        live_output = "plain"
+    elif live_output == "plain" and host.current.captures_output():
         # Captured output is kept in memory, so limit its size.
         live_output = "cut"
     group = Group(
@@ -93,6 +97,9 @@ def launch(
         announces_end=announces_end,
         is_reported_elsewhere=is_reported_elsewhere,
     )
+    host.current.group_launched(group)
+    if is_read_by_test:
+        host.current.call_before_output_is_read(group.show_new_output)
     if ports is None:
         ports = Ports()
         group.call_when_closed(ports.release)

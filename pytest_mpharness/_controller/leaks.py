@@ -9,14 +9,17 @@ Runs in the controller.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING
 
 from .. import _system as system
+from .._model.outcomes import STUCK_REASONS
 from .._system import process_tags
 from .rank_handle import RankHandle
 
 if TYPE_CHECKING:
+    import psutil
+
     from .._system.process_tree import Members
 
 # A child that was told to exit, or that dies with its parent, needs a moment to do so. It counts as a leak
@@ -52,7 +55,7 @@ def descendants(ranks: Sequence[RankHandle]) -> Members:
     rank_pids = {rank.record.pid for rank in ranks if rank.running}
     return {
         process: tag
-        for process, tag in _members(ranks).items()
+        for process, tag in members(ranks).items()
         if process.pid not in rank_pids and not process_tree.is_helper(process)
     }
 
@@ -62,12 +65,26 @@ def allow_to_end(ranks: Sequence[RankHandle]) -> None:
     ranks = may_have_leaked(ranks)
     if not ranks:
         return
+    ended_at = max(rank.record.ended_at or 0 for rank in ranks)
+    _survivors(descendants(ranks), ended_at)
+
+
+def describe_survivors(tag: int) -> list[str]:
+    """Give the processes that carry this tag a moment to exit, and describe those that do not."""
     from .._system import process_tree
 
-    ended_at = max(rank.record.ended_at or 0 for rank in ranks)
-    alive = process_tree.wait(descendants(ranks), ended_at + _EXIT_TIMEOUT)
-    while any(map(process_tree.is_busy, alive)) and system.now() < ended_at + _EXIT_TIMEOUT_IF_BUSY:
+    found = [process for process in process_tree.members({tag}, {}) if not process_tree.is_helper(process)]
+    return [process_tree.describe(process) for process in _survivors(found, system.now())]
+
+
+def _survivors(processes: Collection[psutil.Process], since: float) -> list[psutil.Process]:
+    """Wait for processes that should have begun to exit at the time ``since``, and return the others."""
+    from .._system import process_tree
+
+    alive = process_tree.wait(processes, since + _EXIT_TIMEOUT)
+    while any(map(process_tree.is_busy, alive)) and system.now() < since + _EXIT_TIMEOUT_IF_BUSY:
         alive = process_tree.wait(alive, system.now() + 10 * system.TICK)
+    return alive
 
 
 def kill(ranks: Sequence[RankHandle]) -> None:
@@ -84,12 +101,14 @@ def kill(ranks: Sequence[RankHandle]) -> None:
     with contextlib.suppress(OSError):
         from .._system import process_tree
 
-        victims = process_tree.kill(lambda: _members(ranks))
+        victims = process_tree.kill(lambda: members(ranks))
         for rank in ranks:
-            rank.leaks += [victim.description for victim in victims if victim.tag == rank.tag]
+            # A stuck rank had no chance to end its descendants, and its report already shows them.
+            if rank.record.stop_reason not in STUCK_REASONS:
+                rank.leaks += [victim.description for victim in victims if victim.tag == rank.tag]
 
 
-def _members(ranks: Sequence[RankHandle]) -> Members:
+def members(ranks: Sequence[RankHandle]) -> Members:
     """Return the live processes in the ranks' process trees, including the ranks themselves."""
     from .._system import process_tree
 

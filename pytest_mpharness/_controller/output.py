@@ -48,6 +48,7 @@ class Stream:
         self._live_output = live_output
         self._label = f"[rank {rank}] " if live_output == "labelled" else ""
         self.path: str | None = None  # Set this before `open` to keep the file. By default it has no name.
+        self.sizes_over_time: list[tuple[float, int]] = []  # This is kept only for the timeline.
         self._file: FileIO | None = None
         # These are the bounds of this stream's part of the file.
         self._start = 0
@@ -74,13 +75,35 @@ class Stream:
         """Return the whole output, however long it is."""
         return self._decode(0, self.size())
 
-    def excerpt(self, limit: int = EXCERPT_LIMIT) -> str:
-        """Return the output. If it exceeds ``limit`` bytes, a notice replaces its middle."""
+    def excerpt(self) -> str:
+        """Return the output. If it exceeds ``EXCERPT_LIMIT`` bytes, a notice replaces its middle."""
+        return self._excerpt(0, self.size())
+
+    def take_hidden(self, start: int) -> tuple[str, int]:
+        """Return an excerpt of the output from ``start`` that is not shown live, and where it ends."""
+        end = self.size()
+        if self._live_output != "off":
+            return "", end
+        return self._excerpt(max(start, self._shown), end), end
+
+    def stop_live_output(self) -> None:
+        """Show what is pending, and nothing that is written later."""
+        self.show_new(final=True)
+        self._live_output = "off"
+
+    def note_time(self) -> None:
+        """Record in ``sizes_over_time`` that the output has reached its current size by now."""
         size = self.size()
-        half = limit // 2
-        if size <= limit:
-            return self._decode(0, size)
-        return self._decode(0, half) + _cut_notice(size - 2 * half) + self._decode(size - half, half)
+        if size > (self.sizes_over_time[-1][1] if self.sizes_over_time else 0):
+            self.sizes_over_time.append((system.now(), size))
+
+    def _excerpt(self, start: int, end: int) -> str:
+        half = EXCERPT_LIMIT // 2
+        if end - start <= EXCERPT_LIMIT:
+            return self._decode(start, end - start)
+        return (
+            self._decode(start, half) + _cut_notice(end - start - 2 * half) + self._decode(end - half, half)
+        )
 
     def copy_to(self, path: str) -> None:
         """Copy the whole output to a new file."""

@@ -19,6 +19,7 @@ from .._model.option_table import DEFAULTS
 from .._model.options import Options
 from .._protocol.coverage import CoverageConfig
 from .._protocol.messages import StartJob
+from .._rank import child_hooks
 from .._system import environment, process_tags, resource_limits
 from .._system.environment import changes_in, updated
 from .._system.resource_limits import Limits
@@ -43,6 +44,7 @@ class RankEnvironment:
     # These are the controller's variables after its imports and before any test, if they are known.
     import_environ: Mapping[str, str] | None
     tag: int = 0  # the process tag, which `tagged` sets
+    children_folder: str = ""  # where the rank's descendants report, which `tagged` also sets
 
     @classmethod
     def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
@@ -92,10 +94,12 @@ class RankEnvironment:
         environ = updated(before_tests, {**kept, **self.env_option, **removed})
         return replace(self, environ=environ, import_environ=None)
 
-    def tagged(self, tag: int = 0) -> RankEnvironment:
-        """Return a copy with a process tag. Pass the tag of an existing rank, or 0 to get a new one."""
+    def tagged(self, tag: int = 0, children_folder: str = "") -> RankEnvironment:
+        """Return a copy with a process tag and a folder for children. Both are new unless given."""
         tag = tag or watchdog.current.new_tag()
-        return replace(self, environ={**self.environ, **process_tags.variables(tag)}, tag=tag)
+        children_folder = children_folder or watchdog.current.new_children_folder()
+        environ = {**self.environ, **process_tags.variables(tag)}
+        return replace(self, environ=environ, tag=tag, children_folder=children_folder)
 
     def _late_environ(self) -> dict[str, str | None]:
         """Return the variables that the rank sets again once it has loaded its target.
@@ -163,6 +167,9 @@ class RankEnvironment:
             job=job,
             with_tracker=tracker is not None,
             coverage=coverage,
+            children_folder=self.children_folder,
+            is_rank=options is not None,
+            is_nested=child_hooks.reports_all_children(),
             torch_backend=(options or DEFAULTS).torch_backend,
             is_persistent=is_persistent,
         )

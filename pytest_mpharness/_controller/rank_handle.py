@@ -43,6 +43,7 @@ from .._system.children import ChildFiles, Process
 from .._system.signal_names import SIGKILL
 from .._util.callbacks import noop
 from .._util.unpatched import os
+from .child_monitor import ChildMonitor
 from .output import LiveOutput, Stream
 
 
@@ -60,6 +61,7 @@ class RankHandle:
         self.process_started_at = -math.inf
         self.leaks: list[str] = []  # descriptions of the descendants that the harness has had to kill
         self.unhandled: list[Unhandled] = []  # the exceptions that have not been reported yet
+        self.children: ChildMonitor | None = None  # A command has none.
         self.was_signalled = False  # The user has sent the rank a signal.
         self.is_job_done = False  # The rank has sent JobDone.
         self.is_finalizing = False  # The rank has sent Finalizing.
@@ -157,6 +159,15 @@ class RankHandle:
             with contextlib.suppress(ProcessLookupError):
                 system.signalling.send_signal(self.process.pid, number)
 
+    def signal_process_group(self, number: int) -> None:
+        """Send a signal to every process that is left in the rank's process group."""
+        pid = self.record.pid
+        if pid is not None and self.holds_files and (self.running or system.processes.group_has_members(pid)):
+            if self.children is not None:
+                self.children.record_signal_to_all()
+            with contextlib.suppress(ProcessLookupError):
+                system.signalling.send_signal(pid, number, to_group=True)
+
     def send_request_signal(self, number: int) -> None:
         """Send a signal that the rank is meant to handle.
 
@@ -247,10 +258,11 @@ class RankHandle:
         successor.process = self.process
         successor.channel = self.channel
         successor.stacks = self.stacks
+        successor.children = self.children
         successor._parent_death_pipe = self._parent_death_pipe
         # Drop these references first, or `end` and `release` would close the files and kill the process.
         self._parent_death_pipe = ()
-        self.process = self.channel = self.stacks = None
+        self.process = self.channel = self.stacks = self.children = None
         self.end(self.record.result.exit_code, system.now())
         self.release()
         return successor
@@ -297,5 +309,8 @@ class RankHandle:
             system.signalling.forget_group(self.record.pid)
         private_fds.close(*self._parent_death_pipe)
         self._parent_death_pipe = ()
+        if self.children is not None:
+            self.children.remove_folder()
+            self.children = None
         self.stdout.release()
         self.stderr.release()

@@ -29,6 +29,7 @@ from .._system.ports import Ports
 from .._util.records import light_dataclass
 from .._util.text import name_with_role
 from . import commands, forkserver, preloading
+from .child_monitor import ChildMonitor
 from .groups import Group
 from .rank_environment import RankEnvironment
 from .rank_handle import RankHandle
@@ -172,10 +173,13 @@ class RankStarter:
             env = envs[indices.start]  # Under spawn, a batch has only one rank.
             spawn_one = partial(children.spawn, environ=env.environ, cwd=env.cwd)
             starter = partial(map, spawn_one)
+
+        def prepare(rank: RankHandle) -> None:
+            self._apply_spec(rank, writes_to_log_dir=not job_spec.is_persistent)
+            rank.children = ChildMonitor(envs[rank.record.rank].children_folder, self.group.options.children)
+
         try:
-            tags = [env.tag for env in envs.values()]
-            prepare = partial(self._apply_spec, writes_to_log_dir=not job_spec.is_persistent)
-            self._supervisor.start(starter, tags, prepare)
+            self._supervisor.start(starter, [env.tag for env in envs.values()], prepare)
         finally:
             # Send the messages even after an error. A rank answers a stop request only once it has its start
             # message.
@@ -210,7 +214,7 @@ class RankStarter:
             idle_rank = supervisor.idle.get(index)
             if idle_rank is not None:
                 with self.explaining_os_errors():
-                    env = self._environment_for(index, rank_env, idle_rank.tag)
+                    env = self._environment_for(index, rank_env, idle_rank)
                     message, fds = self._start_message(index, job_spec, env, is_new=False)
                     supervisor.resume(index).send(message, fds)
             else:
@@ -257,10 +261,15 @@ class RankStarter:
         self._time_out_unstarted_ranks()
         return False
 
-    def _environment_for(self, index: int, rank_env: RankEnvironment, tag: int = 0) -> RankEnvironment:
-        """Return one rank's environment. It gets a new process tag unless ``tag`` is given."""
+    def _environment_for(
+        self, index: int, rank_env: RankEnvironment, idle: RankHandle | None = None
+    ) -> RankEnvironment:
+        """Return one rank's environment. An ``idle`` rank keeps its tag and its folder for children."""
         env = rank_env.for_rank(index, self.group.options.nprocs, self.master_port())
-        return env.tagged(tag)
+        if idle is None:
+            return env.tagged()
+        assert idle.children is not None
+        return env.tagged(idle.tag, idle.children.folder)
 
     def _start_message(
         self, index: int, job_spec: JobSpec, env: RankEnvironment, *, is_new: bool

@@ -1,6 +1,6 @@
 """Stops a rank, in steps that the supervisor runs when they are due.
 
-    stack dump (after a timeout only) -> stop request -> stop signal (if needed) -> SIGKILL
+    stack dump (for a stuck rank only) -> stop request -> stop signal (if needed) -> SIGKILL
 
 The stop request is a signal of the harness's own. It makes the rank unwind and clean up. The harness
 therefore needs no handler for the stop signal, which keeps its normal effect if other code sends it. The real
@@ -17,7 +17,7 @@ from collections.abc import Callable
 from functools import partial
 
 from .. import _system as system
-from .._model.outcomes import StopReason
+from .._model.outcomes import STUCK_REASONS, StopReason
 from .._system.signal_names import SIGKILL
 from .._util.records import light_dataclass
 from .rank_handle import RankHandle
@@ -26,7 +26,9 @@ from .rank_handle import RankHandle
 STACK_TIMEOUT = 1.0
 # A dump has no end marker, but faulthandler writes it without pausing. So it is taken to be complete after
 # this many seconds of silence.
-_STACK_QUIET_TIME = 0.05
+STACK_QUIET_TIME = 0.05
+# Collecting the stacks of stuck ranks and of all their descendants takes at most this many seconds.
+DIAGNOSIS_TIMEOUT = 6.0
 # A rank has at most this many seconds to reply to the stop request.
 _REPLY_TIMEOUT = 1.0
 # A failed rank whose interpreter is already shutting down has at least this many seconds to exit.
@@ -49,7 +51,7 @@ class StopRoutine:
         if not rank.running or record.stop_reason is not None:
             return
         record.record_stop(reason, system.now())
-        if reason == "timeout" and rank.channel is not None:
+        if reason in STUCK_REASONS and rank.channel is not None:
             if rank.stacks is not None:
                 # The part of a dump that does not fit in the pipe is lost, and the main thread comes last.
                 system.pipes.widen(rank.stacks)
@@ -63,7 +65,7 @@ class StopRoutine:
     def stacks_arrived(self, rank: RankHandle) -> None:
         """If the routine is waiting for a stack dump, go on as soon as the stack pipe has fallen silent."""
         if rank.stop_step == self._request_stop:
-            rank.stop_step_at = system.now() + _STACK_QUIET_TIME
+            rank.stop_step_at = system.now() + STACK_QUIET_TIME
 
     def reply_arrived(self, rank: RankHandle) -> None:
         """Make the next step due at once, because the rank has replied to the stop request."""

@@ -1,8 +1,8 @@
 """The event loop that watches ranks. It waits for their messages, exits and deadlines together.
 
 The supervisor writes what it learns to each rank's record, passes other messages to listeners, and runs the
-steps of the stop routine. The only decision that it makes is to stop ranks that are late or whose channel is
-broken. ``Group`` holds the rest of the policy.
+steps of the stop routine. The only decision that it makes is to stop ranks that are late, whose channel is
+broken, or whose child has failed. ``Group`` holds the rest of the policy.
 
 The supervisor has no thread, because a thread in the controller would make every later fork unsafe. It runs
 in whichever thread calls ``run_until``. If no thread does, ``timers`` runs it from a signal handler at its
@@ -19,13 +19,15 @@ import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from .. import _system as system
-from .._model.outcomes import StopReason
+from .._model.outcomes import STUCK_REASONS, StopReason
 from .._protocol.messages import Request
 from .._system import private_fds
 from .._system.children import ChildFiles, Lost, Process, Starter
+from .._util import unpatched
 from .._util.callbacks import noop
 from .._util.unpatched import selectors
 from . import interrupts, leaks, timers
@@ -38,6 +40,7 @@ __tracebackhide__ = True
 
 # A selector cannot wait for a regular file to grow, so live output is polled at this interval.
 _LIVE_OUTPUT_INTERVAL = 0.05
+_OUTPUT_TIMING_INTERVAL = 0.005
 # A dying rank's exit code is assumed to arrive within this many seconds after its channel has closed.
 _EXIT_LAG = 0.5
 
@@ -54,6 +57,8 @@ class Supervisor:
         deadline: float = math.inf,
         live_output: LiveOutput = "off",
         idle: dict[int, RankHandle] | None = None,
+        *,
+        times_output: bool = False,
     ) -> None:
         self.ranks: list[RankHandle] = []
         self.deadline = deadline  # Ranks that still run at this time are stopped as timed out.
@@ -64,6 +69,7 @@ class Supervisor:
         self._inbox: deque[tuple[RankHandle, object]] = deque()  # messages that await their listeners
         self._routine = routine
         self._live_output = live_output
+        self._times_output = times_output  # Whether to record when output is written, for the timeline.
         self._pid = system.getpid()
         self._running: list[RankHandle] = []
         self._condition = threading.Condition()
@@ -220,12 +226,15 @@ class Supervisor:
         if not caught_up():
             self.run_until(caught_up, system.now() + _EXIT_LAG)
 
-    def signal(self, rank: RankHandle, number: int) -> None:
+    def signal(self, rank: RankHandle, number: int, *, to_group: bool = False) -> None:
         """Send a signal for the user. A death that it causes does not count as a stop by the harness."""
         with self._condition:
             self.poll()
             rank.was_signalled = True
-            rank.signal(number)
+            if to_group:
+                rank.signal_process_group(number)
+            else:
+                rank.signal(number)
 
     def reply(self, rank: RankHandle, request: Request, value: object, fds: Sequence[int] = ()) -> None:
         """Reply to a request from outside a listener.
@@ -243,9 +252,21 @@ class Supervisor:
     def stop(self, ranks: Iterable[RankHandle], reason: StopReason) -> None:
         """Begin to stop the ranks. The later steps are taken only while the supervisor runs."""
         with interrupts.held(), self._condition:
-            for rank in ranks:
-                self._routine.begin(rank, reason)
+            self._begin_stop(ranks, reason)
             self._wake()
+
+    def _begin_stop(self, ranks: Iterable[RankHandle], reason: StopReason) -> None:
+        """Take the first step of the stop routine. For stuck ranks, also record what their processes do."""
+        ranks = [rank for rank in ranks if rank.running and rank.record.stop_reason is None]
+        # The snapshot takes time, and must come before anything that can end a process. The first step of a
+        # Python rank only asks for its stacks, but that of a command sends the stop signal.
+        if ranks and reason in STUCK_REASONS:
+            for rank in ranks:
+                if not rank.record.is_command:
+                    self._routine.begin(rank, reason)
+            unpatched.import_part(f"{__package__}.hang_snapshots").snapshot_ranks(ranks)
+        for rank in ranks:
+            self._routine.begin(rank, reason)
 
     def close(self) -> None:
         """Kill and reap the remaining ranks at once, kill their descendants, and release their files."""
@@ -267,6 +288,11 @@ class Supervisor:
         if self._running:
             assert self._selector is not None
             events = self._selector.select(0)
+            if self._times_output:
+                # Do this before reading, so that a line gets an earlier time than the message after it.
+                for rank in self._running:
+                    rank.stdout.note_time()
+                    rank.stderr.note_time()
             # The wake-up pipe has no rank. It is left for the thread that is blocked on the selector to read.
             ready = [(key.data, key.fileobj) for key, _ in events if key.data is not None]
             # Look for signs of failure before reading, which changes the ranks' records.
@@ -344,6 +370,7 @@ class Supervisor:
         for file in rank.watched_files():
             self._unwatch_and_close(file)
         self._record_missed_timeout(rank)
+        self._judge_children(rank, code)
         rank.end(code, system.now())
         if code is None:
             # A lost rank may still be running, so kill its whole process tree. Its descendants do not count
@@ -357,6 +384,8 @@ class Supervisor:
         assert self._selector is not None
         self._read(rank, rank.stacks)
         self._record_missed_timeout(rank)
+        assert rank.record.result is not None
+        self._judge_children(rank, rank.record.result.exit_code)
         files = rank.watched_files()
         self.idle[rank.record.rank] = rank.pass_to_next_job()
         self._running.remove(rank)
@@ -375,12 +404,32 @@ class Supervisor:
     def _run_due_steps(self) -> None:
         """Begin to stop the ranks if the deadline has passed, and run each stop step that is due."""
         now = system.now()
-        is_late = self.is_past_deadline(now)
+        if self.is_past_deadline(now):
+            self._begin_stop(self._running, "timeout")
         for rank in self._running:
-            if is_late:
-                self._routine.begin(rank, "timeout")
+            if now >= _next_children_check(rank):
+                self._check_children(rank)
             if rank.stop_step is not None and now >= rank.stop_step_at:
                 rank.stop_step(rank)
+
+    def _check_children(self, rank: RankHandle) -> None:
+        """Read what a running rank's children have reported, and stop it if one has failed it long ago."""
+        assert rank.children is not None
+        rank.children.read(partial(self._take_message, rank))
+        if rank.children.is_overdue() and not timers.are_paused():
+            rank.record.child_problems = rank.children.take_problems()
+            self._begin_stop([rank], "child")
+
+    def _judge_children(self, rank: RankHandle, exit_code: int | None) -> None:
+        """Record the problems of the children of a rank whose process or job has just ended."""
+        record = rank.record
+        if rank.children is not None:
+            rank.children.read(partial(self._take_message, rank))
+            if record.stopped_at is not None:
+                rank.children.record_stop_of_rank(record.stopped_at)
+            elif record.result is None or record.result.exit_code != exit_code:
+                rank.children.record_death_of_rank()
+            record.child_problems = [*record.child_problems, *rank.children.take_problems()]
 
     def _wait(self, until: float) -> None:
         """Block until an event arrives, something is due, or the time ``until`` comes.
@@ -389,9 +438,12 @@ class Supervisor:
         """
         now = system.now()
         longest_wait = system.LONGEST_WAIT if self._live_output == "off" else _LIVE_OUTPUT_INTERVAL
+        if self._times_output:
+            longest_wait = _OUTPUT_TIMING_INTERVAL
         moments = [until, now + longest_wait]
         for rank in self._running:
             moments.append(self.deadline if rank.record.stop_reason is None else rank.stop_step_at)
+            moments.append(_next_children_check(rank))
             if rank.process is not None and rank.process.sentinel is None:
                 # This process must be polled. Its channel closes as it dies, so poll faster from then on.
                 ticks = 10 if rank.channel else 0.2
@@ -451,6 +503,12 @@ class Supervisor:
         with contextlib.suppress(KeyError):
             self._selector.unregister(file)
         private_fds.close(file)
+
+
+def _next_children_check(rank: RankHandle) -> float:
+    if rank.children is None or rank.record.stop_reason is not None:
+        return math.inf
+    return rank.children.next_read_at
 
 
 def _is_first_sign_of_failure(rank: RankHandle, file: object) -> bool:

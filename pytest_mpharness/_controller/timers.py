@@ -41,6 +41,7 @@ class Timed(Protocol):
 
 
 _watched: list[Timed] = []
+_pauses: list[None] = []  # This has one item for each active `paused` block.
 
 
 def listen() -> bool:
@@ -89,12 +90,19 @@ def paused(others: Iterable[Timed]) -> Iterator[None]:
     for timed in remaining:
         timed.deadline = math.inf
     reschedule()
+    _pauses.append(None)
     try:
         yield
     finally:
+        _pauses.pop()
         for timed, seconds in remaining.items():
             timed.deadline = system.now() + seconds
         reschedule()
+
+
+def are_paused() -> bool:
+    """Return whether a ``paused`` block is active, as it is while a debugger is open."""
+    return bool(_pauses)
 
 
 def _on_alarm(number: int, frame: FrameType | None) -> None:
@@ -182,6 +190,9 @@ class TimeLimit:
         if self.interruption is None:
             self.deadline = system.now() + self._seconds
 
+    def cut_short(self) -> None:
+        """React to the news that a child has failed the test. Only a test's own limit then ends early."""
+
     def expire(self) -> bool:
         """Return whether to interrupt the code. This is called just before the first interruption.
 
@@ -198,3 +209,9 @@ def restart_limits() -> None:
     for limit in list(_running):
         limit.restart()
     reschedule()
+
+
+def cut_limits_short() -> None:
+    """Make the limit of the running driver test pass now, because one of its children has failed it."""
+    for limit in list(_running):
+        limit.cut_short()

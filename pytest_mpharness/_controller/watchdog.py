@@ -99,6 +99,15 @@ class _Watchdog:
         os.makedirs(folder, 0o700)
         return folder
 
+    def new_children_folder(self) -> str:
+        """Return a path for a folder in which descendants report. The first one that does so creates it.
+
+        The controller unpickles what it finds there. The name is therefore random, so that no other user can
+        create the folder first.
+        """
+        self.start()
+        return f"{self._folder_prefix}children-{os.urandom(8).hex()}"
+
     def start(self) -> None:
         """Start the watchdog, unless it is running. Raises OSError."""
         with self._lock:

@@ -14,9 +14,11 @@ from __future__ import annotations
 
 from collections.abc import Hashable, Mapping, Sequence
 
+from .._system.signal_names import signal_name
 from .._util.grouping import group_by
 from .._util.records import light_dataclass
 from .._util.text import encodable, first_line, name_ranks, name_with_role
+from .child_verdicts import STOP_AFTER, ChildProblem, describe_problems, first_failure, problem_texts
 from .errors import (
     ExpectationFailed,
     ProcessException,
@@ -26,6 +28,7 @@ from .errors import (
     ProcessTimeoutException,
 )
 from .outcomes import RankRecord
+from .process_snapshots import format_tree
 from .verdicts import Failure
 
 # A message lists at most this many leaked processes.
@@ -71,6 +74,8 @@ def _similarity_key(failure: Failure) -> Hashable:
         record.error and record.error.traceback,
         record.stacks,
         record.waits_in,
+        tuple(process.appearance for process in record.processes),
+        tuple(problem.evidence for problem in record.child_problems),
     )
 
 
@@ -144,17 +149,28 @@ class FailureSummary:
         """Return the stacks of a crash or a timeout, the traceback, and a command's error, if any exist."""
         record = similar.first.record
         parts = []
+        child_texts = problem_texts(record.child_problems)
+        if similar.first.child is not None:
+            # The failure's line has already named the first child.
+            _, child_evidence = describe_problems(record.child_problems)[0]
+            parts += [child_evidence, *child_texts[1:]]
+            child_texts = []
+            if record.stop_reason == "child":
+                parts.append(f"The harness stopped {similar.name} {STOP_AFTER:g} s after that failure.")
         if record.stacks:
             parts.append(f"Python stack of {similar.name} (most recent call last):\n{record.stacks}")
         elif record.kind == "timed_out" and record.pid is not None and not record.is_command:
             parts.append(f"There is no Python stack of {similar.name} outside the harness.")
+        parts.append(describe_processes(record))
+        if similar is self.similar_failures[0]:
+            parts.append(record.stack_advice)
         if record.error:
             parts.append(record.error.traceback)
         # The failure's line already shows a command's error if that is a single short line.
         message = record.written_message
         if message is not None and message != first_line(message):
             parts.append(message)
-        return "\n\n".join(parts)
+        return _paragraphs(*parts, *child_texts)
 
     def text(self, similar: SimilarFailures) -> str:
         """Return the failure's line, followed by its evidence."""
@@ -184,7 +200,9 @@ class FailureSummary:
         full_text = _paragraphs(self.line(lead), headline, self.evidence(lead), stderr, *later)
 
         error: ProcessException
-        if outcome.kind == "timed_out":
+        if lead.first.child is not None:
+            error = _exception_for_child(lead.first.child, full_text, record.rank)
+        elif outcome.kind == "timed_out":
             error = ProcessTimeoutException(full_text, record.rank, record.pid)
         elif outcome.kind == "start_failed":
             error = ProcessStartException(full_text, record.rank, record.pid)
@@ -218,6 +236,41 @@ class FailureSummary:
             error.__cause__ = None if record.is_command else Details(full_text)
         error.outcomes = outcomes
         return error
+
+
+def describe_processes(record: RankRecord) -> str:
+    """Return the tree of a stuck rank's processes, or "" if it would only say that the rank exists."""
+    is_informative = any(
+        process.pid != record.pid
+        or process.state
+        or process.stack
+        or process.native_stack
+        or process.children
+        for process in record.processes
+    )
+    return f"Processes of rank {record.rank}:\n{format_tree(record.processes)}" if is_informative else ""
+
+
+def child_exception(problems: Sequence[ChildProblem], message: str = "") -> ProcessException:
+    """Return the exception for the children of an ``mp_context``, of which at least one has failed.
+
+    By default, the message describes all the problems.
+    """
+    failure = first_failure(problems)
+    assert failure is not None
+    return _exception_for_child(failure, message or _paragraphs(*problem_texts(problems)), 0)
+
+
+def _exception_for_child(problem: ChildProblem, message: str, rank: int) -> ProcessException:
+    child = problem.child
+    if child.error is None:
+        code = child.exit_code or 0
+        return ProcessExitedException(
+            message, rank, child.pid, code, signal_name(-code) if code < 0 else None
+        )
+    error = ProcessRaisedException(message, rank, child.pid)
+    error.exception = child.error.rebuild()
+    return error
 
 
 def describe_leaks(leaks: Mapping[int, Sequence[str]]) -> str:

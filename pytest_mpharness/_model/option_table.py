@@ -32,7 +32,7 @@ if TYPE_CHECKING:
         "env",
         "expect",
         "folder",
-        "leak_policy",
+        "policy",
         "rank_count",
         "seconds",
         "signal",
@@ -116,8 +116,14 @@ class OptionValues:
     ).as_field()
     leaks: str = Option(
         "warn",
-        "leak_policy",
+        "policy",
         ini_help="for a process that outlives its rank: warn, fail or ignore",
+        flag_value="POLICY",
+    ).as_field()
+    children: str = Option(
+        "warn",
+        "policy",
+        ini_help="for a multiprocessing child that raises, crashes or exits non-zero: warn, fail or ignore",
         flag_value="POLICY",
     ).as_field()
     env: Mapping[str, str | None] = Option({}, "env", is_inherited=False).as_field()

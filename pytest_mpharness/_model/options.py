@@ -39,7 +39,7 @@ START_METHODS = ("fork", "spawn", "forkserver")
 AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
-_LEAK_POLICIES = ("warn", "fail", "ignore")
+_POLICIES = ("warn", "fail", "ignore")
 # On Windows, `os.environ` converts the names of variables to upper case, so the `env` option does too.
 _UPPER_CASE_VARIABLES = sys.platform == "win32"
 _TORCH_BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
@@ -143,9 +143,9 @@ def check_option(name: str, value: object, origin: str) -> Any:
     return _checked(PARSERS[OPTIONS[name].parser].check, value, origin)
 
 
-def parse_setting(name: str, raw: object, origin: str) -> Any:
+def parse_setting(parser_name: ParserName, raw: object, origin: str) -> Any:
     """Return the checked value of a flag or an ini key. ``raw`` is text, or a typed value from TOML."""
-    parser = PARSERS[OPTIONS[name].parser]
+    parser = PARSERS[parser_name]
     value = raw
     if isinstance(raw, str):
         # Text that cannot be converted is passed on as it is, so that the check explains what is wrong.
@@ -220,12 +220,12 @@ def _expect(value: object) -> object:
     raise TypeError("give Exits(...), Killed(...), Raises(...) or Stopped(), or a dict of them by rank.")
 
 
-def _leak_policy(value: object) -> str:
+def _policy(value: object) -> str:
     if not isinstance(value, str):
-        raise TypeError(f"give one of {', '.join(_LEAK_POLICIES)}.")
+        raise TypeError(f"give one of {', '.join(_POLICIES)}.")
     policy = value.strip().lower()
-    if policy not in _LEAK_POLICIES:
-        raise ValueError(f"there is no such policy. {suggest(policy, _LEAK_POLICIES)}")
+    if policy not in _POLICIES:
+        raise ValueError(f"there is no such policy. {suggest(policy, _POLICIES)}")
     return policy
 
 
@@ -298,7 +298,7 @@ PARSERS: dict[ParserName, Parser] = {
     "env": Parser(_env, str),
     "expect": Parser(_expect, str),
     "folder": Parser(_folder, lambda text: text or None),
-    "leak_policy": Parser(_leak_policy, str),
+    "policy": Parser(_policy, str),
     "rank_count": Parser(_rank_count, int),
     "seconds": Parser(_seconds, float),
     "signal": Parser(parse_signal, str),

@@ -14,12 +14,17 @@ from __future__ import annotations
 import functools
 import math
 import signal
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from .._protocol.messages import JobResult, Stage
 from .._protocol.remote_errors import RemoteError
 from .._system.signal_names import signal_name
+from .child_verdicts import ChildProblem, first_failure
+from .process_snapshots import ProcessSnapshot
+from .timeline import MAX_COLLECTIVE_EVENTS, Event
 
 Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out", "start_failed"]
 
@@ -30,7 +35,11 @@ Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out",
 # - "close": the group was closed in the normal way while the rank still ran.
 # - "cancel": the rank's work is no longer wanted, for example after Ctrl-C.
 # - "timeout": a time limit has passed.
-StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout"]
+# - "child": a multiprocessing child of the rank has failed, and the rank has not ended soon after.
+StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout", "child"]
+
+# A rank that is stopped for one of these reasons is taken to be stuck, so the report shows its stacks.
+STUCK_REASONS = ("timeout", "child")
 
 
 @dataclass(frozen=True)
@@ -91,8 +100,14 @@ class RankRecord:
         signals: All signals of that kind that the harness has sent.
         fault: Why the harness could not start the rank, or has lost track of it.
         stacks: The Python stacks that the rank dumped at a crash or a timeout.
+        processes: The state of the rank and its descendants at a timeout.
+        stack_advice: A line that says how to get more stacks than ``processes`` has.
+        child_problems: The multiprocessing children that have ended badly. They are recorded when the rank
+            ends, or when it is stopped because of one of them.
         waits_in: The collective in which the rank is waiting, with the line that called it. It is not updated
             once a stop has begun.
+        stage_events: When the rank reached each stage.
+        collective_events: When the rank entered and left its latest collectives.
         full_disk_folder: The folder that holds the rank's output, if its disk was full when the rank ended.
         first_sign_at: The estimated time of the first sign that the rank had failed or died. It is used to
             order crashes, which carry no timestamp.
@@ -123,7 +138,12 @@ class RankRecord:
     signals: set[int] = field(default_factory=set)
     fault: str | None = None
     stacks: str = ""
+    processes: Sequence[ProcessSnapshot] = ()
+    stack_advice: str = ""
+    child_problems: Sequence[ChildProblem] = ()
     waits_in: str | None = None
+    stage_events: list[Event] = field(default_factory=list)
+    collective_events: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_COLLECTIVE_EVENTS))
     full_disk_folder: str | None = None
     first_sign_at: float | None = None
     exit_code: int | None = None
@@ -185,7 +205,12 @@ class RankRecord:
     def has_only_timed_out(self) -> bool:
         """Whether the rank has timed out, and had not failed before that."""
         has_failed = self._failed_before_stop() or self.written_at < (self.stopped_at or 0)
-        return self.kind == "timed_out" and not has_failed
+        return self.kind == "timed_out" and not has_failed and self.failed_child is None
+
+    @property
+    def failed_child(self) -> ChildProblem | None:
+        """The first of the rank's children whose end fails the rank, or None."""
+        return first_failure(self.child_problems) if self.child_problems else None
 
     @functools.cached_property
     def _exception(self) -> BaseException | None:
@@ -227,6 +252,7 @@ class RankRecord:
         """Record that the rank has reached ``stage``. The first call marks the end of its loading."""
         self.stage = stage
         self.entered_at = at
+        self.stage_events.append(Event(at, stage))
         self.loaded_at = self.loaded_at or at
 
     def record_stop(self, reason: StopReason, at: float, stage: Stage | None = None) -> None:

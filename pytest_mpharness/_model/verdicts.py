@@ -21,6 +21,7 @@ from .._protocol.remote_errors import RemoteError
 from .._system.signal_names import SIGKILL, signal_name
 from .._util.records import light_dataclass
 from .._util.text import first_line
+from .child_verdicts import ChildProblem
 from .errors import PeerLost, PeerRefused
 from .expectations import Exits, Expectation, Killed, Raises, Regex, Stopped
 from .outcomes import RankRecord
@@ -66,11 +67,18 @@ class Failure:
 
     record: RankRecord
     expectation: Expectation | None
+    child: ChildProblem | None = None  # This is set if the rank has failed only because of this child.
+
+    @property
+    def failed_at(self) -> float:
+        return self.record.failed_at if self.child is None else self.child.child.failed_at
 
     @property
     def summary(self) -> str:
         """The one-line description that follows ``rank 1:`` in a report, such as ``killed by SIGSEGV``."""
         record = self.record
+        if self.child is not None:
+            return self.child.line
         if self.expectation is not None and self.is_unmet_expectation:
             return f"expected {self.expectation}, but it {describe(record)}"
         if record.error and self.is_explained_by_traceback:
@@ -147,6 +155,8 @@ def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Fail
     A rank that is still running is judged by the result that it has reported. The group can therefore react
     to a failure before the rank has finished its teardown and exited.
     """
+    if record.stop_reason == "child":
+        return Failure(record, None, record.failed_child)
     if record.ended_at is None:
         result = record.result
         if result is None or result.kind not in ("raised", "exited") or record.stop_reason:
@@ -156,7 +166,9 @@ def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Fail
         is_met = _meets_rule(replace(record, exit_code=result.exit_code), rule, None)
     else:
         is_met = _meets_rule(record, rule, stderr_matches)
-    return None if is_met else Failure(record, rule.expectation)
+    if not is_met:
+        return Failure(record, rule.expectation)
+    return None if record.failed_child is None else Failure(record, None, record.failed_child)
 
 
 def _meets_rule(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher | None) -> bool:

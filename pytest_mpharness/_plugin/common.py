@@ -18,9 +18,10 @@ RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
 # These fixtures also work in the controller. A test that uses one runs once for each start method.
 CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
 
-# These are the names under which two of our plugin objects are registered with pytest.
+# These are the names under which some of our plugin objects are registered with pytest.
 DURATIONS_PLUGIN_NAME = "mpharness-durations"
 RECORDER_NAME = "mpharness-recorder"
+TIMELINE_PLUGIN_NAME = "mpharness-timeline"
 
 # The next three keys are for `config.stash`.
 

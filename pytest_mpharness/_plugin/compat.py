@@ -112,6 +112,12 @@ def all_fixture_names(item: Any) -> set[str]:
     return set(item.fixturenames).union(*tables)
 
 
+def uses_fixture(item: Any, definition: Any) -> bool:
+    """Return whether the test has requested this fixture so far, even if only through another one."""
+    request = getattr(item, "_request", None)
+    return bool(request) and definition in item._request._fixture_defs.values()
+
+
 def has_fixtures(plugin: object) -> bool:
     """Return whether a plugin defines any fixture. The plugin may be a module, a class or an instance."""
     holder = plugin if isinstance(plugin, ModuleType | type) else type(plugin)

@@ -24,6 +24,7 @@ from .._api.launcher import Launcher
 from .._controller.cleanup_scope import CleanupScope
 from .._controller.groups import Group
 from .._controller.output import LiveOutput
+from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
 from .._model.options import Options
 from . import compat, notes, pytest_version
@@ -92,6 +93,7 @@ class DriverRun:
     def run_case(self) -> None:
         """Run the body for the current case, and raise the failure of any group that it did not join."""
         fixture_group_count = len(self._scope.groups)
+        self._scope.mark_start_of_body()
         self._run_with_time_limit(self._original_runtest, BodyLimit)
         recorded = compat.unittest_errors(self.item)
         if recorded:
@@ -104,6 +106,7 @@ class DriverRun:
         failure = next(_unobserved_failures(body_groups), None)
         if failure:
             raise failure
+        self._scope.report_children_of_body()
         if self._must_launch and self._scope.is_unused() and self.item.stash[TEST_SCOPE].is_unused():
             message = (
                 f"{self.item.name} is a driver test, so its body ran once, but it started no process. "
@@ -171,6 +174,9 @@ class DriverRun:
             for failure in _unobserved_failures(self._scope.groups):
                 text = f"{failure}\n\n{failure.__cause__ or ''}".rstrip()
                 report.sections.insert(0, ("Failure of a group that was not joined", text))
+            for children in self._scope.children:
+                for text in problem_texts(children.take_problems()):
+                    report.sections.insert(0, ("Failure of a child", text))
 
     def make_sendable(self, report: pytest.TestReport) -> None:
         """Remove from the report the characters that xdist cannot send.
@@ -182,7 +188,7 @@ class DriverRun:
 
     def show_output(self, group: Group, suffix: str = "") -> None:
         """Add each rank's stdout and stderr to the item's report sections, unless they were shown live."""
-        if self.live_output != "off":
+        if group.live_output != "off":
             return
         for rank in group.ranks:
             for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
@@ -192,8 +198,8 @@ class DriverRun:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
 
     def _run_with_time_limit(self, code: Callable[[], object], limit_class: type[BodyLimit]) -> None:
-        """Call ``code``, and raise ProcessTimeoutException if the test's time limit interrupts it."""
-        if not self._has_time_limit or self.options.timeout is None:
+        """Call ``code``, and raise ProcessException if the timeout or a child's failure interrupts it."""
+        if not self._has_time_limit:
             code()
             return
         limit = limit_class(self.options, lambda: [self._scope, self.item.stash[TEST_SCOPE]])

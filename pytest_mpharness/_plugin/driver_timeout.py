@@ -4,11 +4,13 @@ A driver test runs in the controller, so the harness cannot kill it as it would 
 ``TimeLimit`` raises an exception in the main thread, from a signal handler. Just before that, the classes
 here record the state of the test's groups, processes and threads, because a rank that has failed or hung is
 often the reason why the test is stuck.
+
+The same limit ends a test early that is still running a few seconds after a child has failed it.
 """
 
 from __future__ import annotations
 
-import contextlib
+import math
 import sys
 import threading
 import traceback
@@ -21,13 +23,16 @@ from .. import _system as system
 from .._controller import open_groups
 from .._controller.cleanup_scope import CleanupScope
 from .._controller.groups import Group
-from .._controller.stopping import STACK_TIMEOUT
+from .._controller.stopping import DIAGNOSIS_TIMEOUT, STACK_TIMEOUT
 from .._controller.timers import TimeLimit
-from .._model.errors import ProcessTimeoutException
-from .._model.failure_summary import FailureSummary
+from .._model.child_verdicts import STOP_AFTER, ChildProblem, describe_problems, first_failure
+from .._model.errors import ProcessException, ProcessTimeoutException
+from .._model.failure_summary import FailureSummary, child_exception
 from .._model.options import Options
-from .._model.verdicts import Failure, describe_exit
+from .._model.process_snapshots import format_tree
+from .._model.verdicts import Failure
 from .._protocol.stacks import format_frames
+from .._util import unpatched
 from .._util.code_origins import is_harness_file, is_internal_file, is_standard
 from . import compat
 
@@ -46,9 +51,10 @@ class BodyLimit(TimeLimit):
 
     def __init__(self, options: Options, scopes: Callable[[], Sequence[CleanupScope]]) -> None:
         """Create the limit. ``scopes`` returns the cleanup scopes that hold what the test has launched."""
-        assert options.timeout is not None
-        super().__init__(options.timeout, again_after=STACK_TIMEOUT + options.kill_after + _SLACK)
-        self.error: ProcessTimeoutException | None = None
+        super().__init__(options.timeout or math.inf, again_after=STACK_TIMEOUT + options.kill_after + _SLACK)
+        self.error: ProcessException | None = None
+        self._is_cut_short = False  # This is true if a child has failed the test.
+        self._child_problems: list[ChildProblem] = []
         self._began_at = system.now()
         self._scopes = scopes
         self._older_threads = set(threading.enumerate())
@@ -64,6 +70,10 @@ class BodyLimit(TimeLimit):
 
         ``TimeLimit`` calls this in a signal handler, just before it would first interrupt the test.
         """
+        if self._is_cut_short:
+            self._record_own_processes()
+            return True
+
         # A launch that has inherited the test's timeout expires slightly later than the test does. The body
         # may expect that launch's exception, so let the launch time out first.
         groups = open_groups.every() if self._awaited_groups is None else self._awaited_groups
@@ -72,9 +82,8 @@ class BodyLimit(TimeLimit):
             self.deadline = system.now() + _POLL_INTERVAL
             return False
         # Record the state before the interruption, because the body may stop its processes as it unwinds.
-        self._record_threads()
+        self._record_own_processes()
         for scope in self._scopes():
-            self._record_processes(scope)
             self._groups += [group for group in scope.groups if not group.observed]
         for group in self._groups:
             group.time_out(self._seconds)
@@ -87,11 +96,16 @@ class BodyLimit(TimeLimit):
                 self._record_failures(group, ended, " of a fixture")
         return True
 
+    def cut_short(self) -> None:
+        if self.interruption is None:
+            self._is_cut_short = True
+            self.deadline = system.now()
+
     def restart(self) -> None:
         self._awaited_groups = None
         super().restart()
 
-    def verdict(self) -> ProcessTimeoutException:
+    def verdict(self) -> ProcessException:
         """Cancel the groups of a test that was interrupted, and return the exception that fails the test."""
         assert self.interruption is not None
         first_error = None
@@ -105,7 +119,9 @@ class BodyLimit(TimeLimit):
         failure_texts = [text for _, _, text in self._failures]
         section_texts = [text for _, text in self._sections]
         message = "\n\n".join([self._summary(), *failure_texts, *section_texts])
-        if first_error is None:
+        if self._is_cut_short and first_failure(self._child_problems) is not None:
+            self.error = child_exception(self._child_problems, message)
+        elif first_error is None:
             self.error = ProcessTimeoutException(message, 0, None)
             self.error.outcomes = []
         else:
@@ -125,6 +141,8 @@ class BodyLimit(TimeLimit):
         test_traceback = item.repr_failure(call.excinfo)
         self.error.args = full_args
         intro = f"the test's {self.part} did not end within the timeout of {self._seconds:g} s"
+        if self._is_cut_short:
+            intro = self._timeout_message()
         failure_texts = [text for _, _, text in self._failures]
         preface = "\n\n".join([*failure_texts, intro])
         report.longrepr = compat.compose_failure(  # type: ignore[assignment]
@@ -136,9 +154,13 @@ class BodyLimit(TimeLimit):
         if not self._failures:
             return self._timeout_message()
         _, first_summary, _ = self._failures[0]
+        if self._is_cut_short:
+            return first_summary
         return f"{first_summary}; then {self._timeout_message()}"
 
     def _timeout_message(self) -> str:
+        if self._is_cut_short:
+            return f"the harness stopped the test's {self.part} {STOP_AFTER:g} s after a child had failed it"
         return f"the test's {self.part} timed out after {self._seconds:g} s"
 
     def _should_wait_for(self, group: Group) -> bool:
@@ -148,7 +170,7 @@ class BodyLimit(TimeLimit):
         launching it, is waiting for it, or has already seen it time out. The wait ends when the group has had
         enough time to stop.
         """
-        stopped_by = group.supervisor.deadline + STACK_TIMEOUT + group.options.kill_after + _SLACK
+        stopped_by = group.supervisor.deadline + DIAGNOSIS_TIMEOUT + group.options.kill_after + _SLACK
         expires_with_test = (
             group.options.timeout == self._seconds
             and self._began_at < group.launched_at
@@ -167,19 +189,21 @@ class BodyLimit(TimeLimit):
             else:
                 self._failures.append((record.failed_at, summary.line(similar), summary.text(similar)))
 
-    def _record_processes(self, scope: CleanupScope) -> None:
-        """Record which of the scope's ``multiprocessing`` processes have failed or are still running."""
-        running = []
-        for process in scope.processes:
-            with contextlib.suppress(ValueError):  # A process that the user has closed raises this.
-                code = process.exitcode
-                if code:
-                    line = f"{process.name} (pid {process.pid}) {describe_exit(code)}"
-                    self._failures.append((system.now(), line, line))
-                elif code is None:
-                    running.append(f"{process.name} (pid {process.pid})")
-        if running:
-            self._sections.append(("the context's processes", f"still ran: {', '.join(running)}"))
+    def _record_own_processes(self) -> None:
+        """Record the test's threads, the failures of its children, and what its other processes are doing."""
+        self._record_threads()
+        all_children = [children for scope in self._scopes() for children in scope.children]
+        for children in all_children:
+            self._child_problems += children.take_problems()
+        failed_at = min((problem.child.failed_at for problem in self._child_problems), default=0)
+        for order, (line, evidence) in enumerate(describe_problems(self._child_problems)):
+            # The tiny offset keeps this order when the failures are sorted by time.
+            self._failures.append((failed_at + order * 1e-6, line, f"{line}\n\n{evidence}".rstrip()))
+
+        hang_snapshots = unpatched.import_part("pytest_mpharness._controller.hang_snapshots")
+        processes, advice = hang_snapshots.snapshot_test({children.tag for children in all_children})
+        if processes:
+            self._sections.append(("the test's processes", f"{format_tree(processes)}\n\n{advice}".rstrip()))
 
     def _record_threads(self) -> None:
         """Record the stack of each thread that was started after this limit was created."""
@@ -207,11 +231,13 @@ class SetUpLimit(BodyLimit):
     _is_counting = False
 
     def expire(self) -> bool:
+        if self._is_cut_short:
+            return super().expire()
         scopes = self._scopes()
         launch_times = []
         for scope in scopes:
             launch_times += [group.launched_at for group in scope.groups if not group.observed]
-        if not launch_times and not any(scope.processes for scope in scopes):
+        if not launch_times and not any(scope.children for scope in scopes):
             # The test has no process to wait for. Check again after another full period.
             self.deadline = system.now() + self._seconds
             return False

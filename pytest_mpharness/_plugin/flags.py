@@ -27,6 +27,7 @@ DECLARED: dict[str, tuple[str | None, str]] = {
         f"start methods for tests: fork, spawn, forkserver or all (default: {DEFAULTS.start_method})",
     ),
     **{name: (option.flag_value, _help(option)) for name, option in OPTIONS.items() if option.ini_help},
+    "isolate": (None, "run each unmarked test in a fresh process of its own (default: false)"),
     "shared_fixtures": (None, "fixtures that run once, in the controller, for all ranks of a rank test"),
     "per_rank_fixtures": (None, "fixtures that run in each rank of a rank test, whatever their scope"),
 }
@@ -38,6 +39,10 @@ def declare(parser: pytest.Parser) -> None:
         parser.addini(f"mp_{name}", text, default=None)
         if metavar:
             group.addoption(flag(name), dest=f"mp_{name}", metavar=metavar, help=text)
+    text = "run each unmarked test in a fresh process of its own"
+    group.addoption("--mp-isolate", dest="mp_isolate", action="store_const", const=True, help=text)
+    text = "write an HTML page with a timeline of each failed group"
+    group.addoption("--mp-timeline", dest="mp_timeline", metavar="PATH", help=text)
     text = "list the N slowest groups, or all for 0, with the time of their start, run and stop"
     group.addoption("--mp-durations", dest="mp_durations", metavar="N", type=int, help=text)
 

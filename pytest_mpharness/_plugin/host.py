@@ -16,7 +16,7 @@ import pytest
 
 from .._host import Host
 from . import notes, pytest_version
-from .common import DURATIONS_PLUGIN_NAME, RANK
+from .common import DURATIONS_PLUGIN_NAME, RANK, TIMELINE_PLUGIN_NAME
 
 if TYPE_CHECKING:
     from pdb import Pdb
@@ -56,6 +56,38 @@ class PytestHost(Host):
 
     def captures_output(self) -> bool:
         return RANK not in self._config.stash and self._config.getoption("capture", "no") != "no"
+
+    def test_reads_output(self) -> bool:
+        return self._descriptor_capture() is not None
+
+    def call_before_output_is_read(self, callback: Callable[[], object]) -> None:
+        capture = self._descriptor_capture()
+        read = capture.readouterr
+
+        def readouterr() -> object:
+            callback()
+            return read()
+
+        capture.readouterr = readouterr
+
+    def _descriptor_capture(self) -> Any:
+        """Return the value of the running test's ``capfd`` or ``capfdbinary`` fixture, or None."""
+        values = getattr(self.item, "funcargs", None) or {}
+        return values.get("capfd") or values.get("capfdbinary")
+
+    def wants_output_times(self) -> bool:
+        return self._timeline() is not None
+
+    def group_launched(self, group: Group) -> None:
+        timeline = self._timeline()
+        if timeline is not None:
+            timeline.add(group)
+
+    def _timeline(self) -> Any:
+        """Return the plugin that collects the timeline, or None if there is none or this is a rank."""
+        if RANK in self._config.stash:
+            return None
+        return self._config.pluginmanager.get_plugin(TIMELINE_PLUGIN_NAME)
 
     @contextlib.contextmanager
     def debugging(self) -> Iterator[None]:

@@ -29,6 +29,7 @@ class Settings:
     # This is true if `methods` came from the command line. Any other method that a marker names is skipped.
     methods_are_a_filter: bool
     fixtures: FixtureLists  # The ini keys `mp_shared_fixtures` and `mp_per_rank_fixtures`.
+    isolate: bool  # Whether each unmarked test runs in a rank of its own.
 
 
 # `settings_of` caches the settings under this key of `config.stash`.
@@ -61,12 +62,13 @@ def _read_settings(config: pytest.Config) -> Settings:
         check_lists(fixtures, ini_name)
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
+    isolate = values.pop("isolate", False)
     methods = values.pop("start_methods", (DEFAULTS.start_method,))
     available = [method for method in methods if method in AVAILABLE_START_METHODS]
     default_method = available[0] if available else DEFAULTS.start_method
     defaults = replace(Options(), start_method=default_method, **values)
     methods_are_a_filter = config.getoption("mp_start_methods") is not None
-    return Settings(defaults, methods, methods_are_a_filter, fixtures)
+    return Settings(defaults, methods, methods_are_a_filter, fixtures, isolate)
 
 
 def parse_methods(value: object, origin: str) -> tuple[str, ...]:
@@ -94,7 +96,8 @@ def _parse(name: str, raw: object, origin: str) -> object:
         return parse_methods(raw, origin)
     if name.endswith("_fixtures"):
         return parse_names(raw, origin)
-    return parse_setting(name, raw, origin)
+    parser = "boolean" if name == "isolate" else OPTIONS[name].parser
+    return parse_setting(parser, raw, origin)
 
 
 def _absolute_folder(config: pytest.Config, name: str, path: str, ini_name: str) -> str:

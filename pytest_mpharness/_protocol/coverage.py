@@ -13,7 +13,7 @@ import contextlib
 import signal
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from .._util.records import light_dataclass
@@ -125,11 +125,16 @@ class CoverageRecorder:
             with _in_folder_without_warnings(self._config.folder), contextlib.suppress(Exception):
                 files = coverage._inorout.find_possibly_unexecuted_files()
                 unexecuted = [coverage._file_mapper(file) for file, plugin in files if not plugin]
+        return self.data(unexecuted)
+
+    def data(self, unexecuted_files: Sequence[str] = ()) -> CoverageData:
+        """Return what has been measured so far."""
+        coverage = self._coverage
         collector = coverage._collector
         # Copy the data, because other threads may still be running and adding to it.
         by_file = {file: found.copy() for file, found in collector.data.copy().items()}
         return CoverageData(
-            by_file, collector.file_tracers, coverage._inorout.source_pkgs_unmatched, unexecuted
+            by_file, collector.file_tracers, coverage._inorout.source_pkgs_unmatched, list(unexecuted_files)
         )
 
 

@@ -47,6 +47,10 @@ class StartJob:
         with_tracker: Whether the last descriptor that comes with this message is that of multiprocessing's
             resource tracker.
         coverage: The settings with which to measure coverage, or None not to measure it.
+        children_folder: The folder in which the rank's descendants report.
+        is_rank: This is False for a fork server.
+        is_nested: Whether the controller is itself below another controller, which may want this rank's
+            name and stacks.
         torch_backend: The default backend of ``torch_process_group``.
         is_persistent: Whether the rank waits for another ``StartJob`` after this job, instead of exiting.
     """
@@ -72,6 +76,9 @@ class StartJob:
     job: bytes | None
     with_tracker: bool
     coverage: CoverageConfig | None
+    children_folder: str
+    is_rank: bool
+    is_nested: bool
     torch_backend: str
     is_persistent: bool
 
@@ -175,9 +182,11 @@ class Call(Request):
     """A rank's call of a collective.
 
     The reply is an exception to raise, or a list of all ranks' payloads. Each entry of that list is a pickled
-    value, the index of the descriptor of a file that holds one, or None.
+    value, the index of the descriptor of a file that holds one, or None. The reply to ``survivors`` lists
+    the ranks that have called it instead.
 
     Attributes:
+        members: The ranks of the world in which the call is made, or None for all ranks of the group.
         name: The name of the collective.
         text: The name together with the arguments on which all ranks must agree, as in ``gather(root=0)``.
         line: The file name and line number of the caller.
@@ -187,6 +196,7 @@ class Call(Request):
         payload: This rank's pickled value. It is None if there is no value, or if it is sent as a file.
     """
 
+    members: tuple[int, ...] | None
     name: str
     text: str
     line: str
@@ -200,9 +210,10 @@ class Call(Request):
 class CallRejected:
     """A rank's message that its call of a collective had a bad argument, and has raised in that rank.
 
-    The controller makes the peers' matching calls fail. ``name`` and ``line`` are the same as in ``Call``.
+    The controller makes the peers' matching calls fail. The first three fields are those of ``Call``.
     """
 
+    members: tuple[int, ...] | None
     name: str
     line: str
     reason: str

@@ -20,6 +20,10 @@ from .._util.unpatched import os
 
 # The code of every rank starts in this file.
 _RANK_MAIN_FILE = os.path.join(PACKAGE_FOLDER, "_rank", "main.py")
+# The code of every multiprocessing child starts in this file and function.
+_CHILD_MAIN = (os.path.join(PACKAGE_FOLDER, "_rank", "child_hooks.py"), "run_child")
+# The `run` method in this file only calls a child's target.
+_PROCESS_FILE = os.path.join("", "multiprocessing", "process.py")
 
 # These patterns match a thread's heading, a frame, and an escaped character in faulthandler's ASCII output.
 _THREAD = re.compile(r"^(?:Current thread|Thread|Stack) .*\(most recent call first\):$", re.MULTILINE)
@@ -54,9 +58,9 @@ def format_frames(frames: Iterable[tuple[str, int, str]]) -> str:
     """
     texts = []
     for filename, line, function in frames:
-        if filename == _RANK_MAIN_FILE:
-            break  # In a forked rank, any older frames were inherited from its parent.
-        if not is_internal_file(filename):
+        if filename == _RANK_MAIN_FILE or (filename, function) == _CHILD_MAIN:
+            break  # In a forked process, any older frames were inherited from its parent.
+        if not is_internal_file(filename) and not (filename.endswith(_PROCESS_FILE) and function == "run"):
             source = linecache.getline(filename, line).strip()
             text = f'  File "{filename}", line {line}, in {function}'
             if source:

@@ -173,6 +173,13 @@ def join_multiprocessing(start_message: StartJob, parent_death_pipe: int, tracke
         vars(_resource_tracker).update(_fd=tracker, _pid=None)
 
 
+def act_as_main_process() -> None:
+    """Make ``multiprocessing`` treat this rank as a main process, for a test that knows of no ranks."""
+    vars(_process._current_process).update(_identity=(), _name="MainProcess", _parent_pid=None)
+    _replaced.append(_process._parent_process)
+    _process._parent_process = None
+
+
 def wind_down() -> None:
     """Join the non-daemon threads and run the exit handlers, as the interpreter does when it exits.
 

@@ -25,12 +25,12 @@ from .. import _system as system
 from .._protocol import pickling
 from .._protocol.coverage import CoverageRecorder
 from .._protocol.messages import Finalizing, JobResult, StartJob
-from .._system import affinity, children, private_fds, process_tags
+from .._system import affinity, children, private_fds, process_tags, stack_files
 from .._system.children import ChildFiles
 from .._system.signal_names import SIGKILL
 from .._util.callbacks import noop
 from .._util.unpatched import _thread, os
-from . import debugger, interpreter
+from . import child_hooks, debugger, interpreter
 from .connection import ControllerConnection, Job
 
 
@@ -91,6 +91,9 @@ def _run_rank(
     if start_message.watches_parent_death_pipe:
         _watch_parent_death_pipe(parent_death_pipe, start_message.tag)
     connection.when_loaded.append(debugger.install)
+    if start_message.is_nested:
+        name = f"nested rank {start_message.rank}" if start_message.is_rank else stack_files.FORK_SERVER_NAME
+        stack_files.create(start_message.children_folder, name)
 
     def prepare_first_job() -> None:
         system.signals.unblock_all()
@@ -147,6 +150,7 @@ def _run_job(
         prepare()
         if start_message.coverage:
             recorder = CoverageRecorder(start_message.coverage)
+        child_hooks.report_all_children(_child_settings(start_message))
         if job is None:
             assert start_message.job is not None
             interpreter.forget_cached_environment()
@@ -157,8 +161,15 @@ def _run_job(
         job.run(connection)
     except BaseException as error:
         connection.failed(error)
+    child_hooks.poll_all()
     if recorder is not None:
         connection.send(recorder.finish())
+
+
+def _child_settings(start_message: StartJob) -> child_hooks.ChildSettings | None:
+    if not start_message.is_rank:
+        return None
+    return child_hooks.ChildSettings(start_message.children_folder, start_message.coverage)
 
 
 def _exit_process(result: JobResult) -> NoReturn:

@@ -50,8 +50,11 @@ class World:
     - ``UnsendableValue``, if this rank's value cannot be pickled.
     """
 
-    def __init__(self, own_connection: connection.ControllerConnection) -> None:
+    def __init__(
+        self, own_connection: connection.ControllerConnection, members: tuple[int, ...] | None = None
+    ) -> None:
         self._connection = own_connection
+        self._members = members  # This is None for the world of the whole group.
 
     def __repr__(self) -> str:
         return f"<world: rank {self.rank} of {self.size}>"
@@ -61,13 +64,19 @@ class World:
 
     @property
     def rank(self) -> int:
-        """The number of this rank, counted from 0."""
-        return self._connection.start_message.rank
+        """The number of this rank in this world, counted from 0."""
+        rank = self._connection.start_message.rank
+        return rank if self._members is None else self._members.index(rank)
 
     @property
     def size(self) -> int:
-        """The number of ranks in the group."""
-        return self._connection.start_message.size
+        """The number of ranks in this world."""
+        return self._connection.start_message.size if self._members is None else len(self._members)
+
+    @property
+    def ranks(self) -> list[int]:
+        """The number that each rank of this world has in its group. Only ``survivors`` leaves gaps in it."""
+        return list(range(self.size) if self._members is None else self._members)
 
     @property
     def is_main(self) -> bool:
@@ -173,6 +182,19 @@ class World:
         if message:
             raise AssertionError(message)
 
+    def survivors(self) -> World:
+        """Wait until every rank has either called ``survivors`` or ended, and return a world of the callers.
+
+        Use it to test recovery, after a rank has died as ``expect`` allows. A rank also counts as ended once
+        its function or its test's body has returned or failed.
+
+        Returns:
+            A new ``World``, whose ranks are numbered from 0 again. Its ``ranks`` are their original numbers.
+        """
+        with contextlib.ExitStack() as stack:
+            members, _ = self._ask("survivors", "", _NO_VALUE, None, stack)
+        return World(self._connection, tuple(members))
+
     def free_port(self) -> int:
         """Return a new free TCP port. The n-th call returns the same port in all ranks.
 
@@ -203,7 +225,7 @@ class World:
         try:
             yield
         except Exception as error:
-            self._connection.send(CallRejected(name, _callers_line(), _summarize_error(error)))
+            self._connection.send(CallRejected(self._members, name, _callers_line(), _summarize_error(error)))
             raise
 
     def _exchange(
@@ -224,32 +246,8 @@ class World:
             receiver: The only rank that gets the values. The others get an empty list. None means all ranks.
             keeps_own: Whether this rank's entry is ``value`` itself, instead of an unpickled copy.
         """
-        # If the ranks turn out to be in different calls, the error names the exception that each was
-        # handling.
-        handled_error = sys.exc_info()[1]
         with contextlib.ExitStack() as stack:
-            fds = []
-            with self._reporting_rejection(name):
-                payload = None if value is _NO_VALUE else _pack(name, value)
-                if payload is not None and len(payload) > _INLINE_LIMIT:
-                    file = stack.enter_context(file_holding(payload))
-                    fds = [file.fileno()]
-                    payload = None
-            handling = None if handled_error is None else _summarize_error(handled_error)
-            call = Call(
-                name,
-                f"{name}({arguments})",
-                _callers_line(),
-                self._connection.stage,
-                handling,
-                receiver,
-                payload,
-            )
-            reply, received_fds = self._connection.ask(call, fds, wake_controller=True)
-            for fd in received_fds:
-                stack.callback(os.close, fd)
-            if isinstance(reply, Exception):
-                raise reply
+            reply, received_fds = self._ask(name, arguments, value, receiver, stack)
             values = []
             for rank, received_payload in enumerate(reply):
                 if keeps_own and rank == self.rank:
@@ -257,6 +255,38 @@ class World:
                 else:
                     values.append(_unpack(name, rank, received_payload, received_fds))
             return values
+
+    def _ask(
+        self, name: str, arguments: str, value: Any, receiver: int | None, stack: contextlib.ExitStack
+    ) -> tuple[Any, list[int]]:
+        """Send a ``Call``. Return the reply and its descriptors, which stay open until ``stack`` closes."""
+        # If the ranks turn out to be in different calls, the error names the exception that each was
+        # handling.
+        handled_error = sys.exc_info()[1]
+        fds = []
+        with self._reporting_rejection(name):
+            payload = None if value is _NO_VALUE else _pack(name, value)
+            if payload is not None and len(payload) > _INLINE_LIMIT:
+                file = stack.enter_context(file_holding(payload))
+                fds = [file.fileno()]
+                payload = None
+
+        call = Call(
+            self._members,
+            name,
+            f"{name}({arguments})",
+            _callers_line(),
+            self._connection.stage,
+            None if handled_error is None else _summarize_error(handled_error),
+            None if receiver is None else self.ranks[receiver],
+            payload,
+        )
+        reply, received_fds = self._connection.ask(call, fds, wake_controller=True)
+        for fd in received_fds:
+            stack.callback(os.close, fd)
+        if isinstance(reply, Exception):
+            raise reply
+        return reply, received_fds
 
 
 def current_world() -> World:

@@ -45,6 +45,7 @@ STOP_REQUEST = 200
 STACK_REQUEST = 201
 ALARM = 202
 CONTINUE = 203
+DESCENDANT_STACK_REQUEST = 204  # This is never sent, because no stack file is ever found here.
 
 TO_RESET = (signal.SIGINT, signal.SIGTERM)
 RAISING = (signal.SIGINT, ALARM)
@@ -113,3 +114,7 @@ def dump_stacks_on_request(file: FileIO | None) -> None:
     """Make ``STACK_REQUEST`` write the stacks of all threads to ``file``. Pass None to turn that off."""
     global _stacks
     _stacks = file
+
+
+def dump_descendant_stacks_on_request(file: FileIO | None) -> None:
+    """Do nothing. A descendant of a rank has no pipe through which a request could reach it."""

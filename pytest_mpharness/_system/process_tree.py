@@ -19,7 +19,7 @@ from .. import _system as system
 from .._util.callbacks import noop
 from .._util.text import first_line
 from .._util.unpatched import psutil
-from . import process_tags
+from . import process_tags, stack_files
 from .signal_names import SIGKILL
 
 # This maps each process to the tag of the rank in whose process tree it is.
@@ -27,8 +27,10 @@ Members = dict[psutil.Process, int]
 
 # A helper process is recognised by one of these strings in its command line.
 _WATCHDOG = "pytest_mpharness._watchdog"
-_RESOURCE_TRACKER = "from multiprocessing.resource_tracker import main"
+_RESOURCE_TRACKER = ".resource_tracker import main"  # multiprocessing and loky each have one.
 _STDLIB_FORK_SERVER = "from multiprocessing.forkserver import main"
+# A spawned rank and a fork server have this in their command line, and so do the processes forked from them.
+_RANK = "pytest_mpharness._rank.main"
 
 # Helpers get this long to end by themselves, because a resource tracker unlinks its semaphores as it ends.
 _HELPER_TIMEOUT = 1.0
@@ -146,11 +148,29 @@ def is_helper(process: psutil.Process) -> bool:
     return _RESOURCE_TRACKER in command or _WATCHDOG in command
 
 
+def is_part_of_harness(process: psutil.Process) -> bool:
+    """Return whether the process is a helper or one of the harness's fork servers."""
+    return is_helper(process) or name_of(process) == stack_files.FORK_SERVER_NAME
+
+
 def describe(process: psutil.Process) -> str:
-    """Return the pid and the shortened command line of a process, on one line, for use in a message."""
-    words = _command_line(process).split()
-    command = first_line(" ".join(words), _MAX_COMMAND_LENGTH)
-    return f"pid {process.pid} ({command})" if command else f"pid {process.pid}"
+    """Return the pid and the name of a process, on one line, for use in a message."""
+    name = name_of(process)
+    return f"pid {process.pid} ({name})" if name else f"pid {process.pid}"
+
+
+def name_of(process: psutil.Process) -> str:
+    """Return the function that a process runs, or else its shortened command line, which may be empty."""
+    path = stack_files.find(process.pid)
+    name = stack_files.read(path)[0] if path else ""
+    if name:
+        return name
+    # A fork inherits its command line, so that of the harness or of pytest would only mislead.
+    command = _command_line(process)
+    is_forked = system.processes.is_a_bare_fork(process.pid) is not False
+    if _RANK in command or (is_forked and command == _command_line(psutil.Process(system.getpid()))):
+        return "a forked Python process"
+    return first_line(" ".join(command.split()), _MAX_COMMAND_LENGTH)
 
 
 def wait(

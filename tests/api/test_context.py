@@ -123,7 +123,7 @@ def test_assert_dead(mp_context):
     group = mp_context.start_processes(block, join=False, expect=mph.Killed("SIGKILL"))
     group[0].kill()
     mp_context.assert_dead([group[0].pid], within=60)
-    with pytest.raises(AssertionError, match=rf"^still alive after 0.01 s: pid {group[1].pid} \(.*python"):
+    with pytest.raises(AssertionError, match=rf"^still alive after 0.01 s: pid {group[1].pid} \(rank 1\)"):
         mp_context.assert_dead(group.pids(), within=0.01)
     group[1].kill()
     assert group.join()

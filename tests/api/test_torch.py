@@ -213,3 +213,36 @@ def test_two_hundred_tests_on_four_workers(project):
 @pytest.mark.parametrize("page", manual.pages(extra="torch"))
 def test_manual_page_examples(page, project):
     manual.check(page, project)
+
+
+def test_data_loader_workers_cause_no_alarm_and_are_shown_in_a_hang(project):
+    source = """
+        from torch.utils.data import DataLoader
+
+        class Rows:
+            def __init__(self, read): self.read = read
+            def __len__(self): return 8
+            def __getitem__(self, index): return self.read(index)
+
+        def loader(read, **options): return DataLoader(Rows(read), num_workers=2, **options)
+        def bad_row(index): assert index < 0
+        def read_from_dead_mount(index): block()
+
+        pytestmark = pytest.mark.mp(nprocs=1, children="fail", leaks="fail")
+
+        def test_epochs():
+            assert len(list(loader(abs))) == len(list(loader(abs, persistent_workers=True))) == 8
+            global unfinished
+            unfinished = iter(loader(abs))
+            next(unfinished)
+            with pytest.raises(AssertionError):
+                list(loader(bad_row))
+
+        @pytest.mark.mp(timeout=10)
+        def test_hang(): list(loader(read_from_dead_mount))
+    """
+    result = project.run(source, "-Wignore:This DataLoader will create")
+    result.assert_outcomes(passed=1, failed=1, warnings=0)
+    result.stdout.fnmatch_lines(
+        ["*(_worker_loop), pid *; * (_worker_loop), pid *", "*in read_from_dead_mount"]
+    )

@@ -249,7 +249,7 @@ def test_a_blocked_driver_times_out_and_shows_the_cause(project):
             "*- rank 1 timed out -*",
             "*in work",
             "*_ test_swallowed _*",
-            "Writer (pid *) exited with code 3",
+            "child Writer (_exit) exited with code 3",
             "*- the test's thread Reader -*",
             "*_ test_spinning _*",
             "> *number*",

@@ -23,6 +23,7 @@ EXTRAS = {"torch": "import torch\n", "django": "from django"}
 VARYING = {
     r"[-_=]{3,}": "--",
     r"\d+\.\d+": "0.0",
+    r"pid \d+": "pid 0",
     r'File "[^"]*/': 'File "',
     r"\s+": " ",
 }

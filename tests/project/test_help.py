@@ -7,7 +7,7 @@ from interface import FIXTURES, FLAGS, INI_KEYS, MARKER_OPTIONS
 
 def test_help_explains_each_flag_and_ini_key(project):
     text = " ".join(project.pytester.runpytest_subprocess("--help").outlines)
-    for start in [*(f"{flag}=[A-Z]+" for flag in FLAGS), *(rf"{key} \(string\):" for key in INI_KEYS)]:
+    for start in [*(f"{flag}(=[A-Z]+)?" for flag in FLAGS), *(rf"{key} \(string\):" for key in INI_KEYS)]:
         assert re.search(rf"{start} +[a-z]+ [a-zN]+", text), start
 
 

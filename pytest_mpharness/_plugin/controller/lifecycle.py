@@ -49,7 +49,9 @@ _OPEN_GROUPS = "pytest_mpharness._controller.open_groups"
 class Lifecycle:
     """The pytest plugin that connects the harness to one session."""
 
-    def __init__(self, config: pytest.Config) -> None:
+    def __init__(self, config: pytest.Config, *, isolates: bool) -> None:
+        """``isolates`` is true under ``--mp-isolate``, where unmarked tests run in ranks too."""
+        self._isolates = isolates
         # pytester runs one session inside another, so `pytest_unconfigure` restores these three values.
         self._outer_scope_depth = cleanup_scope.depth()
         self._outer_host = host.current
@@ -91,12 +93,15 @@ class Lifecycle:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
         # Prepare before any test runs. An ordinary test may set up a wide fixture whose patches a later rank
         # test needs, and those patches must be recorded.
-        if any(
-            isinstance(item, pytest.Function) and _uses_harness(item, item.fixturenames)
-            for item in session.items
-        ):
+        if self._isolates or any(map(self._must_plan, session.items)):
             with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
                 planning().prepare_session(session)
+
+    def _must_plan(self, item: pytest.Item) -> bool:
+        """Return whether the harness decides how this item runs."""
+        return isinstance(item, pytest.Function) and (
+            self._isolates or _uses_harness(item, item.fixturenames)
+        )
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -108,7 +113,7 @@ class Lifecycle:
         scope = item.stash[TEST_SCOPE] = cleanup_scope.CleanupScope()
         cleanup_scope.enter(scope)
         is_in_rank = RANK in item.config.stash
-        if not is_in_rank and isinstance(item, pytest.Function) and _uses_harness(item, item.fixturenames):
+        if not is_in_rank and isinstance(item, pytest.Function) and self._must_plan(item):
             # Planning may fail or skip the test, so it must come after pytest has evaluated the skip markers.
             # Do it inside `item.setup`, which pytest calls after that.
             with pytest.MonkeyPatch.context() as patch:
@@ -118,13 +123,17 @@ class Lifecycle:
         else:
             result = yield
         late_markers.check(item)
+        scope.mark_start_of_body()
         return result
 
     def _plan_and_set_up(self, item: pytest.Function, patch: pytest.MonkeyPatch) -> None:
         """Put back the item's real ``setup`` method, and then plan the test and set it up."""
         patch.undo()
         with pytest_version.checked():
-            planning().plan_and_set_up(item, self._next_items.get(item), self._get_reuse_manager)
+            is_isolated = not _uses_harness(item, item.fixturenames)
+            planning().plan_and_set_up(
+                item, self._next_items.get(item), self._get_reuse_manager, is_isolated=is_isolated
+            )
 
     def _get_reuse_manager(self) -> ReuseManager:
         from .reuse import ReuseManager
@@ -140,6 +149,9 @@ class Lifecycle:
     @pytest.hookimpl(trylast=True)
     def pytest_runtest_call(self, item: pytest.Item) -> None:
         late_markers.check(item)  # The body may have added a marker.
+        scope = item.stash.get(TEST_SCOPE, None)
+        if scope is not None:
+            scope.report_children_of_body()
 
     @pytest.hookimpl(wrapper=True, trylast=True)
     def pytest_runtest_teardown(self, item: pytest.Item, nextitem: pytest.Item | None) -> Generator[None]:
@@ -207,6 +219,11 @@ class Lifecycle:
             return (yield)
         finally:
             cleanup_scope.leave(scope)
+            if scope.groups:
+                with pytest_version.checked():
+                    from .. import fixture_servers
+
+                fixture_servers.follow(request.config, fixturedef, scope)
 
     def pytest_unconfigure(self) -> None:
         host.set_host(self._outer_host)

@@ -6,12 +6,15 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 
 import pytest
 
 from ..._model.expectations import Stopped
-from .. import compat, late_markers
+from ..._model.options import AVAILABLE_START_METHODS
+from .. import compat, late_markers, notes
 from ..common import IS_RANK_SESSION, RECORDER_NAME, reject
 from ..driver_run import RUN, DriverRun, amend_reports
 from ..fixture_placement import FixturePlan, PlacementOptions
@@ -39,19 +42,42 @@ def prepare_session(session: pytest.Session) -> None:
         config.pluginmanager.register(config.stash[RECORDER], RECORDER_NAME)
         if config.getoption("usepdb", False):
             config.pluginmanager.register(PostMortemFilter(config), "mpharness-post-mortem")
+        if settings_of(config).isolate:
+            _note_items_that_cannot_be_isolated(session)
+
+
+def _note_items_that_cannot_be_isolated(session: pytest.Session) -> None:
+    counts = Counter(type(item).__name__ for item in session.items if not isinstance(item, pytest.Function))
+    if counts:
+        total = sum(counts.values())
+        items = "1 item ran" if total == 1 else f"{total} items ran"
+        kinds = ", ".join(f"{count} {kind}" for kind, count in counts.items())
+        notes.add(
+            session.config,
+            f"--mp-isolate: {items} in pytest's own process, because only test functions and TestCase "
+            f"methods can be isolated: {kinds}.",
+        )
 
 
 def plan_and_set_up(
-    item: pytest.Function, nextitem: pytest.Item | None, get_reuse_manager: Callable[[], ReuseManager]
+    item: pytest.Function,
+    nextitem: pytest.Item | None,
+    get_reuse_manager: Callable[[], ReuseManager],
+    *,
+    is_isolated: bool,
 ) -> None:
-    """Create the test's run, install it on the item, and set the test up. Invalid options fail the test."""
+    """Create the test's run, install it on the item, and set the test up. Invalid options fail the test.
+
+    ``is_isolated`` is true for a test that does not use the harness, and is planned for ``--mp-isolate``.
+    """
     prepare_session(item.session)
     amend_reports(item.config)
     compat.prepare_for_teardown(item)
     try:
-        run = item.stash[RUN] = _plan(item, nextitem, get_reuse_manager)
+        run = _plan_isolated(item) if is_isolated else _plan(item, nextitem, get_reuse_manager)
     except (TypeError, ValueError) as error:
         reject(str(error))
+    item.stash[RUN] = run
     late_markers.accept_current_markers(item)
     run.wrap_item()
     item.setup()
@@ -99,6 +125,17 @@ def _plan(
             )
     reuse_manager = get_reuse_manager() if markers.reuse and len(cases) == 1 else None
     return RankRun(item, cases, _placement_options(markers, settings), reuse_manager, nextitem)
+
+
+def _plan_isolated(item: pytest.Function) -> RankRun:
+    """Return the run of an unmarked test under ``--mp-isolate``, which gets one rank."""
+    settings = settings_of(item.config)
+    # The default start method is the first one that the user has listed, if this platform has any of them.
+    use_fork = "fork" in AVAILABLE_START_METHODS and not settings.methods_are_a_filter
+    options = replace(
+        settings.defaults, nprocs=1, start_method="fork" if use_fork else settings.defaults.start_method
+    )
+    return RankRun(item, [options], _placement_options(Markers(), settings), is_isolated=True)
 
 
 def _placement_options(markers: Markers, settings: Settings) -> PlacementOptions:

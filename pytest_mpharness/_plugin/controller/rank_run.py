@@ -42,6 +42,7 @@ from ..rank.item_locator import ItemChanges, ItemLocator
 from ..rank.job import TestJob, prepare_to_fork
 from ..rank.preload_steps import preload_for
 from ..rank.runner import RunnerConfig
+from ..settings import settings_of
 from . import report_hooks
 from .report_merger import MergedResult
 from .result_collector import ResultCollector
@@ -60,9 +61,17 @@ class RankRun(DriverRun):
         placement_options: PlacementOptions,
         reuse_manager: ReuseManager | None = None,
         nextitem: pytest.Item | None = None,
+        *,
+        is_isolated: bool = False,
     ) -> None:
-        """Create the run. With a ``reuse_manager``, the test can share ranks with the tests around it."""
+        """Create the run. With a ``reuse_manager``, the test can share ranks with the tests around it.
+
+        ``is_isolated`` is true for an unmarked test that runs in a rank because of ``--mp-isolate``.
+        """
         super().__init__(item, cases)
+        self._is_isolated = is_isolated
+        if is_isolated and self.live_output == "labelled":
+            self.live_output = "plain"
         self._reuse_manager = reuse_manager
         self._nextitem = nextitem
         self._placement_options = placement_options
@@ -110,7 +119,7 @@ class RankRun(DriverRun):
         if attempt > 1:
             labels.append(f"attempt {attempt}")
         suffix = f" ({', '.join(labels)})" if labels else ""
-        collector = ResultCollector(plan, suffix)
+        collector = ResultCollector(plan, suffix, is_isolated=self._is_isolated)
         rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
         job = self._job(plan, provider, rules, collector)
         listeners = {**provider.listeners, **collector.listeners}
@@ -251,6 +260,12 @@ class RankRun(DriverRun):
         else:
             prepare_to_fork(item.config)
         nested_options = self.options.nested()
+        if self._is_isolated:
+            # The one rank and its start method are the harness's choice, and not the test's.
+            defaults = settings_of(item.config).defaults
+            nested_options = replace(
+                nested_options, nprocs=defaults.nprocs, start_method=defaults.start_method
+            )
         seed = int.from_bytes(os.urandom(8), "big")
         may_raise = [rank for rank, rule in enumerate(rules) if isinstance(rule.expectation, Raises | Exits)]
         keep = None
@@ -264,6 +279,7 @@ class RankRun(DriverRun):
             shows_setup=item.config.getoption("setupshow", False),
             sends_records=collector.logs.has_live_handlers,
             keep=keep,
+            is_isolated=self._is_isolated,
         )
         item_changes = None
         if test is not item:

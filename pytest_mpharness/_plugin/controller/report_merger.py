@@ -13,6 +13,7 @@ from typing import Any
 
 import pytest
 
+from ..._model.child_verdicts import problem_texts
 from ..._model.errors import ProcessException
 from ..._model.failure_summary import FailureSummary, SimilarFailures
 from ..._model.outcomes import RankRecord
@@ -65,6 +66,7 @@ class ReportMerger:
     phases: Mapping[int, Sequence[PhaseReport]]  # The keys are the ranks.
     timeout: float | None
     location: compat.Location  # The test's location, for a failure that has none of its own.
+    is_isolated: bool = False  # Under --mp-isolate, an ordinary failure is reported without naming its rank.
 
     def verdict(
         self, failures: Sequence[Failure], subtests: Mapping[int, Sequence[PhaseReport]]
@@ -95,7 +97,7 @@ class ReportMerger:
             return self._failed_subtests(failed_subtests)
 
         if failures:  # Only expected failures are left.
-            phase = self._raising_phase(failures[0].record)
+            phase = self._phase_of(failures[0])
             assert phase is not None
             return _result_from_phase(phase)
         for record in self.records:
@@ -207,7 +209,10 @@ class ReportMerger:
         """Return a result that shows the first failure in full, and each different later one in a section."""
         lead, *later = summary.similar_failures
         record = lead.first.record
-        phase = self._raising_phase(record)
+        phase = self._phase_of(lead.first)
+        is_ordinary = lead.first.is_explained_by_traceback and not record.child_problems
+        if self.is_isolated and is_ordinary and phase is not None:
+            return MergedResult(phase.when, "failed", phase.longrepr, raised=record.error)
         preface, message = summary.headline(), summary.line(lead)
         longrepr = summary.text(lead) if phase is None else phase.longrepr
         if phase is not None and lead.first.is_explained_by_traceback:
@@ -215,6 +220,10 @@ class ReportMerger:
         elif phase is not None:
             preface += f"\n\n{message}"
         sections = [(f"{each.name} {_verb(each)}", self._section_text(summary, each)) for each in later]
+        if phase is not None:
+            sections[:0] = [
+                (f"a child of {lead.name}", text) for text in problem_texts(record.child_problems)
+            ]
         composed = compat.compose_failure(preface, longrepr, message, self.location, sections)
         if phase is not None:
             when = phase.when
@@ -231,10 +240,11 @@ class ReportMerger:
 
     def _section_text(self, summary: FailureSummary, similar: SimilarFailures) -> str:
         """Return the text of a later failure, with pytest's traceback if the rank has sent one."""
-        phase = self._raising_phase(similar.first.record)
+        phase = self._phase_of(similar.first)
         if phase is None:
             return summary.text(similar)
-        return f"{summary.line(similar)}\n\n{phase.longrepr}"
+        child_texts = problem_texts(similar.first.record.child_problems)
+        return "\n\n".join([summary.line(similar), str(phase.longrepr), *child_texts])
 
     def merge_failed_phases(self, failed: Mapping[int, Sequence[PhaseReport]]) -> MergedResult | None:
         """Merge failed phases, given by rank, into one result. Return None if there are none.
@@ -262,8 +272,11 @@ class ReportMerger:
         composed = compat.compose_failure(preface, lead.longrepr, message, self.location, sections)
         return MergedResult(lead.when, "failed", composed)
 
-    def _raising_phase(self, record: RankRecord) -> PhaseReport | None:
-        """Return the set-up or call phase whose exception ended the rank's test, if there is one."""
+    def _phase_of(self, failure: Failure) -> PhaseReport | None:
+        """Return the set-up or call phase whose exception is the rank's failure, if there is one."""
+        record = failure.record
+        if failure.child is not None:
+            return None
         if record.kind not in ("raised", "exited") or not record.result or record.result.success:
             return None
         for phase in self.phases[record.rank]:
@@ -273,7 +286,7 @@ class ReportMerger:
 
     def _is_xfail(self, failure: Failure) -> bool:
         """Return whether the rank's pytest expected this failure, and the rank then exited normally."""
-        phase = self._raising_phase(failure.record)
+        phase = self._phase_of(failure)
         return phase is not None and phase.wasxfail is not None and failure.record.exit_code_matches_result
 
 

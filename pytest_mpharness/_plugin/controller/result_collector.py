@@ -39,11 +39,12 @@ class ResultCollector:
 
     group: Group  # The caller sets this after the launch.
 
-    def __init__(self, plan: FixturePlan, suffix: str) -> None:
+    def __init__(self, plan: FixturePlan, suffix: str, *, is_isolated: bool) -> None:
         """Create the collector. ``suffix`` names the case or the attempt in the titles of report sections."""
         self._plan = plan
         self._item = item = plan.item
         self.suffix = suffix
+        self._is_isolated = is_isolated
         self.is_closed = False
         self.logs = LogReceiver(item.config)
         # pytest-cov has both a marker and a fixture that turn coverage off for a test.
@@ -65,7 +66,11 @@ class ResultCollector:
         """Return a ReportMerger for what the ranks have reported so far."""
         location = compat.location(self._item)
         return ReportMerger(
-            self.group.records, self.group.messages(PhaseReport), self.group.options.timeout, location
+            self.group.records,
+            self.group.messages(PhaseReport),
+            self.group.options.timeout,
+            location,
+            self._is_isolated,
         )
 
     def verdict(self) -> MergedResult | None:

@@ -27,7 +27,7 @@ import pytest
 from ... import _system as system
 from ..._model.options import Options
 from ..._protocol.remote_errors import RemoteError
-from ..._rank import debugger, torch_distributed
+from ..._rank import debugger, interpreter, torch_distributed
 from ..._rank.connection import ControllerConnection
 from ..._util.records import light_dataclass
 from .. import compat, late_markers
@@ -78,6 +78,7 @@ class RunnerConfig:
     shows_setup: bool  # This is true under --setup-show.
     sends_records: bool  # This is true if the controller needs log records for its live log or log file.
     keep: KeepSetUp | None  # None means that the rank tears everything down after this test.
+    is_isolated: bool  # This is true for an unmarked test under --mp-isolate.
 
 
 class _InterruptibleRun(DriverRun):
@@ -141,6 +142,8 @@ class ItemRunner:
             if handlers.root_level < logging.root.level:
                 logging.root.setLevel(handlers.root_level)
         item.config.stash[RANK] = connection.rank
+        if runner_config.is_isolated:
+            interpreter.act_as_main_process()
         connection.around_exit = self._reporting_errors_at_exit
         threading.excepthook = functools.partial(self._on_thread_exception, threading.excepthook)
 

@@ -74,3 +74,19 @@ def open_in(pid: int) -> dict[int, os.stat_result] | None:
     except OSError:
         return None
     return found
+
+
+def paths_open_in(pid: int) -> list[str]:
+    """Return the paths of the files that a process has open. The list is empty if they are unknown."""
+    if sys.platform != "linux":
+        try:
+            return [file.path for file in unpatched.psutil.Process(pid).open_files()]
+        except (unpatched.psutil.Error, OSError):
+            return []
+    # psutil would also examine each file, which blocks if the file is on a dead network mount.
+    paths = []
+    with contextlib.suppress(OSError):
+        for name in os.listdir(f"/proc/{pid}/fd"):
+            with contextlib.suppress(FileNotFoundError):
+                paths.append(os.readlink(f"/proc/{pid}/fd/{name}"))
+    return paths

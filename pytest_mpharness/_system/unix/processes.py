@@ -305,6 +305,31 @@ def is_suspended(pid: int) -> bool:
     return False
 
 
+def exit_code_of_zombie(pid: int) -> int | None:
+    """Return the exit code of a process that has ended and has not been reaped, or None if it is unknown."""
+    try:
+        fields = _stat_fields(pid)
+        # A process whose main thread has ended is also shown as a zombie, so check that it has no others.
+        if fields[0] == b"Z" and fields[17] == b"1":
+            # The status is also 0 if this process may not see it.
+            return os.waitstatus_to_exitcode(int(fields[49])) or None
+    except (OSError, IndexError, ValueError):
+        pass
+    return None
+
+
+def kernel_wait_function(pid: int) -> str | None:
+    """Return the name of the kernel function in which a process sleeps, or None if the system has none.
+
+    The name is empty if the process is running, or if the kernel does not reveal it.
+    """
+    try:
+        with FileIO(f"/proc/{pid}/wchan") as file:
+            return file.readall().decode(errors="replace").removeprefix("0")
+    except OSError:
+        return None
+
+
 def _stat_fields(pid: int) -> list[bytes]:
     """Return the fields of ``/proc/<pid>/stat`` that follow the process's name. The first is its state."""
     with FileIO(f"/proc/{pid}/stat") as file:

@@ -1,13 +1,14 @@
 """Defines the harness's own signals, and manages signal handlers and masks, on Unix.
 
-The harness needs three signals of its own:
+The harness needs four signals of its own:
 
 - ``STOP_REQUEST`` asks a rank to stop.
 - ``STACK_REQUEST`` asks a rank to dump the stacks of its threads.
+- ``DESCENDANT_STACK_REQUEST`` asks the same of a process below a rank.
 - ``ALARM`` wakes the controller, at a deadline or when a rank needs its attention.
 
-Every signal in common use must stay available to the user's code. So these are real-time signals where the
-system has them, and rarely used signals elsewhere.
+Every signal in common use must stay available to the user's code. So these are real-time signals, or else
+signals that are rarely used.
 """
 
 from __future__ import annotations
@@ -45,6 +46,9 @@ else:
     STACK_REQUEST = signal.SIGVTALRM
     ALARM = signal.SIGIO
 CONTINUE: int = signal.SIGCONT
+# This asks a descendant of a rank for its stacks. The harness knows less about such a process than about a
+# rank, so it uses a signal that is ignored by default, and so cannot kill a process that has no handler.
+DESCENDANT_STACK_REQUEST: int = signal.SIGURG if _FIRST_REALTIME else signal.SIGWINCH
 
 # A new rank resets the handlers of these signals, so that the controller's handlers do not decide how the
 # rank ends. For example, a controller that runs as a shell's background job ignores some of them.
@@ -100,6 +104,18 @@ def dump_stacks_on_request(file: FileIO | None) -> None:
         # signal alone, as libc does with the real-time signals that it uses itself.
         _signal.signal = _set_handler_except_stack_request
         _signal.pthread_sigmask = _set_mask_except_stack_request
+
+
+def dump_descendant_stacks_on_request(file: FileIO | None) -> None:
+    """Make ``DESCENDANT_STACK_REQUEST`` write the stacks of all threads to ``file``, or stop that with None.
+
+    Any handler that the signal already has is still called.
+    """
+    if file is None:
+        faulthandler.unregister(DESCENDANT_STACK_REQUEST)
+    else:
+        has_handler = handler_of(DESCENDANT_STACK_REQUEST) not in (DEFAULT, IGNORE)
+        faulthandler.register(DESCENDANT_STACK_REQUEST, file, chain=has_handler)
 
 
 def _set_handler_except_stack_request(number: int, handler: object) -> object:

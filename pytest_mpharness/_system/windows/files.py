@@ -76,5 +76,10 @@ def open_in(pid: int) -> dict[int, os.stat_result] | None:
     return None
 
 
+def paths_open_in(pid: int) -> list[str]:
+    """Return an empty list, which means that the process's open files are unknown."""
+    return []
+
+
 def _handle_of(fd: int) -> wintypes.HANDLE:
     return wintypes.HANDLE(msvcrt.get_osfhandle(fd))

@@ -280,3 +280,15 @@ def release_group(pid: int) -> bool:
 
 def is_a_bare_fork(pid: int) -> bool | None:
     return False
+
+
+def is_suspended(pid: int) -> bool:
+    return False
+
+
+def exit_code_of_zombie(pid: int) -> int | None:
+    return None
+
+
+def kernel_wait_function(pid: int) -> str | None:
+    return None
