@@ -152,7 +152,9 @@ def test_a_test_that_waits_for_a_failed_child_is_stopped(project):
         def test_rank(mp_rank):
             wait_for(multiprocessing.get_context("fork"), vanishes) if mp_rank else block()
     """
-    result = project.run(source, "--mp-start-methods=fork", "-p", "xdist.plugin", "-n2")
+    # An xdist worker has a thread, so Python 3.12 and later warn when it forks.
+    in_parallel = ["-p", "xdist.plugin", "-n2", "-Wignore:This process:DeprecationWarning"]
+    result = project.run(source, "--mp-start-methods=fork", *in_parallel)
     result.assert_outcomes(failed=2, warnings=0)
     result.stdout.fnmatch_lines_random(
         [

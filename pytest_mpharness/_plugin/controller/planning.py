@@ -6,6 +6,8 @@
 from __future__ import annotations
 
 import functools
+import threading
+import warnings
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
@@ -135,6 +137,10 @@ def _plan_isolated(item: pytest.Function) -> RankRun:
     options = replace(
         settings.defaults, nprocs=1, start_method="fork" if use_fork else settings.defaults.start_method
     )
+    if hasattr(item.config, "workerinput") and threading.active_count() == 1:
+        # An xdist worker has a thread that only receives messages. Python would warn of it in every test.
+        # pytest restores the filters after the test.
+        warnings.filterwarnings("ignore", ".* is multi-threaded", DeprecationWarning, r"pytest_mpharness\.")
     return RankRun(item, [options], _placement_options(Markers(), settings), is_isolated=True)
 
 
