@@ -157,13 +157,17 @@ def _is_python(process: psutil.Process) -> bool:
 
 
 def _states(processes: dict[int, psutil.Process]) -> dict[int, str]:
-    """Return what each process is doing. A request for stacks wakes a process, so look more than once."""
+    """Return what each process is doing.
+
+    This looks more than once. A request for stacks wakes a process, and the kernel does not say what it waits
+    in until a moment after it has gone back to sleep.
+    """
     states = {pid: _state(process) for pid, process in processes.items()}
     for _ in range(5):
-        running = [pid for pid, state in states.items() if state == "is running"]
-        if running:
+        unsettled = [pid for pid, state in states.items() if state in ("is running", "")]
+        if unsettled:
             time.sleep(2 * system.TICK)
-            states.update({pid: _state(processes[pid]) for pid in running})
+            states.update({pid: _state(processes[pid]) for pid in unsettled})
     return states
 
 
