@@ -28,6 +28,7 @@ from .._system import process_tags
 from .._system.children import Lost
 from . import interrupts, leaks, timers, watchdog
 from .child_monitor import ChildMonitor
+from .groups import warning_guard
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 
@@ -84,7 +85,7 @@ class ContextChildren:
         if may_raise and first_failure(problems) is not None:
             raise child_exception(problems)
         for text in problem_texts([problem for problem in problems if problem.verdict != "show"]):
-            with contextlib.nullcontext() if may_raise else contextlib.suppress(Warning):
+            with warning_guard(may_raise):
                 host.current.warn_of_exception(text, in_thread=True)
 
     def report_findings(self, *, may_raise: bool = True) -> None:
@@ -111,7 +112,7 @@ class ContextChildren:
         try:
             with interrupts.force_kill_on_ctrl_c():
                 if self._options.leaks == "fail" and self._running() and not interrupts.must_force_kill():
-                    self._leaks = leaks.describe_survivors(self.tag)
+                    self._leaks = leaks.describe_still_alive(self.tag)
                 for process in self._running():
                     if not interrupts.must_force_kill():
                         child_hooks.announce_stop(process)

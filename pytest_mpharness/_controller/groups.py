@@ -294,7 +294,7 @@ class Group:
             problems = [problem for problem in rank.record.child_problems if problem.verdict == "warn"]
             texts += [(rank.record.rank, text) for text in problem_texts(problems)]
         for text, ranks in ranks_by_key(texts).items():
-            with _warning_guard(may_raise):
+            with warning_guard(may_raise):
                 host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=True)
 
     def _report_unhandled(self, may_raise: bool) -> None:
@@ -305,7 +305,7 @@ class Group:
                 unhandled = rank.unhandled.pop(0)
                 exceptions.append((rank.record.rank, (unhandled.text, unhandled.in_thread)))
         for (text, in_thread), ranks in ranks_by_key(exceptions).items():
-            with _warning_guard(may_raise):
+            with warning_guard(may_raise):
                 host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=in_thread)
 
     def _report_leaks(self, may_raise: bool) -> None:
@@ -316,7 +316,7 @@ class Group:
         self._has_reported_leaks = True
         if self.options.leaks == "fail" and may_raise:
             raise self._exception(describe_leaks(leaks_by_rank), self.ranks[min(leaks_by_rank)].record)
-        with _warning_guard(may_raise):
+        with warning_guard(may_raise):
             host.current.warn(describe_leaks(leaks_by_rank))
 
     def show_new_output(self) -> None:
@@ -485,7 +485,7 @@ class Group:
         ]
 
 
-def _warning_guard(may_raise: bool) -> contextlib.AbstractContextManager[None]:
+def warning_guard(may_raise: bool) -> contextlib.AbstractContextManager[None]:
     """Return a context manager that swallows a warning raised under ``-W error``, unless ``may_raise``."""
     return contextlib.nullcontext() if may_raise else contextlib.suppress(Warning)
 

@@ -66,18 +66,18 @@ def allow_to_end(ranks: Sequence[RankHandle]) -> None:
     if not ranks:
         return
     ended_at = max(rank.record.ended_at or 0 for rank in ranks)
-    _survivors(descendants(ranks), ended_at)
+    _still_alive(descendants(ranks), ended_at)
 
 
-def describe_survivors(tag: int) -> list[str]:
+def describe_still_alive(tag: int) -> list[str]:
     """Give the processes that carry this tag a moment to exit, and describe those that do not."""
     from .._system import process_tree
 
     found = [process for process in process_tree.members({tag}, {}) if not process_tree.is_helper(process)]
-    return [process_tree.describe(process) for process in _survivors(found, system.now())]
+    return [process_tree.describe(process) for process in _still_alive(found, system.now())]
 
 
-def _survivors(processes: Collection[psutil.Process], since: float) -> list[psutil.Process]:
+def _still_alive(processes: Collection[psutil.Process], since: float) -> list[psutil.Process]:
     """Wait for processes that should have begun to exit at the time ``since``, and return the others."""
     from .._system import process_tree
 

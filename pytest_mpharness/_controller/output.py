@@ -79,7 +79,7 @@ class Stream:
         """Return the output. If it exceeds ``EXCERPT_LIMIT`` bytes, a notice replaces its middle."""
         return self._excerpt(0, self.size())
 
-    def take_hidden(self, start: int) -> tuple[str, int]:
+    def unshown_since(self, start: int) -> tuple[str, int]:
         """Return an excerpt of the output from ``start`` that is not shown live, and where it ends."""
         end = self.size()
         if self._live_output != "off":

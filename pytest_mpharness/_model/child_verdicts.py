@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .._protocol.remote_errors import RemoteError
-from .._system.signal_names import signal_name
+from .._system.signal_names import describe_exit, signal_name
 from .._util.grouping import group_by
 from .._util.records import light_dataclass
 from .._util.text import first_line
@@ -83,8 +83,7 @@ class ChildProblem:
             if child.is_assertion:
                 return f"failed: {summary.removeprefix('AssertionError: ')}"
             return f"raised {summary}"
-        code = child.exit_code or 0
-        return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"
+        return describe_exit(child.exit_code or 0)
 
     @property
     def line(self) -> str:

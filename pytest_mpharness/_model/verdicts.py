@@ -18,7 +18,7 @@ from dataclasses import replace
 
 from .._protocol.messages import Stage
 from .._protocol.remote_errors import RemoteError
-from .._system.signal_names import SIGKILL, signal_name
+from .._system.signal_names import SIGKILL, describe_exit, signal_name
 from .._util.records import light_dataclass
 from .._util.text import first_line
 from .child_verdicts import ChildProblem
@@ -312,8 +312,3 @@ def _describe_aftermath(record: RankRecord) -> str:
     if -code in record.signals:
         return ", and then did not exit"
     return f", and then {describe_exit(code)}{_STAGE_PHRASES[record.stage]}"
-
-
-def describe_exit(code: int) -> str:
-    """Return a phrase such as "exited with code 3" or "was killed by SIGSEGV"."""
-    return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"

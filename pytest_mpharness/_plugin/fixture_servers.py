@@ -50,7 +50,7 @@ class _FixtureGroup:
         for rank in self.group.ranks:
             name = name_with_role([rank.record.rank], rank.record.role)
             for stream_name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
-                text, self._positions[stream] = stream.take_hidden(self._positions.get(stream, 0))
+                text, self._positions[stream] = stream.unshown_since(self._positions.get(stream, 0))
                 if text:
                     sections.append((f"{name} of fixture {self.definition.argname!r}", stream_name, text))
         return sections

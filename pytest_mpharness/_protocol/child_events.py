@@ -16,6 +16,7 @@ from io import FileIO
 from typing import NamedTuple
 
 from .._util.unpatched import os
+from .channel import write_all
 from .coverage import CoverageData
 from .remote_errors import RemoteError
 
@@ -78,10 +79,9 @@ def write(folder: str, event: Event) -> None:
     """Add an event to the folder. Raise OSError if that is not possible."""
     os.makedirs(folder, 0o700, exist_ok=True)
     path = os.path.join(folder, os.urandom(8).hex())
-    data = memoryview(pickle.dumps(event))
+    data = pickle.dumps(event)
     with FileIO(path, "x") as file:
-        while data:
-            data = data[file.write(data) :]
+        write_all(file, data)
     os.rename(path, path + _SUFFIX)
 
 

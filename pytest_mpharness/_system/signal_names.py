@@ -41,3 +41,8 @@ def signal_name(number: int) -> str:
         if number > first_realtime:
             return f"SIGRTMIN+{number - first_realtime}"
         return f"SIG{number}"
+
+
+def describe_exit(code: int) -> str:
+    """Return a phrase such as "exited with code 3" or "was killed by SIGSEGV"."""
+    return f"was killed by {signal_name(-code)}" if code < 0 else f"exited with code {code}"

@@ -7,13 +7,12 @@ ended, so that identical messages from several ranks can be shown once.
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 import pytest
 
-from ..._controller.groups import Group
+from ..._controller.groups import Group, warning_guard
 from ..._controller.supervisor import Listener
 from ..._protocol.coverage import CoverageData, current_merger
 from ..._util.grouping import group_across_ranks
@@ -154,7 +153,7 @@ class ResultCollector:
         error, which must not hide the test's own failure.
         """
         _replay_subtests(self._item, self.merger(), self.group.messages(subtests.Subtest))
-        with contextlib.nullcontext() if may_fail else contextlib.suppress(Warning):
+        with warning_guard(may_fail):
             path_check.warn_of_differing_paths(self._plan, self.group.messages(path_check.PathsGiven))
 
     def merge_rank_data(self) -> None:
