@@ -15,6 +15,7 @@ validation:
 nav:
   - Getting started: index.md
   - How to:
+      - Find races and crash bugs: how-to/races.md
       - Test crashes and signals: how-to/crashes.md
       - Give peers a grace period: how-to/grace-periods.md
       - Check that children die: how-to/children.md
@@ -44,6 +45,7 @@ nav:
       - reference/verdicts.md
       - reference/children.md
       - reference/collectives.md
+      - reference/explore.md
       - reference/reuse.md
       - reference/roles.md
       - The executor: reference/executor.md

@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from ._plugin.fixture_options import per_rank, shared
     from ._rank.debugger import NoTerminal
     from ._rank.parent_death import die_with_parent
+    from ._rank.points import point
     from ._rank.torch_distributed import TooFewGpus, torch_process_group
     from ._rank.world import UnsendableValue, World, current_world
 
@@ -80,6 +81,7 @@ __all__ = [
     "get_context",
     "launch",
     "per_rank",
+    "point",
     "shared",
     "spawn",
     "start_processes",
@@ -113,6 +115,7 @@ _NAMES_BY_MODULE = {
     "._api.roles": ["Role"],
     "._rank.torch_distributed": ["TooFewGpus", "torch_process_group"],
     "._rank.parent_death": ["die_with_parent"],
+    "._rank.points": ["point"],
     "._rank.world": ["UnsendableValue", "World", "current_world"],
 }
 

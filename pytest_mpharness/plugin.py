@@ -14,7 +14,7 @@ import pytest
 from . import hookspecs
 from ._model.option_table import DEFAULTS, KEYWORDS
 from ._plugin import flags, notes, pytest_version
-from ._plugin.common import DURATIONS_PLUGIN_NAME, RANK, TIMELINE_PLUGIN_NAME, reject
+from ._plugin.common import DURATIONS_PLUGIN_NAME, RANK, REPLAY_PLUGIN_NAME, TIMELINE_PLUGIN_NAME, reject
 from ._plugin.controller import lifecycle
 
 if TYPE_CHECKING:
@@ -60,6 +60,10 @@ def pytest_configure(config: pytest.Config) -> None:
         from ._plugin.timeline import Timeline
 
         config.pluginmanager.register(Timeline(config), TIMELINE_PLUGIN_NAME)
+    if config.getoption("mp_replay") is not None:
+        from ._plugin.replay import Replay
+
+        config.pluginmanager.register(Replay(config), REPLAY_PLUGIN_NAME)
 
 
 def pytest_report_header(config: pytest.Config) -> str:

@@ -25,7 +25,7 @@ from .._rank.executor_worker import Pickler, serve
 from .._util.callbacks import noop
 from .._util.unpatched import os
 from .executor_dispatcher import Dispatcher, Submission
-from .launcher import Launcher, check_target, reject_retries
+from .launcher import Launcher, check_target, reject_blocking_options
 
 __tracebackhide__ = True
 
@@ -78,7 +78,7 @@ class Executor(concurrent.futures.Executor):
         if scope is not None:
             scope.launches += 1
         options = replace(launcher.defaults.overridden(given, "Executor"), expect=None)
-        reject_retries(given, "Executor")
+        reject_blocking_options(given, "Executor")
         if given.get("expect") is not None:
             raise TypeError("Executor: expect does not apply. A future has its job's exception.")
         if max_workers is not None:

@@ -18,7 +18,7 @@ from typing import Any, TypeVar
 
 from .. import _host as host
 from .._controller import cleanup_scope, timers
-from .._controller.launching import launch, same_job_for_all
+from .._controller.launching import GroupScheduler, launch, same_job_for_all
 from .._controller.leading_imports import leading_imports
 from .._controller.output import LiveOutput
 from .._controller.preloading import Preload, Step
@@ -49,12 +49,15 @@ class Launcher:
             time of each launch.
         live_output: How the ranks' output is copied to the controller's streams.
         import_environ: The environment variables from before any test changed them, if they are known.
+        scheduler_for: Returns the scheduler of a launch that has the option ``explore``, or None if the
+            launch does not come from a test's body. Only ``mp_context`` in the controller has this function.
     """
 
     defaults: Options
     own_scope: cleanup_scope.CleanupScope | None = None
     live_output: LiveOutput = "plain"
     import_environ: Mapping[str, str] | None = None
+    scheduler_for: Callable[[Options], GroupScheduler | None] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Launcher, (self.defaults.nested(),)
@@ -95,16 +98,35 @@ class Launcher:
         job_spec = self.job_spec(fn, args, kwargs or {}, options)
         job_spec = replace(job_spec, runs_in_background=not join, daemon=daemon)
         if not join:
-            reject_retries(given, f"{_SOURCE}(join=False)")
+            reject_blocking_options(given, f"{_SOURCE}(join=False)")
+        scheduler = self._scheduler(options, given) if join and options.explore else None
         retries = options.retries if join else 0
-        return call_with_retries(retries, lambda: self._attempt(job_spec, options, rules, join))
+        return call_with_retries(retries, lambda: self._attempt(job_spec, options, rules, join, scheduler))
+
+    def _scheduler(self, options: Options, given: Mapping[str, object]) -> GroupScheduler | None:
+        """Return the scheduler of a blocking launch. A marker's ``explore`` does not apply in fixtures."""
+        reject_explore_with_retries(options, _SOURCE)
+        scheduler = None if self.scheduler_for is None else self.scheduler_for(options)
+        if scheduler is None and given.get("explore"):
+            raise ValueError(
+                f"{_SOURCE}: explore={options.explore!r}: a search runs the whole test again, so it works "
+                "only through mp_context, in the body of a test that has that fixture as an argument and "
+                "runs in pytest's own process."
+            )
+        return scheduler
 
     def _attempt(
-        self, job_spec: JobSpec, options: Options, rules: Sequence[Rule], join: bool
+        self,
+        job_spec: JobSpec,
+        options: Options,
+        rules: Sequence[Rule],
+        join: bool,
+        scheduler: GroupScheduler | None,
     ) -> ProcessGroup:
         """Launch the group once, and wait for it if ``join`` is true."""
         scope = self.scope
-        group = launch(same_job_for_all(job_spec, options, rules), options, self.live_output, scope)
+        plan = same_job_for_all(job_spec, options, rules)
+        group = launch(plan, options, self.live_output, scope, scheduler=scheduler)
         try:
             handle = process_group_of(group)
             if not join:
@@ -179,8 +201,26 @@ def _import_step(modules: Modules, names: Sequence[str]) -> Step:
     return Step(tuple(modules.versions(names)), ", ".join(names), load)
 
 
-def reject_retries(given: Mapping[str, object], source: str) -> None:
-    """Raise ValueError if the caller has asked for retries. Call it for a launch that does not block."""
+def reject_explore(given: Mapping[str, object], source: str) -> None:
+    """Raise ValueError if the caller has asked for a search. Call it for a launch that cannot be explored."""
+    if given.get("explore") is not None:
+        raise ValueError(
+            f"{source}: explore={given['explore']!r}: a search must control the ranks from their start to "
+            "their end. Use a rank test, or mp_context.start_processes without join=False."
+        )
+
+
+def reject_explore_with_retries(options: Options, source: str) -> None:
+    if options.explore and options.retries:
+        raise ValueError(
+            f"{source}: explore={options.explore!r} cannot be combined with retries, because a retry would "
+            "hide the hang that the search has found. Remove retries."
+        )
+
+
+def reject_blocking_options(given: Mapping[str, object], source: str) -> None:
+    """Raise ValueError if the caller has asked for retries or a search, for a launch that does not block."""
+    reject_explore(given, source)
     if given.get("retries"):
         raise ValueError(f"{source}: retries={given['retries']!r}: only a launch that blocks can be retried.")
 

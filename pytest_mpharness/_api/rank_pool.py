@@ -23,7 +23,7 @@ from .._model.options import PACKAGE_DEFAULTS, Options
 from .._model.verdicts import Rule
 from .._rank.connection import rank_connection
 from .._util.callbacks import call_with_or_without, noop
-from .launcher import Launcher, call_with_retries, check_target
+from .launcher import Launcher, call_with_retries, check_target, reject_explore
 from .process_group import process_group_of
 
 __tracebackhide__ = True
@@ -47,6 +47,7 @@ class RankPool:
 
     def __init__(self, nprocs: int, initializer: Callable[..., object] | None = None, **options: Any) -> None:
         self._options = PACKAGE_DEFAULTS.overridden({**options, "nprocs": nprocs}, "RankPool")
+        reject_explore(options, "RankPool")
         self._rules = [Rule(expectation) for expectation in self._options.expectations("RankPool")]
         if initializer is not None:
             check_target(initializer, (), "RankPool")

@@ -37,7 +37,7 @@ from .._system.ports import Ports
 from .._util import unpatched
 from .._util.callbacks import call_with_or_without, noop
 from .._util.text import name_with_role
-from .launcher import Launcher, check_target, reject_retries
+from .launcher import Launcher, check_target, reject_blocking_options
 from .output_watcher import compile_pattern, last_lines, poll_intervals
 from .process_group import ProcessGroup, RankProcess, process_group_of
 
@@ -279,7 +279,7 @@ def launch_roles(launcher: Launcher, roles: Sequence[Role], given: Mapping[str, 
     if scope is not None:
         scope.launches += 1
     options = group_options(roles, launcher.defaults, given, "launch")
-    reject_retries(given, "launch")
+    reject_blocking_options(given, "launch")
     specs = rank_specs(roles, options, "launch")
     group_id = Group.new_id()
     by_name = {role.name: role for role in roles}

@@ -134,7 +134,7 @@ class ChildMonitor:
                 child.signalled_at = min(child.signalled_at, self._all_signalled_at)
         elif isinstance(event, Raised):
             child.error = event.error
-            child.is_assertion = event.is_assertion
+            child.is_assertion = event.error.is_assertion
             child.failed_at = event.at
         elif isinstance(event, Exited):
             self._record_exit(child, event.code, event.at)

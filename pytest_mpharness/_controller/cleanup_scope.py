@@ -67,6 +67,22 @@ class CleanupScope:
             for group in self.groups:
                 closers.callback(group.close)
 
+    def close_and_report(self) -> None:
+        """Close a scope that holds what the package-level functions have launched, and report its leaks.
+
+        The failure of a group that was never joined is only logged. As in ``torch.multiprocessing``, only
+        ``join`` raises it. The scope is empty afterwards, and can be used again.
+        """
+        if self.is_unused() and not self.afterwards:
+            return
+        try:
+            self.close()
+            for group in self.groups:
+                group.log_unobserved_error()
+            self.report_findings()
+        finally:
+            self.groups, self.children, self.cleanups, self.afterwards = [], [], [], []
+
     def report_findings(self, *, may_raise: bool = True) -> None:
         """Report the leaks and unhandled exceptions of all groups and children. Call this after ``close()``.
 

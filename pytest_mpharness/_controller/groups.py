@@ -12,6 +12,7 @@ Runs in the controller.
 from __future__ import annotations
 
 import contextlib
+import errno
 import functools
 import logging
 import math
@@ -28,6 +29,7 @@ from .._model.options import Options
 from .._model.outcomes import RankRecord, StopReason
 from .._model.verdicts import Failure, Rule, judge
 from .._system.signal_names import signal_name
+from .._util.callbacks import noop
 from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
@@ -238,7 +240,10 @@ class Group:
                     self.supervisor.run_until(lambda: self._is_failing() or self._servers_started())
                     self._let_servers_run()
                 self._stop("failure" if self._is_failing() else reason)
-                leaks.allow_to_end(self.ranks)
+                scheduler = self.supervisor.scheduler
+                # The descendants in a search cannot exit unless their calls are still being served.
+                serve = noop if scheduler is None else functools.partial(scheduler.run_freely, 0.05)
+                leaks.allow_to_end(self.ranks, serve)
         finally:
             self.kill_and_release()
 
@@ -292,7 +297,8 @@ class Group:
         texts = []
         for rank in self.ranks:
             problems = [problem for problem in rank.record.child_problems if problem.verdict == "warn"]
-            texts += [(rank.record.rank, text) for text in problem_texts(problems)]
+            if rank.record.injected_fault is None:  # After a search's fault, children are expected to fail.
+                texts += [(rank.record.rank, text) for text in problem_texts(problems)]
         for text, ranks in ranks_by_key(texts).items():
             with warning_guard(may_raise):
                 host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=True)
@@ -303,7 +309,9 @@ class Group:
         for rank in self.ranks:
             while rank.unhandled:
                 unhandled = rank.unhandled.pop(0)
-                exceptions.append((rank.record.rank, (unhandled.text, unhandled.in_thread)))
+                is_injected = rank.record.injected_fault and os.strerror(errno.ENOSPC) in unhandled.text
+                if not is_injected:
+                    exceptions.append((rank.record.rank, (unhandled.text, unhandled.in_thread)))
         for (text, in_thread), ranks in ranks_by_key(exceptions).items():
             with warning_guard(may_raise):
                 host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=in_thread)

@@ -13,7 +13,7 @@ is itself imported only after a timeout. Runs in the controller.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from .. import _system as system
 from .._model.process_snapshots import ProcessSnapshot
@@ -23,6 +23,9 @@ from .._util.unpatched import psutil, time
 from . import leaks, py_spy
 from .rank_handle import RankHandle
 from .stopping import STACK_QUIET_TIME, STACK_TIMEOUT
+
+# A function of this type lets the given seconds pass, while the processes write their stacks.
+Sleep = Callable[[float], object]
 
 # This translates the kernel function in which a process sleeps. The first part that is in its name applies.
 _WAITS = {
@@ -46,14 +49,14 @@ _WAITS = {
 }
 
 
-def snapshot_ranks(ranks: Sequence[RankHandle]) -> None:
+def snapshot_ranks(ranks: Sequence[RankHandle], sleep: Sleep) -> None:
     """Store a snapshot of each rank and its descendants in the rank's record."""
     with contextlib.suppress(OSError):  # The controller may have run out of descriptors.
         tags = {process.pid: tag for process, tag in leaks.members(ranks).items()}
         python_ranks = {
             rank.record.pid or 0: f"rank {rank.record.rank}" for rank in ranks if not rank.record.is_command
         }
-        roots, advice = snapshot(tags, python_ranks)
+        roots, advice = snapshot(tags, python_ranks, sleep)
         for rank in ranks:
             own = [root for root in roots if tags[root.pid] == rank.tag]
             # The rank comes first. The other roots are descendants whose parents have ended.
@@ -73,12 +76,14 @@ def snapshot_test(tags: Collection[int]) -> tuple[list[ProcessSnapshot], str]:
             with contextlib.suppress(ProcessLookupError):
                 if process_tags.tag_of(process.pid) == own_tag and process_tree.lives(process):
                     pids.add(process.pid)
-        return snapshot(pids, {})
+        return snapshot(pids, {}, time.sleep)
     except OSError:
         return [], ""
 
 
-def snapshot(pids: Collection[int], python_ranks: Mapping[int, str]) -> tuple[list[ProcessSnapshot], str]:
+def snapshot(
+    pids: Collection[int], python_ranks: Mapping[int, str], sleep: Sleep
+) -> tuple[list[ProcessSnapshot], str]:
     """Return the processes as trees, and a line that says how to get more stacks, if one applies.
 
     All the processes must descend from ranks or from this process. Helper processes are left out.
@@ -96,7 +101,7 @@ def snapshot(pids: Collection[int], python_ranks: Mapping[int, str]) -> tuple[li
     names = {
         pid: python_ranks.get(pid) or process_tree.name_of(process) for pid, process in processes.items()
     }
-    stacks = _request_stacks([pid for pid in processes if pid not in python_ranks])
+    stacks = _request_stacks([pid for pid in processes if pid not in python_ranks], sleep)
     has_stack = {*stacks, *python_ranks}
     # py-spy matters most for a process that has no other stack. It cannot read one that is suspended.
     for_py_spy = [
@@ -104,7 +109,7 @@ def snapshot(pids: Collection[int], python_ranks: Mapping[int, str]) -> tuple[li
         for pid, process in processes.items()
         if (pid in has_stack or _is_python(process)) and not system.processes.is_suspended(pid)
     ]
-    states = _states(processes)
+    states = _states(processes, sleep)
     dumps, advice = py_spy.dump(sorted(for_py_spy, key=has_stack.__contains__)) if for_py_spy else ({}, "")
 
     children: dict[int | None, list[int]] = {}
@@ -123,7 +128,7 @@ def snapshot(pids: Collection[int], python_ranks: Mapping[int, str]) -> tuple[li
     return [tree(pid) for pid in children.get(None, ())], advice
 
 
-def _request_stacks(pids: Collection[int]) -> dict[int, str]:
+def _request_stacks(pids: Collection[int], sleep: Sleep) -> dict[int, str]:
     """Ask the processes that have a stack file for their stacks, and return those that arrive in time."""
     paths = {}
     offsets = {}  # Earlier dumps end here.
@@ -141,7 +146,7 @@ def _request_stacks(pids: Collection[int]) -> dict[int, str]:
     give_up_at = system.now() + STACK_TIMEOUT
     dumps: dict[int, str] = {}
     while paths and system.now() < give_up_at:
-        time.sleep(STACK_QUIET_TIME)
+        sleep(STACK_QUIET_TIME)
         earlier = dumps
         dumps = {pid: stack_files.read(path)[1][offsets[pid] :] for pid, path in paths.items()}
         if dumps == earlier and all(dumps.values()):
@@ -156,7 +161,7 @@ def _is_python(process: psutil.Process) -> bool:
         return False
 
 
-def _states(processes: dict[int, psutil.Process]) -> dict[int, str]:
+def _states(processes: dict[int, psutil.Process], sleep: Sleep) -> dict[int, str]:
     """Return what each process is doing.
 
     This looks more than once. A request for stacks wakes a process, and the kernel does not say what it waits
@@ -166,7 +171,7 @@ def _states(processes: dict[int, psutil.Process]) -> dict[int, str]:
     for _ in range(5):
         unsettled = [pid for pid, state in states.items() if state in ("is running", "")]
         if unsettled:
-            time.sleep(2 * system.TICK)
+            sleep(2 * system.TICK)
             states.update({pid: _state(processes[pid]) for pid in unsettled})
     return states
 

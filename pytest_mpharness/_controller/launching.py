@@ -10,6 +10,7 @@ Runs in the controller.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Protocol
 
 from .. import _host as host
 from .._model.errors import ProcessException
@@ -26,9 +27,17 @@ from .output import LiveOutput
 from .rank_environment import RankEnvironment
 from .rank_handle import RankHandle
 from .rank_starter import JobSpec, RankSpec, RankStarter
+from .supervisor import Scheduler
 from .terminal import TerminalBroker
 
 __tracebackhide__ = True
+
+
+class GroupScheduler(Scheduler, Protocol):
+    """A scheduler that has not been given its group yet."""
+
+    def attach(self, group: Group, terminal: TerminalBroker) -> None:
+        """Take the group, which has no ranks yet, and the object that lends its ranks the terminal."""
 
 
 @light_dataclass
@@ -68,12 +77,13 @@ def launch(
     logs_stops: bool = True,
     announces_end: bool = True,
     is_reported_elsewhere: Callable[[RankHandle], bool] | None = None,
+    scheduler: GroupScheduler | None = None,
 ) -> Group:
     """Start a group, and return it once every rank has a process. The ranks may still be loading.
 
     ``scope`` closes the group at the end of its test or fixture. With None, the caller must close it.
-    Persistent ranks pass their own ``idle`` and ``ports``, which outlast the group. The other keyword
-    arguments are those of ``Group``.
+    Persistent ranks pass their own ``idle`` and ``ports``, which outlast the group. A run of a search
+    passes its ``scheduler``. The other keyword arguments are those of ``Group``.
 
     If this raises, the ranks that it has started are gone.
     """
@@ -103,7 +113,7 @@ def launch(
     if ports is None:
         ports = Ports()
         group.call_when_closed(ports.release)
-    _connect_services(group, plan.rank_specs, ports)
+    _connect_services(group, plan.rank_specs, ports, scheduler)
     starter = RankStarter(group, plan.rank_specs, ports, is_parallel=is_parallel)
 
     interrupts.reset_force_kill()
@@ -127,11 +137,17 @@ def launch(
     return group
 
 
-def _connect_services(group: Group, rank_specs: Sequence[RankSpec], ports: Ports) -> None:
-    """Let the group's ranks use collectives and borrow the terminal."""
+def _connect_services(
+    group: Group, rank_specs: Sequence[RankSpec], ports: Ports, scheduler: GroupScheduler | None
+) -> None:
+    """Let the group's ranks use collectives and borrow the terminal, and put them under their scheduler."""
     supervisor = group.supervisor
     commands = [rank for rank, spec in enumerate(rank_specs) if spec.is_command]
     coordinator = CollectiveCoordinator(supervisor, group.options.nprocs, ports, commands)
     group.call_when_closed(coordinator.close)
     supervisor.add_listeners(coordinator.listeners, before_waiting=coordinator.fail_stuck_calls)
-    supervisor.add_listeners(TerminalBroker(supervisor, open_groups.pausing_timeouts).listeners)
+    terminal = TerminalBroker(supervisor, open_groups.pausing_timeouts)
+    supervisor.add_listeners(terminal.listeners)
+    if scheduler is not None:
+        supervisor.scheduler = scheduler
+        scheduler.attach(group, terminal)

@@ -9,12 +9,13 @@ Runs in the controller.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 from .. import _system as system
 from .._model.outcomes import STUCK_REASONS
 from .._system import process_tags
+from .._util.callbacks import noop
 from .rank_handle import RankHandle
 
 if TYPE_CHECKING:
@@ -60,13 +61,13 @@ def descendants(ranks: Sequence[RankHandle]) -> Members:
     }
 
 
-def allow_to_end(ranks: Sequence[RankHandle]) -> None:
-    """Give the descendants of ended ranks a moment to exit by themselves."""
+def allow_to_end(ranks: Sequence[RankHandle], meanwhile: Callable[[], object] = noop) -> None:
+    """Give the descendants of ended ranks a moment to exit, and call ``meanwhile`` often during that time."""
     ranks = may_have_leaked(ranks)
     if not ranks:
         return
     ended_at = max(rank.record.ended_at or 0 for rank in ranks)
-    _still_alive(descendants(ranks), ended_at)
+    _still_alive(descendants(ranks), ended_at, meanwhile)
 
 
 def describe_still_alive(tag: int) -> list[str]:
@@ -77,13 +78,15 @@ def describe_still_alive(tag: int) -> list[str]:
     return [process_tree.describe(process) for process in _still_alive(found, system.now())]
 
 
-def _still_alive(processes: Collection[psutil.Process], since: float) -> list[psutil.Process]:
+def _still_alive(
+    processes: Collection[psutil.Process], since: float, meanwhile: Callable[[], object] = noop
+) -> list[psutil.Process]:
     """Wait for processes that should have begun to exit at the time ``since``, and return the others."""
     from .._system import process_tree
 
-    alive = process_tree.wait(processes, since + _EXIT_TIMEOUT)
+    alive = process_tree.wait(processes, since + _EXIT_TIMEOUT, meanwhile)
     while any(map(process_tree.is_busy, alive)) and system.now() < since + _EXIT_TIMEOUT_IF_BUSY:
-        alive = process_tree.wait(alive, system.now() + 10 * system.TICK)
+        alive = process_tree.wait(alive, system.now() + 10 * system.TICK, meanwhile)
     return alive
 
 

@@ -18,7 +18,7 @@ from .. import _system as system
 from .._model.option_table import DEFAULTS
 from .._model.options import Options
 from .._protocol.coverage import CoverageConfig
-from .._protocol.messages import StartJob
+from .._protocol.messages import ExploreSetting, StartJob
 from .._rank import child_hooks
 from .._system import environment, process_tags, resource_limits
 from .._system.environment import changes_in, updated
@@ -125,6 +125,7 @@ class RankEnvironment:
         is_persistent: bool = False,
         is_new: bool = True,
         may_wake_controller: bool = False,
+        explore: ExploreSetting = "off",
     ) -> tuple[StartJob, list[int]]:
         """Return the message that starts a job in a rank, and the descriptors to send with it.
 
@@ -172,6 +173,7 @@ class RankEnvironment:
             is_nested=child_hooks.reports_all_children(),
             torch_backend=(options or DEFAULTS).torch_backend,
             is_persistent=is_persistent,
+            explore=explore,
         )
         all_fds = list(fds)
         if tracker is not None:

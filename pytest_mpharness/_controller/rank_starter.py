@@ -22,6 +22,7 @@ from .._model.verdicts import Rule
 from .._protocol.coverage import CoverageData, CoverageMerger, current_merger
 from .._protocol.messages import StartJob
 from .._protocol.pickling import PickledValues
+from .._rank.child_hooks import EXPLORING_MODULE
 from .._rank.connection import Job
 from .._rank.main import run_forked
 from .._system import children, ide_debugger
@@ -237,6 +238,8 @@ class RankStarter:
         """Return the fork server for this job. It is kept running until ``stack`` closes."""
         preload = job_spec.preload if self.group.options.preload else None
         extra_libraries = job_spec.extra_libraries
+        if self._supervisor.scheduler is not None:
+            extra_libraries = [*extra_libraries, EXPLORING_MODULE]
         if job_spec.coverage_merger:
             extra_libraries = [*extra_libraries, "coverage"]
             # Coverage is not measured in a fork server. With `env`, the imports may take branches that they
@@ -275,6 +278,7 @@ class RankStarter:
         self, index: int, job_spec: JobSpec, env: RankEnvironment, *, is_new: bool
     ) -> tuple[StartJob, list[int]]:
         options = self.group.options
+        scheduler = self._supervisor.scheduler
         inherits_job = options.start_method == "fork" and is_new
         return env.start_message(
             f"Rank-{index}",
@@ -289,6 +293,7 @@ class RankStarter:
             is_persistent=job_spec.is_persistent,
             is_new=is_new,
             may_wake_controller=job_spec.runs_in_background,
+            explore="off" if scheduler is None else scheduler.rank_setting,
         )
 
     def _apply_spec(self, rank: RankHandle, *, writes_to_log_dir: bool = True) -> None:

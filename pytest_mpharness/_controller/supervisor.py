@@ -20,11 +20,11 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from .. import _system as system
 from .._model.outcomes import STUCK_REASONS, StopReason
-from .._protocol.messages import Request
+from .._protocol.messages import ExploreSetting, Request
 from .._system import private_fds
 from .._system.children import ChildFiles, Lost, Process, Starter
 from .._util import unpatched
@@ -48,6 +48,30 @@ _EXIT_LAG = 0.5
 Listener = Callable[[RankHandle, Any], None]
 
 
+class Scheduler(Protocol):
+    """Holds the ranks of a search at their points. The supervisor gives it the time in which it would block.
+
+    Attributes:
+        rank_setting: The value of ``StartJob.explore``.
+        wants_snapshots: Whether to record the state of the ranks' processes if they are stuck.
+    """
+
+    rank_setting: ExploreSetting
+    wants_snapshots: bool
+
+    def serve(self, supervisor_fd: int, *, is_reply_due: bool) -> None:
+        """Serve the ranks for a moment, or until ``supervisor_fd`` is readable.
+
+        ``is_reply_due`` says that the controller will soon answer a rank of its own accord.
+        """
+
+    def before_timeout(self) -> None:
+        """Record what the ranks are waiting for, because they are about to be stopped as stuck."""
+
+    def run_freely(self, seconds: float) -> None:
+        """Stop holding any call, and serve the calls for this long, or until no process is left."""
+
+
 class Supervisor:
     """Starts, watches and reaps a set of ranks."""
 
@@ -62,6 +86,7 @@ class Supervisor:
     ) -> None:
         self.ranks: list[RankHandle] = []
         self.deadline = deadline  # Ranks that still run at this time are stopped as timed out.
+        self.scheduler: Scheduler | None = None  # `launch` sets this for a run of a search.
         self._pauses = Pauses()
         self._listeners: dict[type, Listener] = {}  # the listener for each type of message
         self._before_waiting: Callable[[], float] = lambda: math.inf  # See `add_listeners`.
@@ -194,7 +219,13 @@ class Supervisor:
                         return True
                     if system.now() >= until or not self._running:
                         return False
-                    self._wait(min(until, self._before_waiting()))
+                    due = self._before_waiting()
+                    if self.scheduler is not None:
+                        assert self._selector is not None
+                        selector: Any = self._selector
+                        self.scheduler.serve(selector.fileno(), is_reply_due=due != math.inf)
+                        due = 0
+                    self._wait(min(until, due))
         finally:
             self._waiters.pop()
 
@@ -261,10 +292,16 @@ class Supervisor:
         # The snapshot takes time, and must come before anything that can end a process. The first step of a
         # Python rank only asks for its stacks, but that of a command sends the stop signal.
         if ranks and reason in STUCK_REASONS:
+            scheduler = self.scheduler
+            if scheduler is not None and reason == "timeout":
+                scheduler.before_timeout()
             for rank in ranks:
                 if not rank.record.is_command:
                     self._routine.begin(rank, reason)
-            unpatched.import_part(f"{__package__}.hang_snapshots").snapshot_ranks(ranks)
+            if scheduler is None or scheduler.wants_snapshots:
+                # A process in a search cannot write its stacks unless its calls are being served.
+                sleep = unpatched.time.sleep if scheduler is None else scheduler.run_freely
+                unpatched.import_part(f"{__package__}.hang_snapshots").snapshot_ranks(ranks, sleep)
         for rank in ranks:
             self._routine.begin(rank, reason)
 

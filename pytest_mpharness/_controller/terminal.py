@@ -45,6 +45,10 @@ class TerminalBroker:
             TerminalReturned: self._take_return,
         }
 
+    def rank_at_prompt(self) -> RankHandle | None:
+        """Return the rank that has the terminal at this moment."""
+        return self._holder if self._returned is None else None
+
     def _take_request(self, rank: RankHandle, request: TerminalRequest) -> None:
         """Queue a request, and serve the queue unless an outer call is already doing so.
 

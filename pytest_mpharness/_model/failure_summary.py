@@ -74,6 +74,7 @@ def _similarity_key(failure: Failure) -> Hashable:
         record.error and record.error.traceback,
         record.stacks,
         record.waits_in,
+        record.stuck_because,
         tuple(process.appearance for process in record.processes),
         tuple(problem.evidence for problem in record.child_problems),
     )
@@ -112,9 +113,13 @@ class FailureSummary:
             # Name all ranks that timed out together, even though their stacks may differ.
             timed_out = [record.rank for record in self._records if record.kind == "timed_out"]
             later.difference_update(timed_out)
-            parts = [
-                f"{name_ranks(timed_out)} of {size} did not end within the timeout of {self._timeout:g} s"
-            ]
+            stuck_because = lead.first.record.stuck_because
+            if stuck_because:
+                parts = [f"{name_ranks(timed_out)} of {size} did not end: {stuck_because[0]}"]
+            else:
+                parts = [
+                    f"{name_ranks(timed_out)} of {size} did not end within the timeout of {self._timeout:g} s"
+                ]
         elif len(lead.ranks) > 1:
             parts = [f"{lead.name} of {size} failed alike, rank {lead.ranks[0]} first"]
         else:
@@ -135,6 +140,10 @@ class FailureSummary:
     def line(self, similar: SimilarFailures) -> str:
         """Return one line that names the ranks and their failure: ``rank 1: killed by SIGSEGV``."""
         summary = similar.first.summary
+        stuck_because = similar.first.record.stuck_because
+        if similar.first.record.kind == "timed_out" and stuck_because:
+            reason, activity = stuck_because
+            return f"{reason}: {similar.name} {activity}"
         if similar.first.record.kind == "timed_out":
             summary = summary.replace("timed out", f"timed out after {self._timeout:g} s", 1)
             collective = similar.first.record.waits_in

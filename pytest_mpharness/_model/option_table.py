@@ -31,8 +31,11 @@ if TYPE_CHECKING:
         "cpus",
         "env",
         "expect",
+        "explore",
         "folder",
+        "paths",
         "policy",
+        "positive_count",
         "rank_count",
         "seconds",
         "signal",
@@ -142,6 +145,17 @@ class OptionValues:
     ).as_field()
     cpus: Cpus = Option(None, "cpus", is_inherited=False).as_field()
     torchrun_env: bool = Option(False, "boolean").as_field()
+    explore: str | None = Option(None, "explore", is_inherited=False).as_field()
+    explore_runs: int = Option(
+        200,
+        "positive_count",
+        ini_help="the most runs that a search makes",
+        flag_value="N",
+        must_match_for_reuse=False,
+    ).as_field()
+    explore_paths: tuple[str, ...] = Option(
+        (), "paths", is_inherited=False, must_match_for_reuse=False
+    ).as_field()
     torch_backend: str = Option(
         "gloo", "torch_backend", ini_help="the backend of mp_torch and torch_process_group", is_keyword=False
     ).as_field()

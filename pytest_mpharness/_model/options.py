@@ -39,6 +39,7 @@ START_METHODS = ("fork", "spawn", "forkserver")
 AVAILABLE_START_METHODS = START_METHODS if hasattr(os, "fork") else ("spawn",)
 ENV_VAR_PARALLEL_START = "MP_PARALLEL_START"
 MAX_RANKS = 1024
+EXPLORE_MODES = ("orders", "kills", "errors", "pauses")
 _POLICIES = ("warn", "fail", "ignore")
 # On Windows, `os.environ` converts the names of variables to upper case, so the `env` option does too.
 _UPPER_CASE_VARIABLES = sys.platform == "win32"
@@ -255,6 +256,31 @@ def _count(value: object) -> int:
     return value
 
 
+def _positive_count(value: object) -> int:
+    if type(value) is not int or value < 1:
+        error_type = ValueError if type(value) is int else TypeError
+        raise error_type("give a whole number from 1 up.")
+    return value
+
+
+def _explore(value: object) -> str | None:
+    if value is None:
+        return None
+    if not isinstance(value, str):
+        raise TypeError(f"give one of {', '.join(EXPLORE_MODES)}. To try several, parametrise the test.")
+    mode = value.strip().lower()
+    if mode not in EXPLORE_MODES:
+        raise ValueError(f"there is no such search. {suggest(mode, EXPLORE_MODES)}")
+    return mode
+
+
+def _paths(value: Any) -> tuple[str, ...]:
+    paths = value if isinstance(value, list | tuple | set | frozenset) else [] if value is None else [value]
+    if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
+        raise TypeError("give the path of a file or a folder, or a list of such paths.")
+    return tuple(os.fsdecode(path) for path in paths)
+
+
 def _folder(value: object) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise TypeError("give the path of a folder.")
@@ -297,8 +323,11 @@ PARSERS: dict[ParserName, Parser] = {
     "cpus": Parser(affinity.parse, str),
     "env": Parser(_env, str),
     "expect": Parser(_expect, str),
+    "explore": Parser(_explore, str),
     "folder": Parser(_folder, lambda text: text or None),
+    "paths": Parser(_paths, str),
     "policy": Parser(_policy, str),
+    "positive_count": Parser(_positive_count, int),
     "rank_count": Parser(_rank_count, int),
     "seconds": Parser(_seconds, float),
     "signal": Parser(parse_signal, str),

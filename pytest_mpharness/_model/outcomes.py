@@ -108,6 +108,10 @@ class RankRecord:
             once a stop has begun.
         stage_events: When the rank reached each stage.
         collective_events: When the rank entered and left its latest collectives.
+        step_events: The rank's steps, if a search reports this run and a timeline is wanted.
+        injected_fault: What a search has done to the rank.
+        stuck_because: Why a search has stopped the rank as if it had timed out, such as "deadlock", and what
+            the rank was doing.
         full_disk_folder: The folder that holds the rank's output, if its disk was full when the rank ended.
         first_sign_at: The estimated time of the first sign that the rank had failed or died. It is used to
             order crashes, which carry no timestamp.
@@ -144,6 +148,9 @@ class RankRecord:
     waits_in: str | None = None
     stage_events: list[Event] = field(default_factory=list)
     collective_events: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_COLLECTIVE_EVENTS))
+    step_events: list[Event] = field(default_factory=list)
+    injected_fault: Literal["kill", "full disk"] | None = None
+    stuck_because: tuple[str, str] | None = None
     full_disk_folder: str | None = None
     first_sign_at: float | None = None
     exit_code: int | None = None

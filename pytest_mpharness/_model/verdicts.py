@@ -166,9 +166,25 @@ def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Fail
         is_met = _meets_rule(replace(record, exit_code=result.exit_code), rule, None)
     else:
         is_met = _meets_rule(record, rule, stderr_matches)
-    if not is_met:
+    if not is_met and not _is_due_to_injected_fault(record):
         return Failure(record, rule.expectation)
-    return None if record.failed_child is None else Failure(record, None, record.failed_child)
+    child = record.failed_child
+    if child is None or (record.injected_fault and not child.child.is_assertion):
+        return None
+    return Failure(record, None, child)
+
+
+def _is_due_to_injected_fault(record: RankRecord) -> bool:
+    """Return whether a search has killed the rank or filled its disk, and it has ended accordingly."""
+    result = record.result
+    if record.injected_fault is None or (record.error is not None and record.error.is_assertion):
+        return False
+    if record.injected_fault == "kill":
+        return record.exit_code == -SIGKILL and (result is None or result.success)
+    has_raised = (
+        result is not None and result.kind in ("raised", "exited") and record.stop_reason != "timeout"
+    )
+    return has_raised and (record.ended_at is None or record.exit_code_matches_result)
 
 
 def _meets_rule(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher | None) -> bool:
@@ -270,6 +286,8 @@ def _describe_ending(record: RankRecord) -> str:
     where = " while it waited for its next job" if record.has_died_idle else _STAGE_PHRASES[record.failed_in]
     if record.fault:
         return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {record.fault}"
+    if kind == "timed_out" and record.stuck_because:
+        return f"was stopped by the search: {record.stuck_because[0]}"
     if kind == "timed_out" and record.result and not record.has_only_timed_out:
         # The rank had called `sys.exit` before the timeout, but its process did not end.
         return f"{describe_exit(record.result.exit_code)}, and then timed out{where}"

@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, NoReturn
 import pytest
 
 if TYPE_CHECKING:
+    import threading
+
     from .._controller.cleanup_scope import CleanupScope
     from .._util.code_origins import ProjectCode
 
@@ -21,9 +23,10 @@ CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
 # These are the names under which some of our plugin objects are registered with pytest.
 DURATIONS_PLUGIN_NAME = "mpharness-durations"
 RECORDER_NAME = "mpharness-recorder"
+REPLAY_PLUGIN_NAME = "mpharness-replay"
 TIMELINE_PLUGIN_NAME = "mpharness-timeline"
 
-# The next three keys are for `config.stash`.
+# The next four keys are for `config.stash`.
 
 # The number of this rank. The key is present only in the ranks of a rank test.
 RANK: pytest.StashKey[int] = pytest.StashKey()
@@ -32,6 +35,8 @@ IS_RANK_SESSION: pytest.StashKey[bool] = pytest.StashKey()
 # The environment before any test has changed it. A fork server imports modules in this environment, because
 # its imports serve many tests.
 IMPORT_ENVIRON: pytest.StashKey[dict[str, str]] = pytest.StashKey()
+# The threads that ran before the first test, and so belong to plugins or libraries.
+EARLY_THREADS: pytest.StashKey[list[threading.Thread]] = pytest.StashKey()
 
 # The next two keys are for `item.stash`.
 
@@ -40,6 +45,11 @@ FAILED_IN_RANKS: pytest.StashKey[pytest.TestReport] = pytest.StashKey()
 # The scope that cleans up what the test launches with the package-level functions, such as `start_processes`.
 # The key is present from the item's set-up to its teardown.
 TEST_SCOPE: pytest.StashKey[CleanupScope] = pytest.StashKey()
+
+
+def is_main_process(config: pytest.Config) -> bool:
+    """Return whether this is pytest's main process, and not an xdist worker, a rank or a fork server."""
+    return not (RANK in config.stash or IS_RANK_SESSION in config.stash or hasattr(config, "workerinput"))
 
 
 def project_code(config: pytest.Config) -> ProjectCode:

@@ -19,10 +19,11 @@ import logging
 import os
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from types import CodeType, ModuleType, SimpleNamespace
+from types import CodeType, MethodType, ModuleType, SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 import _pytest.compat
@@ -206,6 +207,11 @@ def cached_values(definition: Any) -> list[object]:
     return [cached[0]]
 
 
+def is_pytests_own(definition: Any) -> bool:
+    """Return whether pytest itself defines the fixture."""
+    return str(definition.func.__module__).startswith("_pytest.")
+
+
 def setup_token(definition: Any) -> object:
     """Return an object whose identity changes each time the fixture is set up."""
     return definition.cached_result
@@ -284,17 +290,37 @@ def end_case(item: Any) -> bool:
 
     If it failed, the error is raised later, in the item's own teardown phase.
     """
-    state = item.session._setupstate
-    # The teardown of tmp_path reads this key. pytest sets it only when it makes a report.
-    item.stash.setdefault(tmppath_result_key, {})
     call = pytest.CallInfo.from_call(
-        lambda: state.teardown_exact(item.parent), "teardown", (KeyboardInterrupt, pytest.exit.Exception)
+        lambda: tear_down_function_fixtures(item), "teardown", (KeyboardInterrupt, pytest.exit.Exception)
     )
     if call.excinfo is None:
         return True
     finalizers = [functools.partial(_raise, call.excinfo.value)]
-    state.stack[item] = (finalizers, None)
+    item.session._setupstate.stack[item] = (finalizers, None)
     return False
+
+
+def tear_down_function_fixtures(item: Any) -> None:
+    """Tear down the item's function fixtures during its call phase. ``begin_case`` sets them up again."""
+    __tracebackhide__ = True
+    # The teardown of tmp_path reads this key. pytest sets it only when it makes a report.
+    item.stash.setdefault(tmppath_result_key, {})
+    item.session._setupstate.teardown_exact(item.parent)
+
+
+def drop_finished_finalizers(item: Any) -> None:
+    """Make wide fixtures forget the function fixtures that have depended on them and have been torn down.
+
+    pytest keeps a finalizer for each such set-up until the wide fixture ends, and with it the request.
+    """
+
+    def is_finished(finalizer: Any) -> bool:
+        definition = getattr(getattr(finalizer, "func", None), "__self__", None)
+        return isinstance(definition, pytest.FixtureDef) and definition.cached_result is None
+
+    for name in item.fixturenames:
+        for definition in item._fixtureinfo.name2fixturedefs.get(name, ()):
+            definition._finalizers[:] = [each for each in definition._finalizers if not is_finished(each)]
 
 
 def _raise(error: BaseException) -> NoReturn:
@@ -306,6 +332,10 @@ def begin_case(item: Any) -> None:
     """Set up the item again for its next case, after ``end_case``."""
     __tracebackhide__ = True
     item._initrequest()
+    if isinstance(item.obj, MethodType) and item.obj.__self__ is item.instance:
+        # Each case gets a new instance of the test's class, as a test of its own would.
+        del item._instance
+        item.obj = MethodType(item.obj.__func__, item.instance)
     prepare_for_teardown(item)
     item.session._setupstate.setup(item)
 
@@ -316,6 +346,14 @@ def unittest_errors(item: Any) -> list[pytest.ExceptionInfo[BaseException]]:
     A list that is not empty is pytest's own, so removing an entry keeps it out of the report.
     """
     return getattr(item, "_excinfo", None) or []
+
+
+def take_unittest_error(item: Any) -> BaseException | None:
+    """Remove the failures and skips that a TestCase item has recorded, and return the first."""
+    recorded = unittest_errors(item)
+    first = recorded[0].value if recorded else None
+    recorded.clear()
+    return first
 
 
 def wrap_test_method(item: Any, around: Callable[[], AbstractContextManager[object]]) -> None:
@@ -337,6 +375,12 @@ def base_temp(config: Any) -> Path:
     """Return the base folder of ``tmp_path_factory``."""
     path: Path = config._tmp_path_factory.getbasetemp()
     return path
+
+
+def existing_base_temp(config: Any) -> str | None:
+    """Return the base folder of ``tmp_path_factory``, or None if no test has needed it."""
+    path = getattr(getattr(config, "_tmp_path_factory", None), "_basetemp", None)
+    return None if path is None else str(path)
 
 
 def use_base_temp(config: Any, path: Path) -> None:
@@ -442,7 +486,10 @@ def unhook(hooks: Hooks) -> None:
 
 def rehook(hooks: Hooks) -> None:
     """Make pluggy call these hook implementations again, after ``unhook``."""
-    for caller, impl in hooks:
+    # pluggy puts each new `trylast` implementation before the others, so add those in reverse to keep their
+    # order.
+    last = [(caller, impl) for caller, impl in hooks if impl.trylast]
+    for caller, impl in [*reversed(last), *(hook for hook in hooks if hook not in last)]:
         caller._add_hookimpl(impl)
 
 
@@ -587,6 +634,40 @@ def uncaptured(config: pytest.Config, *, stdin: bool = False) -> Iterator[None]:
         yield
 
 
+def take_report_sections(item: Any) -> list[tuple[str, str, str]]:
+    """Remove and return the item's captured output and logs, and its other sections since the set-up."""
+    config = item.config
+    capture: Any = config.pluginmanager.get_plugin("capturemanager")
+    if capture is not None and capture.is_globally_capturing():
+        out, err = capture.read_global_capture()
+        item.add_report_section("call", "stdout", out)
+        item.add_report_section("call", "stderr", err)
+    logging_plugin: Any = config.pluginmanager.get_plugin("logging-plugin")
+    if logging_plugin is not None:
+        item.add_report_section("call", "log", logging_plugin.report_handler.stream.getvalue().strip())
+        logging_plugin.report_handler.clear()
+        logging_plugin.caplog_handler.clear()
+    taken = [section for section in item._report_sections if section[0] != "setup"]
+    item._report_sections[:] = [section for section in item._report_sections if section[0] == "setup"]
+    return taken
+
+
+def drop_repeated_warnings() -> None:
+    """Keep one of each distinct warning in the list in which pytest records those of the running test."""
+    recorded = getattr(vars(warnings)["_showwarnmsg_impl"], "__self__", None)
+    if isinstance(recorded, list):
+        distinct = {(each.category, str(each.message), each.filename, each.lineno): each for each in recorded}
+        recorded[:] = distinct.values()
+
+
+def write_past_reporter(config: pytest.Config, text: str) -> None:
+    """Write to the terminal, without letting pytest count the text as part of its current line."""
+    with uncaptured(config):
+        file = config.get_terminal_writer()._file
+        file.write(text)
+        file.flush()
+
+
 def pytest_debugger(**options: Any) -> Pdb:
     """Return the debugger that ``pytest.set_trace`` would use."""
     debugger: Pdb = pytestPDB._init_pdb("set_trace", **options)  # type: ignore[no-untyped-call]
@@ -674,6 +755,14 @@ def compose_failure(
     for title, text in sections:
         composed.addsection(title, text)
     return make_encodable(composed)
+
+
+def add_section_to_failure(report: pytest.TestReport, title: str, text: str) -> None:
+    """Add a section after the traceback. Unlike ``report.sections``, it is shown whatever is captured."""
+    if isinstance(report.longrepr, ExceptionRepr):
+        report.longrepr.addsection(title, text)
+    else:
+        report.longrepr = f"{report.longrepr}\n\n{title}:\n{text}"
 
 
 def make_encodable(part: Any) -> Any:

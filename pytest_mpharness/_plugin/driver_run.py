@@ -6,7 +6,8 @@ runs a driver test in the controller. One subclass runs the controller's part of
 the test inside each rank.
 
 A *case* is one combination of a start method and a number of ranks. An item normally has one case. An item
-that pytest cannot parametrise, such as a ``TestCase`` method, runs several cases in turn.
+that pytest cannot parametrise, such as a ``TestCase`` method, runs several cases in turn. A case that has the
+option ``explore`` is itself run many times, by ``search_loop``.
 
 The hook that amends reports is registered on first use, so a session without such tests does not pay for it.
 """
@@ -16,6 +17,7 @@ from __future__ import annotations
 import contextlib
 import unittest
 from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import TYPE_CHECKING
 
 import pytest
 
@@ -23,13 +25,18 @@ from .._api.context import Context
 from .._api.launcher import Launcher
 from .._controller.cleanup_scope import CleanupScope
 from .._controller.groups import Group
+from .._controller.launching import GroupScheduler
 from .._controller.output import LiveOutput
 from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
 from .._model.options import Options
+from .._util import unpatched
 from . import compat, notes, pytest_version
-from .common import IMPORT_ENVIRON, TEST_SCOPE, InvalidTest
+from .common import IMPORT_ENVIRON, RANK, TEST_SCOPE, InvalidTest, reject
 from .driver_timeout import BodyLimit, SetUpLimit
+
+if TYPE_CHECKING:
+    from .search_loop import SearchLoop
 
 __tracebackhide__ = True
 
@@ -72,6 +79,9 @@ class DriverRun:
         self._scope = CleanupScope()  # This scope owns what `mp_context` launches in the current case.
         self._groups_shown = 0  # How many of the scope's groups have had their output shown.
         self._is_between_cases = False  # This is true while the fixtures of a later case are set up.
+        self._is_in_body = False
+        self._search: SearchLoop | None = None  # The first explored launch of a case creates it.
+        self._initial_property_count = len(item.user_properties)
         self._original_setup = item.setup
         self._original_runtest = item.runtest
         self._patch = pytest.MonkeyPatch()
@@ -94,7 +104,11 @@ class DriverRun:
         """Run the body for the current case, and raise the failure of any group that it did not join."""
         fixture_group_count = len(self._scope.groups)
         self._scope.mark_start_of_body()
-        self._run_with_time_limit(self._original_runtest, BodyLimit)
+        self._is_in_body = True
+        try:
+            self._run_with_time_limit(self._original_runtest, BodyLimit)
+        finally:
+            self._is_in_body = False
         recorded = compat.unittest_errors(self.item)
         if recorded:
             # A TestCase records its skip or xfail. Raise it instead, so that the next case can still run.
@@ -107,6 +121,12 @@ class DriverRun:
         if failure:
             raise failure
         self._scope.report_children_of_body()
+        if self.options.explore and self._search is None:
+            reject(
+                f"{self.item.name} is marked explore={self.options.explore!r}, but nothing was explored. In "
+                "a driver test, that option applies to the body's call of mp_context.start_processes "
+                "without join=False."
+            )
         if self._must_launch and self._scope.is_unused() and self.item.stash[TEST_SCOPE].is_unused():
             message = (
                 f"{self.item.name} is a driver test, so its body ran once, but it started no process. "
@@ -118,12 +138,45 @@ class DriverRun:
         """Yield the value of the ``mp_context`` fixture, and afterwards clean up what it has launched."""
         scope = self._scope = CleanupScope()
         environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
-        yield Context(Launcher(self.launch_defaults(), scope, self.live_output, environ))
+        yield Context(
+            Launcher(self.launch_defaults(), scope, self.live_output, environ, self._scheduler_in_body)
+        )
         scope.close()
         failure = next(_unobserved_failures(scope.groups), None)
         scope.report_findings(may_raise=failure is None)
         if failure:
             raise failure
+
+    def _scheduler_in_body(self, options: Options) -> GroupScheduler | None:
+        is_in_controller = RANK not in self.item.config.stash
+        return (
+            self._search_loop(options).scheduler_for(options)
+            if self._is_in_body and is_in_controller
+            else None
+        )
+
+    def _search_loop(self, options: Options) -> SearchLoop:
+        """Return the search of the current case, and begin it if this is its first run."""
+        if self._search is None:
+            self._search = unpatched.import_part(f"{__package__}.search_loop").SearchLoop(self, options)
+        assert self._search is not None
+        return self._search
+
+    def set_up_again(self) -> None:
+        """Set up the function fixtures for another case, or for another run of a search."""
+        self._groups_shown = 0
+        compat.begin_case(self.item)
+
+    def tear_down_run(self) -> None:
+        """Tear down one run of a search, including what it has launched without ``mp_context``."""
+        try:
+            compat.tear_down_function_fixtures(self.item)
+        finally:
+            compat.drop_finished_finalizers(self.item)
+            self.item.stash[TEST_SCOPE].close_and_report()
+
+    def forget_results(self, keep: BaseException | None) -> None:
+        """Drop what earlier runs have stored for their reports. A driver test stores nothing."""
 
     def launch_defaults(self) -> Options:
         """Return the default options for launches through ``mp_context``."""
@@ -146,18 +199,23 @@ class DriverRun:
         Each group's output is added only once, so after a successful set-up it is left for a later report.
         """
         if call.when != "setup" or call.excinfo is not None:
-            for group in self._scope.groups[self._groups_shown :]:
-                self._groups_shown += 1
-                suffix = f" of launch {self._groups_shown}" if len(self._scope.groups) > 1 else ""
-                self.show_output(group, suffix)
+            self.show_new_output()
+
+    def show_new_output(self) -> None:
+        """Add the output of the groups that ``mp_context`` has launched since the last call to the item."""
+        for group in self._scope.groups[self._groups_shown :]:
+            self._groups_shown += 1
+            suffix = f" of launch {self._groups_shown}" if len(self._scope.groups) > 1 else ""
+            self.show_output(group, suffix)
 
     def amend_report(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
         """Add what the harness knows about a failure to the report that pytest has made."""
         if self._limit is not None:
             self._limit.amend_report(self.item, call, report)
-        if self._is_between_cases and call.when == "call":
-            # The fixtures of later cases are set up during pytest's call phase. Report their exceptions as
-            # set-up errors, as for the first case.
+        has_failed_in_later_run = self._search is not None and self._search.has_failed_in_set_up
+        if (self._is_between_cases or has_failed_in_later_run) and call.when == "call":
+            # The fixtures of later cases and runs are set up during pytest's call phase. Report their
+            # exceptions as set-up errors, as for the first case.
             report.when = "setup"
         if report.failed and len(self._cases) > 1:
             report.sections.insert(0, ("Failing case", self.case_name()))
@@ -177,6 +235,16 @@ class DriverRun:
             for children in self._scope.children:
                 for text in problem_texts(children.take_problems()):
                     report.sections.insert(0, ("Failure of a child", text))
+
+    def add_table_of_steps(self, call: pytest.CallInfo[None], report: pytest.TestReport) -> None:
+        """If a search has found the report's failure, show the steps that have led to it."""
+        if (
+            self._search is not None
+            and self._search.section is not None
+            and call.when == "call"
+            and report.failed
+        ):
+            compat.add_section_to_failure(report, *self._search.section)
 
     def make_sendable(self, report: pytest.TestReport) -> None:
         """Remove from the report the characters that xdist cannot send.
@@ -249,15 +317,27 @@ class DriverRun:
         """
         try:
             if not is_first:
-                self._groups_shown = 0
                 self._is_between_cases = True
-                compat.begin_case(self.item)
+                self.set_up_again()
                 self._is_between_cases = False
-            self.run_case()
+            self._run_case_or_search()
         except _SKIPS_AND_XFAILS as skip_or_xfail:
             self._is_between_cases = False
             return skip_or_xfail
         return None
+
+    def _run_case_or_search(self) -> None:
+        """Run the current case. If that begins a search, let the search make its other runs."""
+        self._search = None
+        error = None
+        try:
+            self.run_case()
+        except BaseException as raised:
+            if self._search is None:
+                raise
+            error = raised
+        if self._search is not None:
+            self._search.finish(error or compat.take_unittest_error(self.item), self._initial_property_count)
 
 
 # This key of `item.stash` is present from the item's set-up to its teardown.
@@ -310,6 +390,7 @@ class _ReportAmender:
             try:
                 with pytest_version.checked():
                     run.amend_report(call, report)
+                    run.add_table_of_steps(call, report)
                     run.make_sendable(report)
             except pytest_version.UnsupportedPytest as error:
                 # An exception that left this hook would end the whole session.

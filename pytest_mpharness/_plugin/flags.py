@@ -43,6 +43,10 @@ def declare(parser: pytest.Parser) -> None:
     group.addoption("--mp-isolate", dest="mp_isolate", action="store_const", const=True, help=text)
     text = "write an HTML page with a timeline of each failed group"
     group.addoption("--mp-timeline", dest="mp_timeline", metavar="PATH", help=text)
+    text = "a number that makes searches try other random orders (default: 0)"
+    group.addoption("--mp-explore-seed", dest="mp_explore_seed", metavar="N", type=int, default=0, help=text)
+    text = "make only the run of a search that this token from its report describes"
+    group.addoption("--mp-replay", dest="mp_replay", metavar="TOKEN", help=text)
     text = "list the N slowest groups, or all for 0, with the time of their start, run and stop"
     group.addoption("--mp-durations", dest="mp_durations", metavar="N", type=int, help=text)
 

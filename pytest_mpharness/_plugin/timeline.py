@@ -19,7 +19,7 @@ from .._model.failure_summary import FailureSummary
 from .._model.timeline import Event, spans, timed_lines
 from .._model.verdicts import describe
 from .._util.text import encodable, name_with_role
-from .common import IS_RANK_SESSION, RANK
+from .common import RANK, is_main_process
 
 if TYPE_CHECKING:
     from .._controller.groups import Group
@@ -58,6 +58,12 @@ class Timeline:
         self._pending.append(group)
         self._of_current_test.add(group)
 
+    def forget_groups_of_current_test(self) -> None:
+        """Drop the groups that have ended so far. A search calls this after each run."""
+        ended = {group for group in self._of_current_test if group.supervisor.all_ended()}
+        self._pending = [group for group in self._pending if group not in ended]
+        self._of_current_test -= ended
+
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item
@@ -84,7 +90,7 @@ class Timeline:
         return report
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if not self._writes_page():
+        if not is_main_process(self._config):
             return
         # Remove the data, or other plugins would keep it and write it to their own files.
         self._groups += json.loads(vars(report).pop(_REPORT_ATTRIBUTE, "[]"))
@@ -96,7 +102,7 @@ class Timeline:
             del self._groups[_MAX_GROUPS:]
 
     def pytest_sessionfinish(self) -> None:
-        if not self._writes_page():
+        if not is_main_process(self._config):
             return
         self._sort_groups()
         # No "<" is left in the data, so a rank's output cannot end the element that holds it.
@@ -114,11 +120,6 @@ class Timeline:
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
         if self._message is not None:
             terminalreporter.write_sep("-", self._message)
-
-    def _writes_page(self) -> bool:
-        """Return whether this is pytest's main process, and not an xdist worker, a rank or a fork server."""
-        config = self._config
-        return not (RANK in config.stash or IS_RANK_SESSION in config.stash or hasattr(config, "workerinput"))
 
     def _sort_groups(self) -> None:
         """Put first the groups whose tests have failed. A passing test has expected its group's failure."""
@@ -169,6 +170,7 @@ def _describe_rank(group: Group, rank: RankHandle, has_failed: bool) -> dict[str
         "name": encodable(name_with_role([record.rank], record.role)),
         "stages": relative(spans([Event(record.started_at, "load"), *record.stage_events], end)),
         "collectives": relative(spans(record.collective_events, record.stopped_at or end)),
+        "steps": [(_since_start(group, at), encodable(text or "")) for at, text in record.step_events],
         "stoppedAt": None if record.stopped_at is None else _since_start(group, record.stopped_at),
         "endedAt": _since_start(group, end),
         "ending": encodable(describe(record)),

@@ -33,12 +33,11 @@ class Started(NamedTuple):
 
 
 class Raised(NamedTuple):
-    """An exception has ended the child. ``is_assertion`` is true for an assert and for ``pytest.fail``."""
+    """An exception has ended the child."""
 
     pid: int
     at: float
     error: RemoteError
-    is_assertion: bool
 
 
 class Exited(NamedTuple):

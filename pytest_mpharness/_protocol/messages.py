@@ -22,6 +22,7 @@ from .remote_errors import RemoteError
 
 # These are the stages of a job, in order. Only ranks with fixtures pass through "setup" and "teardown".
 Stage = Literal["load", "setup", "body", "teardown", "exit"]
+ExploreSetting = Literal["off", "steps", "steps with stacks"]
 
 
 @light_dataclass
@@ -53,6 +54,7 @@ class StartJob:
             name and stacks.
         torch_backend: The default backend of ``torch_process_group``.
         is_persistent: Whether the rank waits for another ``StartJob`` after this job, instead of exiting.
+        explore: Whether the job is a run of a search, and if so, whether its steps need stacks.
     """
 
     name: str
@@ -81,6 +83,7 @@ class StartJob:
     is_nested: bool
     torch_backend: str
     is_persistent: bool
+    explore: ExploreSetting
 
 
 @light_dataclass

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import contextlib
 import pickle
+import sys
 import traceback
 
 from .._util.code_origins import is_internal_file
@@ -29,6 +30,7 @@ class RemoteError:
         pickled: A pickle of the exception and its ``args``, or None if pickling failed.
         pickled_parts: A pickle of the exception's class, ``args`` and attributes, or None. It is the fallback
             for an exception whose ``__init__`` cannot be called with its ``args``, as unpickling does.
+        is_assertion: Whether the exception comes from an assert or ``pytest.fail``.
     """
 
     summary: str
@@ -37,6 +39,7 @@ class RemoteError:
     traceback: str
     pickled: bytes | None
     pickled_parts: bytes | None
+    is_assertion: bool = False
 
     @classmethod
     def capture(cls, error: BaseException) -> RemoteError:
@@ -65,6 +68,7 @@ class RemoteError:
             traceback="".join(described.format()).rstrip("\n"),
             pickled=pickled,
             pickled_parts=pickled_parts,
+            is_assertion=is_assertion(error),
         )
 
     def is_a(self, kind: type[BaseException]) -> bool:
@@ -86,3 +90,14 @@ class RemoteError:
                 error.args = args
                 vars(error).update(attributes)
         return error if isinstance(error, BaseException) else None
+
+
+def is_assertion(error: BaseException) -> bool:
+    """Return whether the exception comes from an assert or ``pytest.fail``, or is a group that has one."""
+    if isinstance(error, AssertionError):
+        return True
+    pytest = sys.modules.get("pytest")
+    if pytest is not None and isinstance(error, pytest.fail.Exception):
+        return not isinstance(error, pytest.xfail.Exception)
+    inner_errors = getattr(error, "exceptions", None)
+    return isinstance(inner_errors, tuple) and any(map(is_assertion, inner_errors))

@@ -18,6 +18,9 @@ from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
 
+# A frame has a file name, a line number and a function name.
+Frame = tuple[str, int, str]
+
 # The code of every rank starts in this file.
 _RANK_MAIN_FILE = os.path.join(PACKAGE_FOLDER, "_rank", "main.py")
 # The code of every multiprocessing child starts in this file and function.
@@ -36,8 +39,7 @@ def format_stacks(dump: str) -> str:
 
     Threads that have none of the user's frames are left out. Threads with the same stack are shown together.
     """
-    dump = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), dump)
-    stacks = [_format_thread(text) for text in _THREAD.split(dump)[1:]]
+    stacks = [format_frames(parse_frames(text)) for text in _THREAD.split(dump)[1:]]
     if len(stacks) == 1:
         return stacks[0]
     # faulthandler lists the newest thread first, and stops with "..." after a hundred threads. Number them
@@ -51,28 +53,32 @@ def format_stacks(dump: str) -> str:
     return "\n".join(texts)
 
 
-def format_frames(frames: Iterable[tuple[str, int, str]]) -> str:
-    """Format the user's frames of one stack like a traceback, with the oldest frame first.
+def parse_frames(dump: str) -> list[Frame]:
+    """Return the frames in one thread's dump. An unknown line number, which appears as "???", becomes 0."""
+    dump = _ESCAPE.sub(lambda escape: chr(int(escape[1][1:], 16)), dump)
+    return [(file, int(line) if line.isdecimal() else 0, name) for file, line, name in _FRAME.findall(dump)]
 
-    ``frames`` gives the file name, line number and function name of each frame, with the newest frame first.
-    """
-    texts = []
+
+def own_frames(frames: Iterable[Frame]) -> list[Frame]:
+    """Return a stack without the frames of the harness and pytest. The newest frame comes first."""
+    own = []
     for filename, line, function in frames:
         if filename == _RANK_MAIN_FILE or (filename, function) == _CHILD_MAIN:
             break  # In a forked process, any older frames were inherited from its parent.
         if not is_internal_file(filename) and not (filename.endswith(_PROCESS_FILE) and function == "run"):
-            source = linecache.getline(filename, line).strip()
-            text = f'  File "{filename}", line {line}, in {function}'
-            if source:
-                text += f"\n    {source}"
-            texts.append(text)
-    return "\n".join(reversed(texts))
+            own.append((filename, line, function))
+    return own
 
 
-def _format_thread(text: str) -> str:
-    """Format one thread's part of a dump. An unknown line number, which appears as "???", becomes 0."""
-    found = _FRAME.findall(text)
-    return format_frames((file, int(line) if line.isdecimal() else 0, name) for file, line, name in found)
+def format_frames(frames: Iterable[Frame]) -> str:
+    """Format the user's frames like a traceback, with the oldest first. ``frames`` has the newest first."""
+    texts = []
+    for filename, line, function in reversed(own_frames(frames)):
+        texts.append(f'  File "{filename}", line {line}, in {function}')
+        source = linecache.getline(filename, line).strip()
+        if source:
+            texts.append(f"    {source}")
+    return "\n".join(texts)
 
 
 def _name_threads(numbers: list[int]) -> str:

@@ -30,12 +30,17 @@ from .. import _system as system
 from .._protocol import child_events
 from .._protocol.child_events import Event, ExitCodeRead, Exited, Measured, Raised, Signalled, Started
 from .._protocol.coverage import CoverageConfig, CoverageRecorder
+from .._protocol.messages import ExploreSetting
 from .._protocol.remote_errors import RemoteError
 from .._system import stack_files
+from .._util import unpatched
 from .._util.code_origins import is_harness_file, is_standard
 from .._util.unpatched import os, time
 
 __tracebackhide__ = True
+
+# Only the processes of a search import this module.
+EXPLORING_MODULE = "pytest_mpharness._rank.exploring"
 
 # Before it signals a child, a parent waits this many seconds for the child to save its coverage.
 _SAVE_TIMEOUT = 1.0
@@ -43,10 +48,11 @@ _SAVE_REPEAT_INTERVAL = 0.05
 
 
 class ChildSettings(NamedTuple):
-    """Where children report, and with which settings they measure coverage, if they do."""
+    """Where children report, and with which settings they measure coverage and take part in a search."""
 
     folder: str
     coverage: CoverageConfig | None
+    explore: ExploreSetting = "off"
 
 
 class _Child:
@@ -380,8 +386,7 @@ class _ChildSide:
 
     def report_exception(self, error: BaseException) -> None:
         if not isinstance(error, SystemExit) and system.getpid() == self._child.pid:
-            event = Raised(self._child.pid, system.now(), RemoteError.capture(error), _is_assertion(error))
-            self._child.report(event)
+            self._child.report(Raised(self._child.pid, system.now(), RemoteError.capture(error)))
 
     def report_exit(self, code: object) -> None:
         """Report the end of the child. Its parent may be blocked, and so may not see the exit for long."""
@@ -404,6 +409,8 @@ def _set_up_new_interpreter(child: _Child, modules: Any) -> None:
     """Install the hooks in a child that ``spawn`` or ``forkserver`` has started."""
     global _self
     own_side = _self = _ChildSide(child)
+    if child.settings.explore != "off":
+        unpatched.import_part(EXPLORING_MODULE).prepare(child.settings.folder, child.settings.explore)
     modules.install()
     previous_hook = sys.excepthook
 
@@ -447,17 +454,6 @@ def run_child(run: Callable[[], object], own_side: _ChildSide) -> None:
         own_side.report_exception(error.with_traceback(entry.tb_next if entry and starts_in_run else entry))
         error.with_traceback(entry)
         raise
-
-
-def _is_assertion(error: BaseException) -> bool:
-    """Return whether the exception comes from an assert or ``pytest.fail``, or is a group that has one."""
-    if isinstance(error, AssertionError):
-        return True
-    pytest = sys.modules.get("pytest")
-    if pytest is not None and isinstance(error, pytest.fail.Exception):
-        return not isinstance(error, pytest.xfail.Exception)
-    inner_errors = getattr(error, "exceptions", None)
-    return isinstance(inner_errors, tuple) and any(map(_is_assertion, inner_errors))
 
 
 def _after_fork() -> None:

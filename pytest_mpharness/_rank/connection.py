@@ -106,6 +106,10 @@ class ControllerConnection:
     def _stop_signal(self) -> int:
         return self.start_message.stop_signal
 
+    def descriptors(self) -> tuple[int, int]:
+        """Return the descriptors through which the rank writes to its controller."""
+        return self.channel.fileno(), self._stacks.fileno()
+
     def listen(self, start_message: StartJob) -> None:
         """Make this the process's connection, and start to handle requests to stop and to dump the stacks."""
         global current

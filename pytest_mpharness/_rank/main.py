@@ -28,6 +28,7 @@ from .._protocol.messages import Finalizing, JobResult, StartJob
 from .._system import affinity, children, private_fds, process_tags, stack_files
 from .._system.children import ChildFiles
 from .._system.signal_names import SIGKILL
+from .._util import unpatched
 from .._util.callbacks import noop
 from .._util.unpatched import _thread, os
 from . import child_hooks, debugger, interpreter
@@ -103,6 +104,10 @@ def _run_rank(
             restore()
         tracker_fd = fds.pop() if start_message.with_tracker else None
         interpreter.join_multiprocessing(start_message, parent_death_pipe, tracker_fd)
+        if start_message.explore != "off":
+            exploring = unpatched.import_part(child_hooks.EXPLORING_MODULE)
+            exploring.prepare(start_message.children_folder, start_message.explore)
+            connection.when_loaded.append(partial(exploring.hand_over, connection))
 
     before_run = noop if is_forked else interpreter.enable_garbage_collection
     _run_job(connection, job, fds, prepare_first_job, before_run)
@@ -169,7 +174,9 @@ def _run_job(
 def _child_settings(start_message: StartJob) -> child_hooks.ChildSettings | None:
     if not start_message.is_rank:
         return None
-    return child_hooks.ChildSettings(start_message.children_folder, start_message.coverage)
+    return child_hooks.ChildSettings(
+        start_message.children_folder, start_message.coverage, start_message.explore
+    )
 
 
 def _exit_process(result: JobResult) -> NoReturn:

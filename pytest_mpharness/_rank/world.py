@@ -281,6 +281,10 @@ class World:
             None if receiver is None else self.ranks[receiver],
             payload,
         )
+        if self._connection.start_message.explore != "off":
+            from .._protocol.scheduling import Question
+
+            Question("point", call.text, "collective:").ask()
         reply, received_fds = self._connection.ask(call, fds, wake_controller=True)
         for fd in received_fds:
             stack.callback(os.close, fd)

@@ -246,3 +246,44 @@ def test_data_loader_workers_cause_no_alarm_and_are_shown_in_a_hang(project):
     result.stdout.fnmatch_lines(
         ["*(_worker_loop), pid *; * (_worker_loop), pid *", "*in read_from_dead_mount"]
     )
+
+
+@pytest.mark.parametrize("is_atomic", [False, True])
+def test_a_search_kills_torch_save_at_each_point(project, is_atomic):
+    source = f"""
+        import torch
+
+        def save(path, value):
+            target = path.with_suffix(".new") if {is_atomic} else path
+            torch.save({{"weights": torch.full((100_000,), value)}}, target)
+            os.replace(target, path)
+
+        def test_a(mp_context, tmp_path):
+            path = tmp_path / "model.pt"
+            save(path, 1)
+            mp_context.start_processes(lambda rank: save(path, 2), nprocs=1, explore="kills")
+            assert torch.load(path)["weights"].unique().tolist() in ([1], [2])
+    """
+    result = project.run(source, "--tb=native")
+    result.assert_outcomes(passed=is_atomic, failed=not is_atomic)
+    assert ("KILLED before: write model.pt" in result.stdout.str()) != is_atomic
+
+
+def test_a_search_of_orders_beside_a_process_group(project):
+    source = """
+        import torch
+        import torch.distributed as dist
+
+        @pytest.mark.mp(explore="orders", explore_runs=10)
+        @pytest.mark.parametrize("waits", [False, True])
+        def test_a(mp_torch, tmp_path, waits):
+            total = torch.ones(1)
+            dist.all_reduce(total)
+            torch.save(total, tmp_path / f"shard{dist.get_rank()}")
+            if waits:
+                dist.barrier()
+            assert torch.load(tmp_path / "shard0").item() == 2
+    """
+    result = project.run(source, "--tb=native")
+    result.assert_outcomes(passed=1, failed=1)
+    result.stdout.fnmatch_lines(["*replayed 3 of 3)", "*shard0*", "FAILED *test_a[[]False*"])

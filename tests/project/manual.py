@@ -7,7 +7,8 @@ The page's code blocks are read as follows:
   a test file, the blocks that follow go there too.
 - A Python block that starts with ``# Before`` shows code for another tool, and is ignored.
 - An ini or toml block becomes the project's configuration file.
-- A text block that starts with ``$ pytest`` shows a command and its output. It may leave out lines.
+- A text block that starts with ``$ pytest`` shows a command and its output. It may leave out lines, and
+  may write ``...`` for the reason on a line of the summary.
 """
 
 import re
@@ -18,7 +19,7 @@ CHECKOUT = Path(__file__).parents[2]
 # The configuration file to which a block in each language is written.
 CONFIG_FILES = {"ini": "pytest.ini", "toml": "pyproject.toml"}
 # The optional packages, each with the text that shows that a page's examples need it.
-EXTRAS = {"torch": "import torch\n", "django": "from django"}
+EXTRAS = {"torch": "import torch\n", "django": "from django", "filelock": "import filelock\n"}
 # Patterns for the parts of the output that vary between runs, each with its replacement.
 VARYING = {
     r"[-_=]{3,}": "--",
@@ -108,5 +109,6 @@ def check(page, project, *args):
         assert result.ret == expected_exit_code
         # Each search consumes this iterator up to its match, so the lines must appear in the page's order.
         printed = map(normalise, result.outlines)
-        missing = [line for line in shown if line != "..." and normalise(line) not in printed]
+        wanted = [line for line in shown if line != "..." and not line.endswith(" - ...")]
+        missing = [line for line in wanted if normalise(line) not in printed]
         assert missing == []

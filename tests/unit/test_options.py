@@ -33,6 +33,10 @@ from pytest_mpharness._util.text import name_ranks
         ({"env": {"PORT": 80}}, TypeError, "Use '80'"),
         ({"env": {"A=B": "c"}}, ValueError, "name of a variable"),
         ({"cwd": 3}, TypeError, "path of a folder"),
+        ({"explore": "order"}, ValueError, "Did you mean 'orders'"),
+        ({"explore": True}, TypeError, "one of orders, kills, errors, pauses"),
+        ({"explore_runs": 0}, ValueError, "from 1 up"),
+        ({"explore_paths": [3]}, TypeError, "list of such paths"),
         ({"preload": "no"}, TypeError, "true or false"),
     ],
 )

@@ -176,7 +176,7 @@ class Lifecycle:
                 if scope is not None:
                     del item.stash[TEST_SCOPE]
                     cleanup_scope.leave(scope)
-                    _close_scope(scope)
+                    scope.close_and_report()
             finally:
                 self._host.end_test()
 
@@ -213,7 +213,7 @@ class Lifecycle:
         if fixturedef.scope == "function":
             return (yield)
         scope = cleanup_scope.CleanupScope()
-        request.addfinalizer(functools.partial(_close_scope, scope))
+        request.addfinalizer(scope.close_and_report)
         cleanup_scope.enter(scope)
         try:
             return (yield)
@@ -259,17 +259,3 @@ def planning() -> Any:
     """
     with pytest_version.checked():
         return unpatched.import_part(f"{__package__}.planning")
-
-
-def _close_scope(scope: cleanup_scope.CleanupScope) -> None:
-    """Close a scope that holds what the package-level functions have launched, and report its leaks.
-
-    The failure of a group that was never joined is only logged. As in ``torch.multiprocessing``, only
-    ``join`` raises it.
-    """
-    if scope.is_unused() and not scope.afterwards:
-        return
-    scope.close()
-    for group in scope.groups:
-        group.log_unobserved_error()
-    scope.report_findings()

@@ -14,10 +14,11 @@ from dataclasses import replace
 
 import pytest
 
+from ..._api.launcher import reject_explore_with_retries
 from ..._model.expectations import Stopped
 from ..._model.options import AVAILABLE_START_METHODS
 from .. import compat, late_markers, notes
-from ..common import IS_RANK_SESSION, RECORDER_NAME, reject
+from ..common import EARLY_THREADS, IS_RANK_SESSION, RECORDER_NAME, reject
 from ..driver_run import RUN, DriverRun, amend_reports
 from ..fixture_placement import FixturePlan, PlacementOptions
 from ..forwarding.patches import findings
@@ -39,6 +40,7 @@ def prepare_session(session: pytest.Session) -> None:
     if RECORDER in config.stash:
         return
     config.stash[RECORDER] = Recorder(config, functools.partial(registry.carried_state, config))
+    config.stash[EARLY_THREADS] = threading.enumerate()
     registry.activate(config)
     if IS_RANK_SESSION not in config.stash:
         config.pluginmanager.register(config.stash[RECORDER], RECORDER_NAME)
@@ -120,6 +122,12 @@ def _plan(
         return DriverRun(item, cases, must_launch=markers.present, has_time_limit=has_time_limit)
     source = f"@pytest.mark.mp on {item.name}"
     for case in cases:
+        reject_explore_with_retries(case, source)
+        if case.explore and markers.reuse:
+            raise ValueError(
+                f"{source}: explore={case.explore!r} cannot be combined with reuse, because each run needs "
+                "fresh ranks. Remove reuse, or give this test reuse=False."
+            )
         if all(isinstance(expectation, Stopped) for expectation in case.expectations(source)):
             raise ValueError(
                 f"{source}: expect=Stopped() for every rank would stop the body as soon as it starts. "

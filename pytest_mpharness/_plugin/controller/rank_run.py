@@ -24,7 +24,7 @@ import pytest
 
 from ..._api.launcher import Attempts
 from ..._controller.groups import SKIP_GRACE_PERIOD, Group
-from ..._controller.launching import launch, same_job_for_all
+from ..._controller.launching import GroupScheduler, launch, same_job_for_all
 from ..._controller.rank_starter import JobSpec
 from ..._model.errors import ProcessException, ProcessStartException
 from ..._model.expectations import Exits, Raises
@@ -101,9 +101,17 @@ class RankRun(DriverRun):
         self._attempts = Attempts(self.options.retries)
         self._groups = []
         self._launch = functools.partial(self._start_ranks, plan, provider)
+        # The ranks' own fixtures are part of a search, which can repeat only what is in pytest's call phase.
+        if not self._is_explored():
+            self._launch_and_set_up()
+
+    def _is_explored(self) -> bool:
+        return self.options.explore is not None and not self.item.config.getoption("setuponly", False)
+
+    def _launch_and_set_up(self) -> None:
         collector = self._launch()
         if collector is not None:
-            item.addfinalizer(self._tear_down)
+            self.item.addfinalizer(self._tear_down)
             self._await_set_up(collector)
 
     def _start_ranks(self, plan: FixturePlan, provider: FixtureProvider) -> ResultCollector | None:
@@ -121,6 +129,9 @@ class RankRun(DriverRun):
         suffix = f" ({', '.join(labels)})" if labels else ""
         collector = ResultCollector(plan, suffix, is_isolated=self._is_isolated)
         rules = [Rule(expectation, body_only=True) for expectation in self.options.expectations("")]
+        scheduler = (
+            self._search_loop(self.options).scheduler_for(self.options) if self._is_explored() else None
+        )
         job = self._job(plan, provider, rules, collector)
         listeners = {**provider.listeners, **collector.listeners}
         environ = item.config.stash.get(IMPORT_ENVIRON, None)
@@ -135,7 +146,9 @@ class RankRun(DriverRun):
             environ,
         )
         try:
-            group = self._launch_group(job_spec, rules, is_persistent=job.runner_config.keep is not None)
+            group = self._launch_group(
+                job_spec, rules, scheduler, is_persistent=job.runner_config.keep is not None
+            )
         except ProcessStartException as error:
             self._verdict = MergedResult("call", "failed", f"{type(error).__name__}: {error}", error=error)
             return None
@@ -146,20 +159,28 @@ class RankRun(DriverRun):
         self._groups.append(group)
         return collector
 
-    def _launch_group(self, job_spec: JobSpec, rules: Sequence[Rule], *, is_persistent: bool) -> Group:
+    def _launch_group(
+        self,
+        job_spec: JobSpec,
+        rules: Sequence[Rule],
+        scheduler: GroupScheduler | None,
+        *,
+        is_persistent: bool,
+    ) -> Group:
         # The group needs no cleanup scope, because `_tear_down` closes it. Stops are not logged, because the
         # first line of the report says which ranks were stopped.
         options, live_output = self.options, self.live_output
         if self._reuse_manager is None:
-            return launch(
-                same_job_for_all(job_spec, options, rules), options, live_output, None, logs_stops=False
-            )
+            plan = same_job_for_all(job_spec, options, rules)
+            return launch(plan, options, live_output, None, logs_stops=False, scheduler=scheduler)
         return self._reuse_manager.ranks.launch(
             job_spec, options, rules, live_output, None, is_persistent=is_persistent, logs_stops=False
         )
 
     def run_case(self) -> None:
         """Wait until the ranks have ended, and end pytest's call phase with their verdict."""
+        if self._is_explored():
+            self._launch_and_set_up()
         if self._collector is not None:
             self._finish_attempts()
             self._merge_rank_data(self._collector)
@@ -188,9 +209,14 @@ class RankRun(DriverRun):
     def launch_defaults(self) -> Options:
         """Return the default options for launches that shared fixtures make through ``mp_context``.
 
-        The marker's ``expect`` and ``cpus`` are left out, because they describe the test's own ranks.
+        The marker's ``expect``, ``cpus`` and ``explore`` are left out, since they describe its own ranks.
         """
-        return replace(self.options, expect=None, cpus=None)
+        return replace(self.options, expect=None, cpus=None, explore=None)
+
+    def forget_results(self, keep: BaseException | None) -> None:
+        self._delivered = [
+            (error, result) for error, result in self._delivered if keep is not None and error is keep
+        ]
 
     def groups(self) -> list[Group]:
         return [*super().groups(), *self._groups]
@@ -228,7 +254,8 @@ class RankRun(DriverRun):
         """Put the ranks' merged result, and the reports of earlier attempts, into the controller's report."""
         super().amend_report(call, report)
         if self._collector is not None:
-            self._collector.amend_report(report)
+            # The ranks of a search measure simulated time, and only that of one run.
+            self._collector.amend_report(report, corrects_duration=self._search is None)
         if report.failed and call.when != "teardown":
             report.sections[:0] = self._attempts.earlier
         raised = call.excinfo.value if call.excinfo else None
@@ -237,6 +264,8 @@ class RankRun(DriverRun):
             return
         self.item.stash[FAILED_IN_RANKS] = report
         report.longrepr = result.longrepr
+        if self._search is not None and result.when == "setup" and result.outcome == "failed":
+            report.when = "setup"
         if result.error is None:
             # pytest has already applied the xfail markers in the ranks, so their outcome is final.
             report.outcome = result.outcome
@@ -280,6 +309,7 @@ class RankRun(DriverRun):
             sends_records=collector.logs.has_live_handlers,
             keep=keep,
             is_isolated=self._is_isolated,
+            may_debug=self._search is None or self._search.may_debug,
         )
         item_changes = None
         if test is not item:

@@ -149,6 +149,9 @@ class ReportMerger:
             result = record.result
             if result and result.kind == "interrupted" and result.stage == "setup":
                 failed.pop(record.rank, None)
+            # A rank whose disk a search has filled may raise anything but a failed assert.
+            if record.injected_fault and not any(phase.is_assertion for phase in failed.get(record.rank, ())):
+                failed.pop(record.rank, None)
         return self.merge_failed_phases(failed)
 
     def interruption(self, reason: str) -> MergedResult:

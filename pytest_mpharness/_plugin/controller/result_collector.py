@@ -164,10 +164,10 @@ class ResultCollector:
         """Print the ``--setup-show`` lines of everything that the ranks did after their set-up."""
         setup_show.show_actions(self._item.config, self.group.messages(setup_show.FixtureAction), setup=False)
 
-    def amend_report(self, report: pytest.TestReport) -> None:
+    def amend_report(self, report: pytest.TestReport, *, corrects_duration: bool) -> None:
         """Correct the report's duration, and add the attributes and sections that plugins made in ranks."""
         phases = self.group.messages(PhaseReport)
-        if report.when != "setup":
+        if report.when != "setup" and corrects_duration:
             # The controller's call phase lasts until the ranks have torn down, so move the time of their
             # teardown to the teardown report. The controller's phase may also begin later than theirs, so
             # never report less time than the slowest rank took.

@@ -11,7 +11,7 @@ from dataclasses import field
 import pytest
 
 from ..._model.errors import PeerLost
-from ..._protocol.remote_errors import RemoteError
+from ..._protocol.remote_errors import RemoteError, is_assertion
 from ..._util.records import light_dataclass
 from .. import compat
 from . import report_attributes
@@ -30,6 +30,7 @@ class PhaseReport:
     duration: float = 0
     sections: tuple[tuple[str, str], ...] = ()  # the report sections that plugins have added
     has_lost_a_peer: bool = False  # whether the phase raised `PeerLost` and nothing else
+    is_assertion: bool = False  # whether its exception comes from an assert or `pytest.fail`
     attributes: Mapping[str, object] = field(default_factory=dict)  # the attributes that plugins have added
 
     @classmethod
@@ -47,6 +48,7 @@ class PhaseReport:
             duration=report.duration,
             sections=sections,
             has_lost_a_peer=_is_only_peer_lost(error),
+            is_assertion=error is not None and is_assertion(error),
             attributes=report_attributes.added_attributes(report),
         )
 

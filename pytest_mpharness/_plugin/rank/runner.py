@@ -79,6 +79,7 @@ class RunnerConfig:
     sends_records: bool  # This is true if the controller needs log records for its live log or log file.
     keep: KeepSetUp | None  # None means that the rank tears everything down after this test.
     is_isolated: bool  # This is true for an unmarked test under --mp-isolate.
+    may_debug: bool  # This is false in the runs of a search that are not reported, where --pdb does nothing.
 
 
 class _InterruptibleRun(DriverRun):
@@ -363,7 +364,7 @@ class ItemRunner:
             connection.send(SessionExit(error.msg, error.returncode))
         elif compat.is_interactive_exception(call, report):
             is_expected_to_raise = when == "call" and connection.rank in self._runner_config.may_raise
-            if not is_expected_to_raise:
+            if not is_expected_to_raise and self._runner_config.may_debug:
                 # Debug before reporting the failure, since the controller then stops the peers.
                 self._debug(call, report)
         if not connection.interrupted:
