@@ -1,6 +1,6 @@
 """Inject random faults at random moments, and check that the harness keeps its guarantees.
 
-    PYTHONPATH=tests python tests/chaos/chaos.py [--rounds N] [--seed N] [--first N] [--hog]
+    PYTHONPATH=tests python tests/chaos/chaos.py [--rounds N] [--seed N] [--first N] [--only WORD] [--hog]
 
 Each round picks a scenario and a plan at random. It checks the verdict, and that no process or temporary file
 is left. The choices depend only on the seed and the round's number, so `--seed N --first 17 --rounds 1`
@@ -142,9 +142,9 @@ def reset_signals():
 
 
 @contextlib.contextmanager
-def running_pytest(plan):
-    """Start pytest on ``chaos_suite.py``. Yield its process, and a function that reads its output."""
-    with tempfile.TemporaryFile("w+") as output:
+def running_pytest(plan, test="test_round", **more_options):
+    """Run a test of ``chaos_suite.py``. Yield pytest's process, and a function that reads its output."""
+    with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
             [
                 sys.executable,
@@ -157,11 +157,12 @@ def running_pytest(plan):
                 os.devnull,
                 # Without this, pytest 8 does not print the file's name, for which signal_pytest waits.
                 f"--rootdir={HERE}",
-                HERE / "chaos_suite.py",
+                f"{HERE / 'chaos_suite.py'}::{test}",
             ],
             env={
                 **os.environ,
-                "CHAOS": json.dumps([plan, options(plan)]),
+                "CHAOS": json.dumps([plan, {**options(plan), **more_options}]),
+                "CHAOS_FOLDER": folder,
                 "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
                 "PYTEST_PLUGINS": "pytest_mpharness.plugin",
             },
@@ -190,9 +191,27 @@ def fault_in_rank_test(plan, rng):
 
 def signal_pytest(plan, rng):
     """Send a signal to pytest during a rank test, and check its exit code. SIGINT may be sent twice."""
-    number = rng.choice(SIGNALS)
     peers = rng.choice(["block", "ignore stops"])
-    with running_pytest(plan._replace(fault=None, peers=peers)) as (process, output):
+    _signal_and_check(running_pytest(plan._replace(fault=None, peers=peers)), plan, rng)
+
+
+def signal_search(plan, rng):
+    """Do the same during a search, whose ranks are held in their system calls most of the time."""
+    search = {"explore": rng.choice(["orders", "kills", "pauses"]), "explore_runs": 10**6}
+    _signal_and_check(running_pytest(plan._replace(fault=None, nprocs=2), "test_search", **search), plan, rng)
+
+
+def timeout_in_search(plan, rng):
+    """Check that a search fails if one of its runs times out, at any step."""
+    search = {"explore": "orders", "explore_runs": 10**6, "timeout": 0.01 + plan.delay / 4}
+    with running_pytest(plan._replace(fault=None, nprocs=2), "test_search", **search) as (process, output):
+        assert process.wait(2 * WAIT_TIMEOUT) == 1, output()
+        assert "did not end within the timeout" in output(), output()
+
+
+def _signal_and_check(pytest_context, plan, rng):
+    number = rng.choice(SIGNALS)
+    with pytest_context as (process, output):
         while "chaos_suite.py" not in output():
             assert process.poll() is None, output()
             time.sleep(0.001)
@@ -224,7 +243,10 @@ SCENARIOS = {
     interrupt_controller: 8,
     fault_in_rank_test: 1,
     signal_pytest: 3,
+    signal_search: 2,
+    timeout_in_search: 1,
 }
+SCENARIOS_WITH_PYTEST = (fault_in_rank_test, signal_pytest, signal_search, timeout_in_search)
 
 
 def random_plan(rng):
@@ -288,7 +310,8 @@ def run_rounds(arguments):
     logging.disable()
     for number in range(arguments.first, arguments.first + arguments.rounds):
         rng = random.Random(f"{arguments.seed} {number}")
-        [scenario] = rng.choices(list(SCENARIOS), weights=list(SCENARIOS.values()))
+        scenarios = {each: weight for each, weight in SCENARIOS.items() if arguments.only in each.__name__}
+        [scenario] = rng.choices(list(scenarios), weights=list(scenarios.values()))
         plan = random_plan(rng)
         title = f"round {number}: {scenario.__name__}, {plan}"
         # The parent detects a hang by this file's modification time.
@@ -300,7 +323,7 @@ def run_rounds(arguments):
         else:
             passed[scenario.__name__] += 1
         # The resource tracker of a separate pytest process ends shortly after that process, so wait for it.
-        left = leaked_processes(tag, within=2 if scenario in (signal_pytest, fault_in_rank_test) else 0)
+        left = leaked_processes(tag, within=2 if scenario in SCENARIOS_WITH_PYTEST else 0)
         assert not left, f"left behind: {list(map(process_tree.describe, left))}"
         assert not os.listdir(tempfile.gettempdir())
     print(f"{passed.total()} rounds passed:", ", ".join(f"{name} {n}" for name, n in sorted(passed.items())))
@@ -313,6 +336,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=200)
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--only", default="", metavar="WORD", help="use the scenarios whose names contain it")
     parser.add_argument("--hog", action="store_true", help="beside a process that keeps a core busy")
     arguments = parser.parse_args()
     if "CHAOS_ROUND" in os.environ:
