@@ -9,7 +9,9 @@ import os
 import re
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 from suites import module_source
 
@@ -35,11 +37,12 @@ def run_pytest(folder, count, *args, outcome="passed", expected=None):
     return seconds
 
 
-def marginal(source, count, *args, outcome="passed", per=1):
+def marginal(source, count, *args, outcome="passed", per=1, expected=None):
     """Return a measurement of the time that one more test adds to a run.
 
     It subtracts the time for one test from the time for ``count`` tests, which leaves out the cost of
     starting the session. The time per test is also divided by ``per``, for example to get the time per rank.
+    ``expected`` is that of ``run_pytest``.
     """
 
     def measure(folder):
@@ -48,7 +51,7 @@ def marginal(source, count, *args, outcome="passed", per=1):
             file.write_text(module_source(source))
             run_pytest(folder, 1, *args, outcome=outcome)  # This untimed run compiles the file.
         time_for_one = run_pytest(folder, 1, *args, outcome=outcome)
-        time_for_all = run_pytest(folder, count, *args, outcome=outcome)
+        time_for_all = run_pytest(folder, count, *args, outcome=outcome, expected=expected)
         return (time_for_all - time_for_one) / (count - 1) / per
 
     return measure
@@ -71,6 +74,15 @@ def whole(source, count, *args, files=1):
         return run_pytest(folder, count, *args, expected=count * files)
 
     return measure
+
+
+def memory_of_search(source, runs):
+    """Run one search, and return the controller's resident bytes in each run, which the test records."""
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        (folder / "test_it.py").write_text(module_source(source))
+        run_pytest(folder, runs, expected=1)
+        return [int(line) for line in (folder / "memory").read_text().split()]
 
 
 def script(source, *args):

@@ -45,6 +45,9 @@ CASES = {
         1,
         needs="pytest_forked",
     ),
+    "explore": Case(
+        marginal(suites.SMALL_SEARCH, 200, expected=1), marginal(suites.SMALL_TEST, 200), "no search", 2.5
+    ),
     "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs="torch"),
     "gloo-no-preload": Case(
         marginal(our_gloo("DATA = torch.ones(1000, 1000) * 2"), 60),

@@ -34,6 +34,36 @@ def test_it(number): pass
 """
 
 
+# Each rank appends to one file five times, which gives far more orders than a benchmark has runs.
+_APPEND = """
+def append(path):
+    for _ in range(5):
+        with open(path, "a") as file: file.write("x")
+"""
+SMALL_TEST = f"""{_APPEND}
+@pytest.mark.mp
+@many
+def test_it(number, tmp_path): append(tmp_path / "log")
+"""
+# This is one test, whose search makes as many runs as the other files have tests.
+SMALL_SEARCH = f"""{_APPEND}
+@pytest.mark.mp(explore="orders", explore_runs=int(os.environ["TESTS"]))
+def test_it(tmp_path): append(tmp_path / "log")
+"""
+# This test writes the controller's resident memory to a file in each run.
+SEARCH_MEMORY = f"""{_APPEND}
+import psutil, pytest_mpharness
+
+@pytest_mpharness.shared
+@pytest.fixture
+def record_memory():
+    with open("memory", "a") as file: print(psutil.Process().memory_info().rss, file=file)
+
+@pytest.mark.mp(explore="orders", explore_runs=int(os.environ["TESTS"]))
+def test_it(tmp_path, record_memory): append(tmp_path / "log")
+"""
+
+
 def bare(method):
     """Return a test that starts and joins two empty ``multiprocessing`` processes, without the harness."""
     return f"""
