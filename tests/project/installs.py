@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 
 CHECKOUT = Path(__file__).parents[2]
+# The searches take longer than all other examples together, so only one of the tests runs them.
+WITHOUT_SEARCHES = "--ignore=test_explore.py"
 
 
 def run(*command, **options):
@@ -45,7 +47,7 @@ def run_examples(python, folder, *args):
 
 def test_the_wheel_runs_the_examples_and_has_correct_types(tmp_path):
     python = install(build("wheel", tmp_path), tmp_path)
-    run_examples(python, tmp_path, "--mp-start-methods=all")
+    run_examples(python, tmp_path, "--mp-start-methods=all", WITHOUT_SEARCHES)
     usage = shutil.copy(CHECKOUT / "tests" / "project" / "typed_usage.py", tmp_path)
     run(sys.executable, "-m", "mypy", "--strict", "--python-executable", python, usage, cwd=tmp_path)
 
@@ -56,4 +58,4 @@ def test_the_sdist_runs_the_examples(tmp_path):
 
 @pytest.mark.skipif(not (CHECKOUT / ".git").exists(), reason="this is not a git checkout")
 def test_an_install_from_a_git_url_runs_the_examples(tmp_path):
-    run_examples(install(f"git+{CHECKOUT.as_uri()}", tmp_path), tmp_path)
+    run_examples(install(f"git+{CHECKOUT.as_uri()}", tmp_path), tmp_path, WITHOUT_SEARCHES)
