@@ -86,13 +86,16 @@ def _holders(waiting: Step, steps: Sequence[Step], unfinished: Collection[Step])
         return set()
     holders: set[Actor] = set()
     for step in steps:
-        if step.point.things == waiting.point.things and not any(step is other for other in unfinished):
-            if step.point.verb in LOCKING_VERBS and step.outcome != "busy" and step.fault != "kills":
-                holders.add(step.actor)
-            elif step.point.verb == "release" and step.fault != "kills" and step.actor not in holders:
-                holders.clear()  # Any process may release a multiprocessing lock.
-            elif step.point.verb in _UNLOCKING_VERBS and step.fault != "kills":
-                holders.discard(step.actor)
+        if step.point.things != waiting.point.things:
+            continue
+        if step.fault == "kills" or any(step is other for other in unfinished):
+            continue  # The step's call has had no effect.
+        if step.point.verb in LOCKING_VERBS and step.outcome != "busy":
+            holders.add(step.actor)
+        elif step.point.verb == "release" and step.actor not in holders:
+            holders.clear()  # Any process may release a multiprocessing lock.
+        elif step.point.verb in _UNLOCKING_VERBS:
+            holders.discard(step.actor)
     return holders
 
 

@@ -185,7 +185,7 @@ def can_skip_sleep(call: HeldCall) -> bool:
     if _is_until_a_time(call):
         return False
     status = linux_proc.status(call.tid)
-    is_prepared = status is not None and bool(status.caught_signals >> (scheduling.STACK_SIGNAL - 1) & 1)
+    is_prepared = status is not None and status.has_handler(scheduling.STACK_SIGNAL)
     return is_prepared or linux_proc.program_name(call.tid) == "sleep"
 
 

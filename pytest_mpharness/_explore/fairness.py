@@ -30,7 +30,7 @@ _EARLY_SLEEPS = 3
 _EARLY_POLLING_SECONDS = 0.35
 
 _STEP_SECONDS = 1e-5
-# In a loop that only looks, the simulated length of a step doubles after this many steps.
+# In a loop that only polls, the simulated length of a step doubles after this many steps.
 _DOUBLING_STEPS = 200
 
 
@@ -102,7 +102,7 @@ class Fairness:
                 each.repeated_steps = 0
         elif point.verb == "write":
             self._idle_steps = 0
-        elif not point.verb == history.last_verb == "read":  # Reading on through a file is progress.
+        elif point.verb != "read" or history.last_verb != "read":  # Consecutive reads are progress.
             self._idle_steps += 1
         history.last_verb = point.verb
         return _STEP_SECONDS * math.pow(2, min(self._idle_steps / _DOUBLING_STEPS, 16))

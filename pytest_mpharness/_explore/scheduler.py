@@ -24,6 +24,7 @@ from .._controller.groups import Group
 from .._controller.rank_handle import RankHandle
 from .._controller.terminal import TerminalBroker
 from .._model.option_table import DEFAULTS
+from .._model.outcomes import StuckBecause
 from .._model.timeline import Event
 from .._protocol.messages import ExploreSetting
 from .._protocol.scheduling import CallsAreHeld, CannotHoldCalls
@@ -194,7 +195,7 @@ class RunScheduler:
         self.wants_snapshots = self._is_for_report or self.has_timed_out
         for rank in self._ranks:
             if rank.number in self.waits:
-                rank.handle.record.stuck_because = (reason, self.waits[rank.number])
+                rank.handle.record.stuck_because = StuckBecause(reason, self.waits[rank.number])
         self.group.supervisor.stop(self.group.ranks, "timeout")
 
     def _advance(self, supervisor_fd: int, is_reply_due: bool) -> bool:

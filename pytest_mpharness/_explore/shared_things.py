@@ -28,10 +28,9 @@ class SharedThings:
         self.untouched_paths = set(other_paths)
         self.missed_path: str | None = None
         self._base_temp = base_temp
-        # Each pair holds a shared path, and the folder to which the names of the files in it are relative.
-        self._roots: list[tuple[str, str]] = []
         self._tmp_paths = _spellings(tmp_path) if tmp_path else []
-        self._roots += [(path, path) for path in self._tmp_paths]
+        # Each pair holds a shared path, and the folder to which the names of the files in it are relative.
+        self._roots = [(path, path) for path in self._tmp_paths]
         self._spellings = {given: _spellings(given) for given in other_paths}
         for spellings in self._spellings.values():
             self._roots += [(path, os.path.dirname(path)) for path in spellings]
@@ -95,7 +94,8 @@ class PathUse:
         self.missed_path: str | None = None
 
     def add(self, things: SharedThings) -> None:
-        # A path that a fixture provides may differ from run to run, so only the run with the fewest counts.
+        # A path that a fixture provides may differ from run to run, so the runs' sets cannot be intersected.
+        # Keep the smallest set instead.
         if self.untouched_paths is None or len(things.untouched_paths) < len(self.untouched_paths):
             self.untouched_paths = things.untouched_paths
         self.missed_path = things.missed_path or self.missed_path

@@ -37,6 +37,8 @@ def place_of(thread: Thread, dispatcher: Dispatcher) -> str:
     with io.FileIO(path) as file:
         frames = own_frames(parse_frames(file.readall().decode(errors="replace")))
     # Leave out the standard library, unless the thread runs nothing else, as the thread of a queue does.
-    for filename, line, _ in [frame for frame in frames if not is_standard(frame[0])] or frames:
-        return f"{os.path.basename(filename)}:{line}"
-    return ""
+    frames = [frame for frame in frames if not is_standard(frame[0])] or frames
+    if not frames:
+        return ""
+    filename, line, _ = frames[0]
+    return f"{os.path.basename(filename)}:{line}"

@@ -140,13 +140,13 @@ def _deviation_costs(chosen: Sequence[Step]) -> list[int]:
 class Sweep:
     """Tries a fault at each point of each rank in turn, with that rank going first.
 
-    It begins with one run for each rank that has no fault, and that counts the rank's points.
+    It begins with one run for each rank. Those runs have no fault, and count the ranks' points.
     """
 
     def __init__(self, mode: str, nprocs: int) -> None:
         self._mode = mode
         self._nprocs = nprocs
-        self._counts: list[int] = []
+        self._ranks_counted = 0
         self._faults: list[Fault] = []
         self.faults_tried = 0
         self.faults_struck = 0
@@ -155,31 +155,31 @@ class Sweep:
     @property
     def fault_count(self) -> int:
         """The number of faults that are known so far."""
-        return sum(self._counts)
+        return len(self._faults)
 
     def next_plan(self) -> RunPlan | None:
-        if len(self._counts) < self._nprocs:
-            return RunPlan(RankFirst(len(self._counts)))
+        if self._ranks_counted < self._nprocs:
+            return RunPlan(RankFirst(self._ranks_counted))
         if self.is_finished():
             return None
         fault = self._faults[self.faults_tried]
         return RunPlan(RankFirst(fault.rank), fault)
 
     def learn(self, steps: Sequence[Step]) -> None:
-        rank = len(self._counts)
+        rank = self._ranks_counted
         if rank == self._nprocs:
             self.faults_tried += 1
             self.faults_struck += any(step.fault for step in steps)
             self.has_met_other_steps = self.faults_struck < self.faults_tried
             return
         count = sum(fault_applies(self._mode, step.point) for step in steps if step.actor.rank == rank)
-        self._counts.append(count)
+        self._ranks_counted += 1
         self._faults += [Fault(self._mode, rank, position) for position in range(count)]
         # Take the ranks in turn, so that a sweep which is cut short has covered each of them.
         self._faults.sort(key=lambda fault: fault.position)
 
     def is_finished(self) -> bool:
-        return len(self._counts) == self._nprocs and self.faults_tried == self.fault_count
+        return self._ranks_counted == self._nprocs and self.faults_tried == self.fault_count
 
     def is_complete(self) -> bool:
         return self.is_finished() and not self.has_met_other_steps

@@ -115,7 +115,7 @@ class FailureSummary:
             later.difference_update(timed_out)
             stuck_because = lead.first.record.stuck_because
             if stuck_because:
-                parts = [f"{name_ranks(timed_out)} of {size} did not end: {stuck_because[0]}"]
+                parts = [f"{name_ranks(timed_out)} of {size} did not end: {stuck_because.reason}"]
             else:
                 parts = [
                     f"{name_ranks(timed_out)} of {size} did not end within the timeout of {self._timeout:g} s"
@@ -142,8 +142,7 @@ class FailureSummary:
         summary = similar.first.summary
         stuck_because = similar.first.record.stuck_because
         if similar.first.record.kind == "timed_out" and stuck_because:
-            reason, activity = stuck_because
-            return f"{reason}: {similar.name} {activity}"
+            return f"{stuck_because.reason}: {similar.name} {stuck_because.activity}"
         if similar.first.record.kind == "timed_out":
             summary = summary.replace("timed out", f"timed out after {self._timeout:g} s", 1)
             collective = similar.first.record.waits_in

@@ -275,7 +275,9 @@ def _explore(value: object) -> str | None:
 
 
 def _paths(value: Any) -> tuple[str, ...]:
-    paths = value if isinstance(value, list | tuple | set | frozenset) else [] if value is None else [value]
+    if value is None:
+        return ()
+    paths = value if isinstance(value, list | tuple | set | frozenset) else [value]
     if not all(isinstance(path, str | os.PathLike) and os.fspath(path) for path in paths):
         raise TypeError("give the path of a file or a folder, or a list of such paths.")
     return tuple(os.fsdecode(path) for path in paths)

@@ -17,7 +17,7 @@ import signal
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from .._protocol.messages import JobResult, Stage
 from .._protocol.remote_errors import RemoteError
@@ -40,6 +40,13 @@ StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout"
 
 # A rank that is stopped for one of these reasons is taken to be stuck, so the report shows its stacks.
 STUCK_REASONS = ("timeout", "child")
+
+
+class StuckBecause(NamedTuple):
+    """Why a search has stopped a rank as if it had timed out."""
+
+    reason: str  # such as "deadlock"
+    activity: str  # what the rank was doing, such as "waits to acquire lock 2"
 
 
 @dataclass(frozen=True)
@@ -110,8 +117,7 @@ class RankRecord:
         collective_events: When the rank entered and left its latest collectives.
         step_events: The rank's steps, if a search reports this run and a timeline is wanted.
         injected_fault: What a search has done to the rank.
-        stuck_because: Why a search has stopped the rank as if it had timed out, such as "deadlock", and what
-            the rank was doing.
+        stuck_because: Why a search has stopped the rank, if it has.
         full_disk_folder: The folder that holds the rank's output, if its disk was full when the rank ended.
         first_sign_at: The estimated time of the first sign that the rank had failed or died. It is used to
             order crashes, which carry no timestamp.
@@ -150,7 +156,7 @@ class RankRecord:
     collective_events: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_COLLECTIVE_EVENTS))
     step_events: list[Event] = field(default_factory=list)
     injected_fault: Literal["kill", "full disk"] | None = None
-    stuck_because: tuple[str, str] | None = None
+    stuck_because: StuckBecause | None = None
     full_disk_folder: str | None = None
     first_sign_at: float | None = None
     exit_code: int | None = None

@@ -287,7 +287,7 @@ def _describe_ending(record: RankRecord) -> str:
     if record.fault:
         return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {record.fault}"
     if kind == "timed_out" and record.stuck_because:
-        return f"was stopped by the search: {record.stuck_because[0]}"
+        return f"was stopped by the search: {record.stuck_because.reason}"
     if kind == "timed_out" and record.result and not record.has_only_timed_out:
         # The rank had called `sys.exit` before the timeout, but its process did not end.
         return f"{describe_exit(record.result.exit_code)}, and then timed out{where}"

@@ -660,7 +660,7 @@ def drop_repeated_warnings() -> None:
         recorded[:] = distinct.values()
 
 
-def write_past_reporter(config: pytest.Config, text: str) -> None:
+def write_to_terminal(config: pytest.Config, text: str) -> None:
     """Write to the terminal, without letting pytest count the text as part of its current line."""
     with uncaptured(config):
         file = config.get_terminal_writer()._file

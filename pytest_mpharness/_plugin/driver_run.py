@@ -148,12 +148,10 @@ class DriverRun:
             raise failure
 
     def _scheduler_in_body(self, options: Options) -> GroupScheduler | None:
-        is_in_controller = RANK not in self.item.config.stash
-        return (
-            self._search_loop(options).scheduler_for(options)
-            if self._is_in_body and is_in_controller
-            else None
-        )
+        """Return the scheduler for a launch from the test's body, or None in a fixture or a rank."""
+        if not self._is_in_body or RANK in self.item.config.stash:
+            return None
+        return self._search_loop(options).scheduler_for(options)
 
     def _search_loop(self, options: Options) -> SearchLoop:
         """Return the search of the current case, and begin it if this is its first run."""

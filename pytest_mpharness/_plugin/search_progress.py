@@ -42,4 +42,4 @@ class Progress:
         text = text[:room]
         padded = text.ljust(min(self._length, room))
         self._length = len(text)
-        compat.write_past_reporter(self._config, padded + "\b" * len(padded))
+        compat.write_to_terminal(self._config, padded + "\b" * len(padded))

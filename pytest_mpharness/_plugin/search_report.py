@@ -30,6 +30,7 @@ _WHAT_IS_A_POINT = (
     "ranks were given, a multiprocessing lock, a collective or a sleep. If the ranks use files elsewhere, "
     "add explore_paths=[...]. If they use shared memory, call pytest_mpharness.point() before each access."
 )
+_NO_POINT = "no point, so it had nothing to try"
 _NO_FAULT_POINTS = {
     "kills": "no point at which a rank changes something, so no rank was ever killed",
     "errors": "no point at which a rank writes to a file, so the disk was never full",
@@ -78,7 +79,8 @@ def failure_section(
     if not endings:
         parts += ["", "The ranks ended after these steps, and the test then failed."]
     remarks = [scheduler.advice, LEFT_TOKEN if search.has_left_token else ""]
-    if search.mode != "orders" and finding.token.fault is None:
+    is_fault_missing = search.mode != "orders" and finding.token.fault is None
+    if is_fault_missing:
         remarks.append("This run had no fault yet, so the test fails without one.")
     if finding.token.fault is not None and failures and failures[0].has_lost_a_peer:
         remarks.append(
@@ -93,7 +95,6 @@ def failure_section(
     for remark in filter(None, remarks):
         parts += ["", remark]
     parts += ["", f"replay: {_replay_command(item, finding)}"]
-    is_fault_missing = search.mode != "orders" and finding.token.fault is None
     return "the run that failed" if is_fault_missing else _TITLES[search.mode], encodable("\n".join(parts))
 
 
@@ -132,22 +133,24 @@ def _replay_command(item: pytest.Item, finding: Finding) -> str:
 def why_nothing_was_tried(search: Search) -> str | None:
     """Return the error for a search that has passed without trying anything, or else None."""
     strategy = search.strategy
-    problem = None
     if search.points == 0:
-        problem = "no point, so it had nothing to try"
-    elif isinstance(strategy, Sweep) and strategy.is_finished() and strategy.fault_count == 0:
-        problem = _NO_FAULT_POINTS.get(search.mode, "no point, so it had nothing to try")
-    elif isinstance(strategy, Sweep) and strategy.faults_tried == 0:
+        return f"explore={search.mode!r} saw {_NO_POINT}.\n{_WHAT_IS_A_POINT}"
+    if not isinstance(strategy, Sweep):
+        return None
+    if strategy.is_finished() and strategy.fault_count == 0:
+        problem = _NO_FAULT_POINTS.get(search.mode, _NO_POINT)
+        return f"explore={search.mode!r} saw {problem}.\n{_WHAT_IS_A_POINT}"
+    if strategy.faults_tried == 0:
         return (
             f"explore={search.mode!r} has tried no fault, because explore_runs={search.max_runs} is too few. "
             "A sweep first needs one run for each rank, to count its points."
         )
-    elif isinstance(strategy, Sweep) and strategy.faults_struck == 0:
+    if strategy.faults_struck == 0:
         return (
             f"explore={search.mode!r} never reached the points that it had counted, and so tried no fault. "
             f"{_RUNS_DIFFER}"
         )
-    return problem and f"explore={search.mode!r} saw {problem}.\n{_WHAT_IS_A_POINT}"
+    return None
 
 
 def nothing_shared_warning(search: Search) -> str:

@@ -38,9 +38,17 @@ class ThreadStatus(NamedTuple):
     caught_signals: int
     switches: int
 
+    def has_handler(self, signal_number: int) -> bool:
+        """Return whether the process has a handler for this signal, even if the thread blocks it."""
+        return bool(self.caught_signals & _signal_bit(signal_number))
+
     def handles(self, signal_number: int) -> bool:
         """Return whether a handler would run if the thread got this signal."""
-        return bool((self.caught_signals & ~self.blocked_signals) >> (signal_number - 1) & 1)
+        return self.has_handler(signal_number) and not self.blocked_signals & _signal_bit(signal_number)
+
+
+def _signal_bit(signal_number: int) -> int:
+    return 1 << (signal_number - 1)
 
 
 class BlockingCall(NamedTuple):
