@@ -26,8 +26,13 @@ def in_controller():
 
 
 def block(*_):
-    """Block forever. Any arguments are ignored, so this can be the target of a launch."""
-    threading.Event().wait()
+    """Block forever. Any arguments are ignored, so this can be the target of a launch.
+
+    If a signal arrives just before a wait begins, CPython calls its handler only after that wait. One endless
+    wait would therefore sometimes lose the signal.
+    """
+    while True:
+        threading.Event().wait(1)
 
 
 def announce_and_block(rank, ready):

@@ -139,7 +139,8 @@ def test_a_server_that_fails_as_it_stops(project):
 )
 def test_a_command_that_exits_as_it_stops(code, graceful, state):
     program = (
-        f"import signal, sys; signal.signal(15, lambda *_: sys.exit({code})); print('up'); signal.pause()"
+        "import signal, sys; signal.pthread_sigmask(signal.SIG_BLOCK, [15]); "
+        f"print('up'); signal.sigwait([15]); sys.exit({code})"
     )
     role = mph.Role("server", [sys.executable, "-c", program], ready="up", expect=mph.Stopped(graceful))
     group = mph.launch(role)

@@ -117,6 +117,10 @@ def test_workers_that_end_as_they_should_cause_no_alarm(project, method, short_t
         def use(context):
             with context.Pool(2, maxtasksperchild=1) as pool:
                 assert pool.map(abs, [-1, -2]) == [1, 2]
+                # Pool.terminate() can hang if it is called while the pool replaces a worker.
+                pool.close()
+                pool.join()
+            with context.Pool(2) as pool:
                 with pytest.raises(AssertionError):
                     pool.apply(fails)
                 pool.apply_async(block)

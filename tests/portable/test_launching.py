@@ -18,7 +18,9 @@ SLEEPER = [sys.executable, "-c", "import time; print('asleep', flush=True); time
 
 
 def sleep(*_):
-    time.sleep(600)
+    """Sleep in short steps, because a signal that arrives just before a step is handled only after it."""
+    while True:
+        time.sleep(1)
 
 
 def test_large_values_and_output_are_transferred(mp_context):
