@@ -23,6 +23,8 @@ nav:
       - Debug a hang: how-to/hangs.md
       - See a failure on a timeline: how-to/timeline.md
       - Test torch.distributed: how-to/torch-distributed.md
+      - Test JAX: how-to/jax.md
+      - Share GPUs and cores: how-to/gpus.md
       - Test a server: how-to/servers.md
       - Test a Django project: how-to/django.md
       - Use xdist and coverage: how-to/xdist-and-coverage.md

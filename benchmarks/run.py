@@ -70,6 +70,13 @@ CASES = {
         1,
         needs="torch",
     ),
+    "torch-classes": Case(
+        marginal(suites.TORCH_CLASS, 100, "--mp-torch-classes"),
+        marginal(suites.TORCH_CLASS, 3, *NO_PLUGIN),
+        "without the flag",
+        1 / 10,
+        needs="torch",
+    ),
     "parallel-start": Case(
         script(suites.SLOW_IMPORT, "parallel"),
         script(suites.SLOW_IMPORT, "serial"),

@@ -133,6 +133,25 @@ for number in range(int(os.environ["TESTS"])):
     setattr(TestIt, f"test_{{number}}", lambda self: add_up())
 """
 
+# These tests do the all_reduce in PyTorch's own test class, which starts new processes for each test.
+TORCH_CLASS = f"""{_TORCH}
+from torch.testing._internal.common_distributed import MultiProcessTestCase
+
+class TestIt(MultiProcessTestCase):
+    world_size = 2
+
+    def setUp(self):
+        super().setUp()
+        self._spawn_processes()
+
+def body(self):
+    dist.init_process_group("gloo", store=dist.FileStore(self.file_name, 2), rank=self.rank, world_size=2)
+    add_up()
+
+for number in range(int(os.environ["TESTS"])):
+    setattr(TestIt, f"test_{{number}}", body)
+"""
+
 # Rank 1 fails while rank 0 sleeps, so the launcher has to stop rank 0.
 _FAILURE = """
 import torch

@@ -99,6 +99,17 @@ class Host:
         """Return the folder of the user's project."""
         return sys.path[0] if sys.path else ""
 
+    def environ_at_start(self) -> Mapping[str, str] | None:
+        """Return the variables with which the session was started, or None if they are not known."""
+        return None
+
+    def skip_test(self, reason: str) -> None:
+        """Raise the exception that skips the running test. Do nothing if no test is running."""
+
+    def as_skip(self, error: Any, reason: str) -> Any:
+        """Return a form of the ``ProcessException`` that skips the running test unless it is caught."""
+        return error
+
     def note(self, text: str, *, is_detail: bool = False) -> None:
         """Show the user a note about something that is not their fault. Each text is shown once.
 

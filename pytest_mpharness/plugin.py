@@ -6,6 +6,7 @@ It must be cheap to import, so the heavy modules are imported inside the functio
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import pytest
 
 from . import hookspecs
 from ._model.option_table import DEFAULTS, KEYWORDS
-from ._plugin import flags, notes, pytest_version
+from ._plugin import flags, late_markers, notes, pytest_version
 from ._plugin.common import DURATIONS_PLUGIN_NAME, RANK, REPLAY_PLUGIN_NAME, TIMELINE_PLUGIN_NAME, reject
 from ._plugin.controller import lifecycle
 
@@ -30,6 +31,7 @@ _MARKER_HELP = (
     + ", ".join(name for name in KEYWORDS if name not in ("nprocs", "start_method"))
     + ", reuse, and the lists of fixture names shared and per_rank."
 )
+_GPUS_MARKER_HELP = "mp_gpus: selects, with -m or -k, the tests whose mp marker or backend needs GPUs."
 
 
 def pytest_addhooks(pluginmanager: pytest.PytestPluginManager) -> None:
@@ -42,10 +44,13 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.addinivalue_line("markers", _MARKER_HELP)
+    config.addinivalue_line("markers", _GPUS_MARKER_HELP)
     # Read the settings at start-up, so that an invalid value is reported as a usage error.
     settings = _explicit_settings(config)
     isolates = settings is not None and settings.isolate
-    config.pluginmanager.register(lifecycle.Lifecycle(config, isolates=isolates), "mpharness-lifecycle")
+    runs_torch_classes = settings is not None and settings.torch_classes
+    hooks = lifecycle.Lifecycle(config, isolates=isolates, runs_torch_classes=runs_torch_classes)
+    config.pluginmanager.register(hooks, "mpharness-lifecycle")
     config.pluginmanager.register(notes.Summary(), "mpharness-notes")
     count = config.getoption("mp_durations")
     if count is not None:
@@ -66,6 +71,18 @@ def pytest_configure(config: pytest.Config) -> None:
         config.pluginmanager.register(Replay(config), REPLAY_PLUGIN_NAME)
 
 
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    # At this module's place among the plugins, the hook runs after a conftest has added its markers, and
+    # before pytest applies -m and -k.
+    if config.getoption("markexpr", None) or config.getoption("keyword", None):
+        marked = [item for item in items if late_markers.count(item)]
+        if marked:
+            with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
+                from ._plugin.markers import mark_gpu_tests
+
+                mark_gpu_tests(marked)
+
+
 def pytest_report_header(config: pytest.Config) -> str:
     settings = _explicit_settings(config)
     methods = (DEFAULTS.start_method,) if settings is None else settings.methods
@@ -73,7 +90,7 @@ def pytest_report_header(config: pytest.Config) -> str:
     nprocs, timeout = defaults.nprocs, defaults.timeout
     limit = "none" if timeout is None else f"{timeout:g}s"
     header = f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
-    return f"{header}, isolate" if settings is not None and settings.isolate else header
+    return ", ".join([header, *(name for name in flags.SWITCHES if getattr(settings, name, False))])
 
 
 @pytest.fixture(scope="session")
@@ -111,7 +128,7 @@ def mp_world(pytestconfig: pytest.Config) -> World:
 def mp_torch(mp_world: World) -> Iterator[Any]:
     """Initialise the default ``torch.distributed`` process group in each rank, and return the rank's device.
 
-    The ini key ``mp_torch_backend`` selects the backend, which is gloo by default. The test is skipped if the
+    The option ``torch_backend`` selects the backend, which is gloo by default. The test is skipped if the
     backend needs a GPU for each rank and the machine has too few. It is an error to request this fixture
     outside the ranks of a rank test.
 

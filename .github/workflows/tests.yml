@@ -18,7 +18,7 @@ jobs:
       matrix:
         include:
           - { os: ubuntu-latest, python: "3.14", envs: "lint,docs,installs" }
-          - { os: ubuntu-latest, python: "3.11", envs: torch }
+          - { os: ubuntu-latest, python: "3.11", envs: "torch,jax" }
           - { os: ubuntu-latest, python: "3.11", envs: "third-party,postgresql" }
           - { os: ubuntu-latest, python: "3.10", envs: "py310-pytest84,py310-pytestlatest" }
           - { os: ubuntu-latest, python: "3.11", envs: "py311-pytest84,py311-pytestlatest" }

@@ -146,9 +146,17 @@ class Launcher:
         return handle
 
     def job_spec(
-        self, fn: Callable[..., object], args: Iterable[Any], kwargs: Mapping[str, Any], options: Options
+        self,
+        fn: Callable[..., object],
+        args: Iterable[Any],
+        kwargs: Mapping[str, Any],
+        options: Options,
+        main_module: str | None = None,
     ) -> JobSpec:
-        """Pack the function and its arguments into a job. Raise ``CannotPickle`` if they cannot be sent."""
+        """Pack the function and its arguments into a job. Raise ``CannotPickle`` if they cannot be sent.
+
+        ``main_module`` names the module that has the user's code, if that is not the function's own.
+        """
         try:
             job = FunctionJob.pack(fn, args, kwargs, options.start_method)
         except PackError as error:
@@ -157,7 +165,10 @@ class Launcher:
             raise CannotPickle(f"{problem}\n{advice}", 0, None) from None
         preload = None
         if options.start_method == "forkserver" and options.preload and job.pickled.modules:
-            preload = _plan_preload(fn, job.pickled.modules)
+            unwrapped = fn.func if isinstance(fn, functools.partial) else fn
+            preload = _plan_preload(
+                main_module or getattr(unwrapped, "__module__", None) or "", job.pickled.modules
+            )
         # A fork server imports these modules even without preloading. Test modules import pytest, which is
         # slow to load and is not the user's code.
         extra_libraries = [FunctionJob.__module__]
@@ -166,8 +177,8 @@ class Launcher:
         return JobSpec(job, job.pickled, preload, extra_libraries, import_environ=self.import_environ)
 
 
-def _plan_preload(fn: Callable[..., object], modules: Modules) -> Preload:
-    """Return what a fork server should import before it forks the ranks that run ``fn``.
+def _plan_preload(fn_module_name: str, modules: Modules) -> Preload:
+    """Return what a fork server should import before it forks the ranks for this module's function.
 
     ``modules`` are those that a rank imports as it unpickles the function and its arguments. Libraries come
     first. The project's packages that the function's module depends on are a separate step, which other
@@ -176,8 +187,6 @@ def _plan_preload(fn: Callable[..., object], modules: Modules) -> Preload:
     project = project_at(host.current.project_root())
     libraries = [name for name in modules.needed if project.is_library(sys.modules[name])]
     project_modules = [name for name in modules.needed if name not in libraries]
-    unwrapped = fn.func if isinstance(fn, functools.partial) else fn
-    fn_module_name = getattr(unwrapped, "__module__", None) or ""
     # A lambda is pickled by value, so a rank does not import its module. The rank is still likely to need
     # the libraries that this module imports.
     fn_module = None if fn_module_name in libraries else sys.modules.get(fn_module_name)

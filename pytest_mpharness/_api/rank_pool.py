@@ -16,8 +16,8 @@ from typing import Any
 
 from .. import _system as system
 from .._controller import cleanup_scope
-from .._controller.groups import Group
 from .._controller.persistent_ranks import PersistentRanks
+from .._controller.rank_starter import JobSpec
 from .._model.errors import ProcessException
 from .._model.options import PACKAGE_DEFAULTS, Options
 from .._model.verdicts import Rule
@@ -132,7 +132,10 @@ class RankPool:
         self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options, rules: list[Rule]
     ) -> list[Any]:
         """Run a function in the ranks, and return the results. If it fails, shut them down and raise."""
-        group = self._launch(fn, args, kwargs, options, rules, is_persistent=True)
+        job_spec = self._job_spec(fn, args, kwargs, options)
+        group = self._ranks.launch(
+            job_spec, options, rules, "plain", cleanup_scope.innermost(), is_persistent=True
+        )
         handle = process_group_of(group)
         try:
             handle.join()
@@ -152,33 +155,16 @@ class RankPool:
         """
         try:
             if self._ranks.has_idle_ranks():
-                options = self._ranks.shutdown_options(self._options)
-                group = self._launch(noop, (), {}, options, [Rule()] * options.nprocs, is_persistent=False)
-                try:
-                    group.run_to_end(grace_period=options.kill_after)
-                finally:
-                    group.close("cancel")
-                group.raise_unobserved_error(may_raise=may_raise)
+                last_job = self._job_spec(noop, (), {}, self._options)
+                scope = cleanup_scope.innermost()
+                self._ranks.shut_down(last_job, self._options, "plain", scope, may_raise=may_raise)
         finally:
             self._ranks.kill_idle_ranks()
 
-    def _launch(
-        self,
-        fn: Callable[..., object],
-        args: Any,
-        kwargs: Any,
-        options: Options,
-        rules: list[Rule],
-        is_persistent: bool,
-    ) -> Group:
+    def _job_spec(self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options) -> JobSpec:
         # A rank that already exists cannot inherit the function, so pickle it as for spawn.
         method = "spawn" if self._ranks.has_idle_ranks() else options.start_method
-        job_spec = Launcher(options).job_spec(fn, args, kwargs, replace(options, start_method=method))
-        scope = cleanup_scope.innermost()
-        # The last job only lets the ranks exit, so `pytest_mp_group_finished` is not called for it.
-        return self._ranks.launch(
-            job_spec, options, rules, "plain", scope, is_persistent=is_persistent, announces_end=is_persistent
-        )
+        return Launcher(options).job_spec(fn, args, kwargs, replace(options, start_method=method))
 
 
 def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:

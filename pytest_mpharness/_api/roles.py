@@ -22,7 +22,7 @@ from .._controller.groups import Group
 from .._controller.launching import LaunchPlan, launch
 from .._controller.output import Search
 from .._controller.pauses import Pauses
-from .._controller.rank_environment import RankEnvironment
+from .._controller.rank_environment import RankEnvironment, Rendezvous
 from .._controller.rank_handle import RankHandle
 from .._controller.rank_starter import RankSpec, RankStarter
 from .._controller.timers import TimeLimit, TimeLimitExceeded
@@ -258,17 +258,20 @@ def plan_roles(launcher: Launcher, roles: Sequence[Role], given: Mapping[str, ob
         scope.launches += 1
     options = group_options(roles, launcher.defaults, given, "plan")
     group_id = Group.new_id()
+    specs = rank_specs(roles, options, "plan")
     planned: list[PlannedRank] = []
     ports = Ports()
     try:
-        port = ports.master() if options.torchrun_env else None
+        rendezvous = Rendezvous(ports.master(), group_id) if options.torchrun_env else None
     finally:
         ports.release()
     for role in roles:
         for replica in range(role.nprocs):
             rank = len(planned)
             argv, rank_env = resolve_rank(role, replica, rank, options, group_id, None)
-            rank_env = rank_env.for_rank(rank, options.nprocs, port)
+            rank_env = rank_env.with_threads(options, specs[rank].cpus).for_rank(
+                rank, options.nprocs, rendezvous
+            )
             planned.append(PlannedRank(rank, role.name, replica, argv, rank_env.environ, rank_env.cwd))
     return planned
 

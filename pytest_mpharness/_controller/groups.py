@@ -24,16 +24,17 @@ from .. import _system as system
 from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
 from .._model.expectations import Stopped
-from .._model.failure_summary import FailureSummary, describe_leaks
+from .._model.failure_summary import FailureSummary, describe_leaks, describe_stopped_teardown
 from .._model.options import Options
 from .._model.outcomes import RankRecord, StopReason
-from .._model.verdicts import Failure, Rule, judge
+from .._model.verdicts import Failure, Rule, describe, follows_from_skip, judge
 from .._system.signal_names import signal_name
 from .._util.callbacks import noop
 from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
 from . import interrupts, leaks, output
+from .gpu_leases import Lease
 from .log_dir import LogDirectory
 from .output import LiveOutput
 from .rank_handle import RankHandle
@@ -67,6 +68,7 @@ class Group:
         *,
         group_id: str | None,
         idle: dict[int, RankHandle] | None,
+        lease: Lease | None,
         logs_stops: bool,
         announces_end: bool,
         is_reported_elsewhere: Callable[[RankHandle], bool] | None,
@@ -79,6 +81,7 @@ class Group:
             live_output: How the ranks' output is copied to this process's streams.
             group_id: The result of ``new_id``, if the caller has needed it before the launch.
             idle: Persistent ranks that wait for a job. The group takes them from here, and puts them back.
+            lease: The GPUs to release when the ranks and their descendants have gone.
             logs_stops: Whether to log each rank that is stopped because a peer has failed.
             announces_end: Whether to call the hook ``pytest_mp_group_finished`` when all ranks have ended.
             is_reported_elsewhere: Returns true for a rank whose failure must not fail the group.
@@ -96,22 +99,24 @@ class Group:
         self.log_directory: LogDirectory | None = None
         if options.log_dir is not None:
             self.log_directory = LogDirectory(options.log_dir, self.id, host.current.test_id())
-        routine = StopRoutine(options.stop_signal, options.kill_after)
+        self._routine = routine = StopRoutine(options.stop_signal, options.kill_after)
         deadline = self.launched_at + (options.timeout or math.inf)
         self.supervisor = Supervisor(
             routine, deadline, live_output, idle, times_output=host.current.wants_output_times()
         )
         self.ranks = self.supervisor.ranks
         self._rules = list(rules)
+        self._lease = lease or Lease()
         self._logs_stops = logs_stops
         self._must_announce_end = announces_end
         self._is_reported_elsewhere = is_reported_elsewhere
         self._verdicts: dict[RankHandle, Failure | None] = {}  # a cache for the ranks that have ended
         self._kept_alive: dict[int, object] = {}
-        self._when_closed: list[Callable[[], object]] = []
+        self._when_closed: list[Callable[[], object]] = [self._lease.release]
         self._has_failed_to_start = False
         self._has_reported_leaks = False
         self._has_warned_of_children = False
+        self._has_made_notes = False
 
     @staticmethod
     def new_id() -> str:
@@ -178,11 +183,21 @@ class Group:
     def failures(self) -> list[Failure]:
         """Return the failures so far, with the root cause first.
 
-        They are sorted by time, except that failures which only follow from another rank's come last.
+        They are sorted by time, except that skips, and failures which only follow from another rank's, come
+        last. A crash that follows from a skip is left out.
         """
         verdicts = [self._verdict(rank) for rank in self.ranks]
-        found = [verdict for verdict in verdicts if verdict is not None]
-        return sorted(found, key=lambda failure: (failure.is_secondary, failure.failed_at))
+        found = [each for each in verdicts if each is not None and not self._is_excused_crash(each)]
+        return sorted(found, key=lambda failure: (failure.is_secondary, failure.is_skip, failure.failed_at))
+
+    def _is_excused_crash(self, failure: Failure) -> bool:
+        return self._has_skipped() and follows_from_skip(failure, self.records)
+
+    def _has_skipped(self) -> bool:
+        """Return whether a rank has skipped the test. A skip that ``expect`` has asked for does not count."""
+        if any(record.result and record.result.kind == "skipped" for record in self.records):
+            return True
+        return any(verdict and verdict.is_skip for verdict in map(self._verdict, self.ranks))
 
     def has_only_timed_out(self) -> bool:
         """Return whether the group has timed out, and has no failure other than the results of that."""
@@ -197,7 +212,7 @@ class Group:
         That is so when every rank except the servers has ended, when a rank has failed, or when a rank has
         ended in a way that may leave its peers waiting for it.
         """
-        return self._only_servers_run() or self._is_failing() or any(map(_stops_peers, self.ranks))
+        return self._only_servers_run() or self._is_failing() or any(map(self._stops_peers, self.ranks))
 
     def run_to_end(self, until: float = math.inf, grace_period: float | None = None) -> bool:
         """Supervise the ranks until the group is decided, then stop the remaining ones and wait for them.
@@ -210,7 +225,7 @@ class Group:
             return False
         grace = self.options.grace_period if grace_period is None else grace_period
         reason: StopReason = "finished"
-        if any(map(_stops_peers, self.ranks)):
+        if any(map(self._stops_peers, self.ranks)):
             # After a skip, the other ranks get at least one second to finish. Wait until they have loaded
             # before starting that clock, or slow imports would use it up.
             run_until(lambda: self._is_failing() or self.all_loaded())
@@ -222,7 +237,7 @@ class Group:
             reason = "failure"
             run_until(self._knows_root_cause, system.now() + _ROOT_CAUSE_TIMEOUT)
             run_until(self._only_servers_run, system.now() + grace)
-        self._stop(reason, spare=_is_cleaning_up)
+        self._stop(reason, spares_teardowns=True)
         return True
 
     def close(self, reason: Literal["close", "cancel"] = "close") -> None:
@@ -288,6 +303,23 @@ class Group:
         finally:
             self._report_unhandled(may_raise)
             self._warn_of_children(may_raise)
+            self._note_effects_of_skip()
+
+    def _note_effects_of_skip(self) -> None:
+        """Add a note for each crash and each stopped teardown that a skipped test's report would not show."""
+        if self._has_made_notes or not self._has_skipped():
+            return
+        self._has_made_notes = True
+        test = host.current.test_id() or "A launch"
+        for rank in self.ranks:
+            record, verdict = rank.record, self._verdict(rank)
+            if verdict is not None and self._is_excused_crash(verdict):
+                host.current.note(
+                    f"{test}: rank {record.rank} {describe(record)} after a skip. That counts as a result "
+                    "of the skip. To avoid it, skip in all ranks."
+                )
+            elif record.stop_reason == "teardown":
+                host.current.note(f"{test}: {describe_stopped_teardown(record)}")
 
     def _warn_of_children(self, may_raise: bool) -> None:
         """Warn about the children that have ended badly, but have not failed their ranks."""
@@ -364,6 +396,10 @@ class Group:
         stderr_tail = self.ranks[failures[0].record.rank].stderr.tail()
         error = FailureSummary(self.records, failures, self.timeout).exception(stderr_tail, self.log_note())
         error._may_retry = self.has_only_timed_out()
+        causes = [failure for failure in failures if not failure.has_lost_a_peer]
+        if causes and all(failure.is_skip for failure in causes):
+            skip = FailureSummary(self.records, causes, self.timeout).exception()
+            error = host.current.as_skip(skip, causes[0].record.skip_reason or "")
         return error
 
     def log_note(self) -> str:
@@ -408,18 +444,20 @@ class Group:
         error.outcomes = [record.outcome() for record in self.records]
         return error
 
-    def _stop(self, reason: StopReason, spare: Callable[[RankHandle], bool] = lambda rank: False) -> None:
+    def _stop(self, reason: StopReason, *, spares_teardowns: bool = False) -> None:
         """Stop the running ranks and wait for them. Then write the logs and call the hook.
 
-        A rank is left alone for as long as ``spare`` returns true for it. That is checked again each time the
-        supervisor wakes up.
+        With ``spares_teardowns``, a rank is left alone for as long as it is cleaning up. If a peer has been
+        stopped or has died, that clean-up may be waiting for it, and so gets only a grace period.
         """
 
         def stop_ranks_and_check() -> bool:
             to_stop = [
                 rank
                 for rank in self.ranks
-                if rank.running and not rank.record.stop_reason and not spare(rank)
+                if rank.running
+                and not rank.record.stop_reason
+                and not (spares_teardowns and _is_cleaning_up(rank))
             ]
             for rank in to_stop:
                 if reason == "failure" and self._logs_stops and rank.record.result is None:
@@ -429,8 +467,18 @@ class Group:
                 self.supervisor.stop(to_stop, reason)
             return self.supervisor.all_ended()
 
-        self.supervisor.run_until(stop_ranks_and_check)
+        run_until = self.supervisor.run_until
+        run_until(lambda: stop_ranks_and_check() or self._may_teardown_be_stuck())
+        if not self.supervisor.all_ended():
+            # Count the seconds one by one, so that a visit to a debugger uses up only one of them.
+            seconds = range(math.ceil(self._routine.teardown_grace_period))
+            if not any(run_until(stop_ranks_and_check, system.now() + 1) for _ in seconds):
+                self.supervisor.stop(self.ranks, "teardown")
+                run_until(self.supervisor.all_ended)
         self._kept_alive.clear()
+        # A group may stay open until its fixture ends, and other controllers must not wait that long.
+        if self._lease.devices and self.is_finished():
+            self._lease.release()
         self._write_log()
         if self._must_announce_end:
             self._must_announce_end = False
@@ -438,6 +486,11 @@ class Group:
             host.current.group_finished(self)
             # A hook that looks at the group's failure must not keep it from being reported.
             self.observed = observed
+
+    def _may_teardown_be_stuck(self) -> bool:
+        """Return whether only spared ranks still run, and a peer for which they may be waiting has gone."""
+        are_only_spared_left = all(rank.record.stop_reason is None for rank in self.ranks if rank.running)
+        return are_only_spared_left and any(record.has_left_its_peers for record in self.records)
 
     def _write_log(self) -> None:
         if self.log_directory is not None:
@@ -465,7 +518,12 @@ class Group:
         return verdict
 
     def _is_failing(self) -> bool:
-        return any(map(self._verdict, self.ranks))
+        return any(verdict and not verdict.is_skip for verdict in map(self._verdict, self.ranks))
+
+    def _stops_peers(self, rank: RankHandle) -> bool:
+        """Return whether the rank has not failed, but may leave its peers waiting, as a skip does."""
+        verdict, result = self._verdict(rank), rank.record.result
+        return (verdict is not None and verdict.is_skip) or (result is not None and result.stops_peers)
 
     def _knows_root_cause(self) -> bool:
         """Return whether the root cause of the failure has arrived, or no more results can arrive."""
@@ -506,15 +564,10 @@ def _is_starting(rank: RankHandle) -> bool:
     return rank.running and rank.record.stage in ("load", "setup")
 
 
-def _stops_peers(rank: RankHandle) -> bool:
-    """Return whether the rank's result is no failure, but may leave its peers waiting, as a skip does."""
-    return rank.record.result is not None and rank.record.result.stops_peers
-
-
 def _is_cleaning_up(rank: RankHandle) -> bool:
     """Return whether the rank has failed or skipped by itself, and is still running its teardown.
 
-    Such a rank is not stopped along with its peers, so its teardown can take as long as it needs.
+    Such a rank is not stopped along with its peers, so that its teardown can finish.
     """
     result = rank.record.result
     return result is not None and result.kind != "returned" and rank.record.stage not in ("load", "exit")

@@ -22,6 +22,7 @@ from .._util.records import light_dataclass
 from . import interrupts, open_groups, timers, watchdog
 from .cleanup_scope import CleanupScope
 from .collectives import CollectiveCoordinator
+from .gpu_leases import Lease
 from .groups import Group
 from .output import LiveOutput
 from .rank_environment import RankEnvironment
@@ -74,6 +75,7 @@ def launch(
     group_id: str | None = None,
     idle: dict[int, RankHandle] | None = None,
     ports: Ports | None = None,
+    lease: Lease | None = None,
     logs_stops: bool = True,
     announces_end: bool = True,
     is_reported_elsewhere: Callable[[RankHandle], bool] | None = None,
@@ -82,8 +84,8 @@ def launch(
     """Start a group, and return it once every rank has a process. The ranks may still be loading.
 
     ``scope`` closes the group at the end of its test or fixture. With None, the caller must close it.
-    Persistent ranks pass their own ``idle`` and ``ports``, which outlast the group. A run of a search
-    passes its ``scheduler``. The other keyword arguments are those of ``Group``.
+    Persistent ranks pass their own ``idle``, ``ports`` and ``lease``, which outlast the group. A run of a
+    search passes its ``scheduler``. The other keyword arguments are those of ``Group``.
 
     If this raises, the ranks that it has started are gone.
     """
@@ -97,16 +99,25 @@ def launch(
     elif live_output == "plain" and host.current.captures_output():
         # Captured output is kept in memory, so limit its size.
         live_output = "cut"
-    group = Group(
-        options,
-        [spec.rule for spec in plan.rank_specs],
-        live_output,
-        group_id=group_id,
-        idle=idle,
-        logs_stops=logs_stops,
-        announces_end=announces_end,
-        is_reported_elsewhere=is_reported_elsewhere,
-    )
+    is_own_lease = lease is None
+    # The group's timeout begins when it is created, so wait for the GPUs before that.
+    lease = lease or acquire_gpus(options)
+    try:
+        group = Group(
+            options,
+            [spec.rule for spec in plan.rank_specs],
+            live_output,
+            group_id=group_id,
+            idle=idle,
+            lease=lease if is_own_lease else None,
+            logs_stops=logs_stops,
+            announces_end=announces_end,
+            is_reported_elsewhere=is_reported_elsewhere,
+        )
+    except BaseException:
+        if is_own_lease:
+            lease.release()
+        raise
     host.current.group_launched(group)
     if is_read_by_test:
         host.current.call_before_output_is_read(group.show_new_output)
@@ -114,7 +125,7 @@ def launch(
         ports = Ports()
         group.call_when_closed(ports.release)
     _connect_services(group, plan.rank_specs, ports, scheduler)
-    starter = RankStarter(group, plan.rank_specs, ports, is_parallel=is_parallel)
+    starter = RankStarter(group, plan.rank_specs, ports, lease, is_parallel=is_parallel)
 
     interrupts.reset_force_kill()
     try:
@@ -135,6 +146,11 @@ def launch(
             error.outcomes = [record.outcome() for record in group.records]
         raise
     return group
+
+
+def acquire_gpus(options: Options) -> Lease:
+    """Return the lease that the options ask for. No timeout runs while this waits for the GPUs."""
+    return Lease.acquire(options, open_groups.pausing_timeouts)
 
 
 def _connect_services(

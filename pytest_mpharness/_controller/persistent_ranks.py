@@ -17,8 +17,9 @@ from .._model.verdicts import Rule
 from .._system.ports import Ports
 from .._system.signal_names import SIGKILL
 from .cleanup_scope import CleanupScope
+from .gpu_leases import Lease
 from .groups import Group
-from .launching import launch, same_job_for_all
+from .launching import acquire_gpus, launch, same_job_for_all
 from .output import LiveOutput
 from .rank_handle import RankHandle
 from .rank_starter import JobSpec
@@ -38,6 +39,7 @@ class PersistentRanks:
     def __init__(self) -> None:
         self._idle: dict[int, RankHandle] = {}
         self._ports = Ports()
+        self._lease = Lease()
         self._latest: Group | None = None  # the group of the most recent job
 
     def has_idle_ranks(self) -> bool:
@@ -51,8 +53,8 @@ class PersistentRanks:
         records = self._latest.records
         if any(record.stop_reason is not None for record in records):
             return False
-        kinds = {record.result.kind if record.result else None for record in records}
-        if kinds not in ({"returned"}, {"skipped"}):
+        have_returned = all(record.result and record.result.kind == "returned" for record in records)
+        if not (have_returned or all(record.skip_reason is not None for record in records)):
             return False
         return not self.has_lost_an_idle_rank()
 
@@ -80,13 +82,18 @@ class PersistentRanks:
         """
         self._latest = None
         self._ports.release(keep=_KEPT_PORTS)
+        plan = same_job_for_all(replace(job_spec, is_persistent=is_persistent), options, rules)
+        if not self._idle:
+            self._lease.release()
+            self._lease = acquire_gpus(options)
         self._latest = launch(
-            same_job_for_all(replace(job_spec, is_persistent=is_persistent), options, rules),
+            plan,
             options,
             live_output,
             scope,
             idle=self._idle,
             ports=self._ports,
+            lease=self._lease,
             logs_stops=logs_stops,
             announces_end=announces_end,
         )
@@ -107,16 +114,48 @@ class PersistentRanks:
         """Return the options for a job that tears down the ranks' fixtures or lets the ranks exit.
 
         If the last job timed out, was cancelled or failed to launch, the ranks get no more time to clean up
-        than a stop would have given them.
+        than a stop would have given them. If it has lost a rank, they get the grace period of a teardown.
         """
         records = self._latest.records if self._latest else []
         was_cut_short = any(record.stop_reason in ("timeout", "cancel") for record in records)
-        if records and not was_cut_short:
-            return replace(options, expect=None)
-        return replace(options, expect=None, timeout=options.kill_after + STACK_TIMEOUT, kill_after=0)
+        if was_cut_short or not records:
+            return replace(options, expect=None, timeout=options.kill_after + STACK_TIMEOUT, kill_after=0)
+        if self.has_lost_a_rank_in_job():
+            grace = StopRoutine(options.stop_signal, options.kill_after).teardown_grace_period
+            return replace(options, expect=None, timeout=min(grace, options.timeout or grace))
+        return replace(options, expect=None)
+
+    def has_lost_a_rank_in_job(self) -> bool:
+        """Return whether a rank was stopped or has died in the last job."""
+        return self._latest is not None and any(record.has_left_its_peers for record in self._latest.records)
+
+    def shut_down(
+        self,
+        last_job: JobSpec,
+        options: Options,
+        live_output: LiveOutput,
+        scope: CleanupScope | None,
+        *,
+        may_raise: bool,
+    ) -> None:
+        """Give the idle ranks a last job, after which they exit. Call ``kill_idle_ranks`` in any case.
+
+        With ``may_raise``, raise an exception if a rank has failed in that job. The hook
+        ``pytest_mp_group_finished`` is not called for it.
+        """
+        options = self.shutdown_options(options)
+        rules = [Rule()] * options.nprocs
+        group = self.launch(
+            last_job, options, rules, live_output, scope, is_persistent=False, announces_end=False
+        )
+        try:
+            group.run_to_end(grace_period=options.kill_after)
+        finally:
+            group.close("cancel")
+        group.raise_unobserved_error(may_raise=may_raise)
 
     def kill_idle_ranks(self) -> None:
-        """Kill the ranks that are still idle, and release their ports."""
+        """Kill the ranks that are still idle, and release their ports and their GPUs."""
         # No supervisor watches an idle rank, so create one to kill and reap them.
         supervisor = Supervisor(StopRoutine(SIGKILL, 0), idle=self._idle)
         try:
@@ -125,3 +164,4 @@ class PersistentRanks:
         finally:
             supervisor.close()
             self._ports.release()
+            self._lease.release()

@@ -13,23 +13,33 @@ import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+from .. import _host as host
 from .. import _system as system
-from .._model.option_table import DEFAULTS
+from .._model.option_table import AUTOMATIC, DEFAULTS
 from .._model.options import Options
 from .._protocol.coverage import CoverageConfig
 from .._protocol.messages import ExploreSetting, StartJob
-from .._rank import child_hooks
+from .._rank import child_hooks, connection
 from .._system import environment, process_tags, resource_limits
 from .._system.environment import changes_in, updated
 from .._system.resource_limits import Limits
 from .._util.records import light_dataclass
 from .._util.unpatched import os
-from . import timers, watchdog
+from . import outer_job, timers, watchdog
 
 __tracebackhide__ = True
 
 _IDENTITY_VARIABLES = ("MP_RANK", "MP_WORLD_SIZE")
+_THREADS_VARIABLE = "OMP_NUM_THREADS"
+
+
+class Rendezvous(NamedTuple):
+    """What the ranks of a group with the option ``torchrun_env`` use to find each other."""
+
+    port: int
+    run_id: str
 
 
 @light_dataclass
@@ -43,6 +53,7 @@ class RankEnvironment:
     sys_path: list[str]
     # These are the controller's variables after its imports and before any test, if they are known.
     import_environ: Mapping[str, str] | None
+    threads: int | None = None  # the value that `with_threads` has set
     tag: int = 0  # the process tag, which `tagged` sets
     children_folder: str = ""  # where the rank's descendants report, which `tagged` also sets
 
@@ -56,32 +67,78 @@ class RankEnvironment:
 
     @classmethod
     def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
-        """Return this process's current state, with the options ``cwd`` and ``env`` applied."""
+        """Return this process's current state, with the options ``cwd`` and ``env`` applied.
+
+        The variables of an outer job are left out.
+        """
         cwd = os.path.abspath(options.cwd or ".")
         # The rank replaces its sys.path with this list, so a PYTHONPATH in `env` works only if it is added
         # here.
         python_path = options.env.get("PYTHONPATH") or ""
         sys_path = [os.path.join(cwd, entry) for entry in python_path.split(os.pathsep) if entry]
         sys_path += [_absolute_path_entry(entry) for entry in sys.path]
-        environ = updated(environment.current(), options.env)
+        current = environment.current()
+        removed = outer_job.variables_to_remove(current, options.env)
+        if removed and import_environ is not None:
+            import_environ = updated(import_environ, removed)
+        environ = updated(current, {**removed, **options.env})
         return cls(environ, options.env, cwd, resource_limits.current(), sys_path, import_environ)
 
-    def for_rank(self, rank: int, nprocs: int, master_port: int | None) -> RankEnvironment:
-        """Return a copy that includes the variables of one rank."""
-        return replace(self, environ={**self.environ, **self.rank_variables(rank, nprocs, master_port)})
+    def with_threads(self, options: Options, cpus: frozenset[int] | None) -> RankEnvironment:
+        """Return a copy that limits the threads of a rank on these CPUs, unless the user has set a limit."""
+        count = options.thread_count(cpus)
+        if count is None or _THREADS_VARIABLE in self.env_option:
+            return self
+        current = self.environ.get(_THREADS_VARIABLE)
+        # If this controller is a rank itself, the value may come from the harness and not from the user.
+        own_count = None if connection.current is None else connection.current.start_message.threads
+        if not current or current in (str(own_count), str(count)):
+            return replace(self, environ={**self.environ, _THREADS_VARIABLE: str(count)}, threads=count)
+        if options.threads != AUTOMATIC:
+            host.current.note(f"threads={count} has no effect, because {_THREADS_VARIABLE}={current} is set.")
+        return self
 
-    def rank_variables(self, rank: int, nprocs: int, master_port: int | None) -> dict[str, str]:
+    def with_defaults(self, variables: Mapping[str, str]) -> RankEnvironment:
+        """Return a copy that includes the variables, except those that the option ``env`` names."""
+        added = {name: value for name, value in variables.items() if name not in self.env_option}
+        return replace(self, environ={**self.environ, **added}) if added else self
+
+    def for_rank(self, rank: int, nprocs: int, rendezvous: Rendezvous | None) -> RankEnvironment:
+        """Return a copy that includes the variables of one rank."""
+        return replace(self, environ={**self.environ, **self.rank_variables(rank, nprocs, rendezvous)})
+
+    def rank_variables(self, rank: int, nprocs: int, rendezvous: Rendezvous | None) -> dict[str, str]:
         """Return the variables that tell a rank its number and the size of its group.
 
-        With a ``master_port``, torchrun's variables are included, except those that the option ``env`` names.
+        With a ``rendezvous``, torchrun's variables are included, except those that the option ``env`` names.
         """
         variables: dict[str, object] = dict(zip(_IDENTITY_VARIABLES, (rank, nprocs), strict=True))
-        torchrun: dict[str, object] = {}
-        if master_port is not None:
-            torchrun = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": nprocs, "LOCAL_WORLD_SIZE": nprocs}
-            torchrun |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": master_port}
-        variables |= {name: value for name, value in torchrun.items() if name not in self.env_option}
+        if rendezvous is not None:
+            torchrun = self._torchrun_variables(rank, nprocs, rendezvous)
+            variables |= {name: value for name, value in torchrun.items() if name not in self.env_option}
         return {name: str(value) for name, value in variables.items()}
+
+    def _torchrun_variables(self, rank: int, nprocs: int, rendezvous: Rendezvous) -> dict[str, object]:
+        """Return what torchrun sets for a worker. To torchrun, a "group" is the workers of one machine."""
+        return {
+            "RANK": rank,
+            "LOCAL_RANK": rank,
+            "ROLE_RANK": rank,
+            "GROUP_RANK": 0,
+            "WORLD_SIZE": nprocs,
+            "LOCAL_WORLD_SIZE": nprocs,
+            "ROLE_WORLD_SIZE": nprocs,
+            "GROUP_WORLD_SIZE": 1,
+            "ROLE_NAME": "default",
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": rendezvous.port,
+            "TORCHELASTIC_RUN_ID": rendezvous.run_id,
+            "TORCHELASTIC_RESTART_COUNT": 0,
+            "TORCHELASTIC_MAX_RESTARTS": 0,
+            # There is no agent, so rank 0 must run the store itself.
+            "TORCHELASTIC_USE_AGENT_STORE": False,
+            "TORCH_NCCL_ASYNC_ERROR_HANDLING": self.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", 1),
+        }
 
     def for_fork_server(
         self, before_tests: Mapping[str, str], kept: Mapping[str, str | None]
@@ -92,7 +149,7 @@ class RankEnvironment:
         """
         removed = dict.fromkeys(_IDENTITY_VARIABLES, None)
         environ = updated(before_tests, {**kept, **self.env_option, **removed})
-        return replace(self, environ=environ, import_environ=None)
+        return replace(self, environ=environ, import_environ=None, threads=None)
 
     def tagged(self, tag: int = 0, children_folder: str = "") -> RankEnvironment:
         """Return a copy with a process tag and a folder for children. Both are new unless given."""
@@ -148,6 +205,7 @@ class RankEnvironment:
             rank=rank,
             size=size,
             cpus=cpus,
+            threads=self.threads,
             tag=self.tag,
             environ=self.environ,
             late_environ={} if job is None else self._late_environ(),

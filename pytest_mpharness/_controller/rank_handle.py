@@ -30,6 +30,7 @@ from .._protocol.messages import (
     Finalizing,
     JobDone,
     JobResult,
+    LikelyResult,
     Reply,
     Request,
     StageChanged,
@@ -70,6 +71,7 @@ class RankHandle:
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf  # when the controller saw the channel close
         self.stacks: FileIO | None = None  # the read end of the stack pipe
+        self.likely_result: JobResult | None = None  # This is set until a result is in the record.
         self.stop_reply: StopReply | None = None
         # The supervisor calls this next step of the stop routine at the time `stop_step_at`.
         self.stop_step: Callable[[RankHandle], None] | None = None
@@ -205,7 +207,16 @@ class RankHandle:
         record = self.record
         if isinstance(message, StageChanged):
             record.enter(message.stage, message.at)
+        elif isinstance(message, LikelyResult):
+            self.likely_result = message.result
         elif isinstance(message, JobResult):
+            self.likely_result = None
+            if record.result is not None and message.kind in ("returned", "interrupted"):
+                # The likely result stays, because it has stopped the peers. An interrupted rank now dies of
+                # the stop signal, as if the harness had sent that.
+                if message.kind == "interrupted":
+                    record.signals.add(-message.exit_code)
+                return
             record.result = replace(message, value=None)
             try:
                 record.value = None if message.value is None else pickle.loads(message.value)

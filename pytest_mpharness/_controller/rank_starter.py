@@ -31,8 +31,9 @@ from .._util.records import light_dataclass
 from .._util.text import name_with_role
 from . import commands, forkserver, preloading
 from .child_monitor import ChildMonitor
+from .gpu_leases import Lease
 from .groups import Group
-from .rank_environment import RankEnvironment
+from .rank_environment import RankEnvironment, Rendezvous
 from .rank_handle import RankHandle
 from .supervisor import Listener
 
@@ -91,12 +92,13 @@ class RankStarter:
     """Starts the ranks of one group, in the order of their specs. ``launch`` creates it."""
 
     def __init__(
-        self, group: Group, rank_specs: Sequence[RankSpec], ports: Ports, *, is_parallel: bool
+        self, group: Group, rank_specs: Sequence[RankSpec], ports: Ports, lease: Lease, *, is_parallel: bool
     ) -> None:
         self.group = group
         self._supervisor = group.supervisor
         self._rank_specs = list(rank_specs)
         self._ports = ports
+        self._lease = lease
         self._is_parallel = is_parallel
         # Launches take turns between a fork server's two processes, so that two launches of one rank each
         # differ in their hash seed.
@@ -107,10 +109,12 @@ class RankStarter:
         self._rank_specs.append(spec)
         self.group.add_rule(spec.rule)
 
-    def master_port(self) -> int | None:
-        """Return the port for ``MASTER_PORT``, or None if the option ``torchrun_env`` is off."""
+    def _rendezvous(self) -> Rendezvous | None:
+        """Return where the ranks meet, or None if the option ``torchrun_env`` is off."""
+        if not self.group.options.torchrun_env:
+            return None
         with self.explaining_os_errors():
-            return self._ports.master() if self.group.options.torchrun_env else None
+            return Rendezvous(self._ports.master(), self.group.id)
 
     def start(self, job_spec: JobSpec, rank_env: RankEnvironment, count: int) -> bool:
         """Start the job in the next ``count`` ranks. Raises ProcessStartException.
@@ -118,6 +122,17 @@ class RankStarter:
         Return False if the timeout has passed first. All ranks that have not been started, including those of
         later calls, are then recorded as timed out.
         """
+        options = self.group.options
+        specs = self._rank_specs[len(self.group.ranks) :][:count]
+        # Libraries read the number of threads as they load, so each number needs a fork server of its own.
+        for _, alike in itertools.groupby(specs, key=lambda spec: options.thread_count(spec.cpus)):
+            shared_env = self._with_resources(len(self.group.ranks), rank_env)
+            if not self._start_alike(job_spec, shared_env, len(list(alike))):
+                return False
+        return True
+
+    def _start_alike(self, job_spec: JobSpec, rank_env: RankEnvironment, count: int) -> bool:
+        """Do the work of ``start`` for ranks that have the same number of threads."""
         method = self.group.options.start_method
         end = len(self.group.ranks) + count
         if method == "forkserver" and ide_debugger.is_attached():
@@ -193,7 +208,7 @@ class RankStarter:
             if not self._wait_to_start_next():
                 return False
             index = len(self.group.ranks)
-            env = self._environment_for(index, rank_env)
+            env = self._environment_for(index, self._with_resources(index, rank_env))
             files = commands.ResultFiles(f"{self.group.id}-{index}")
             self.group.call_when_closed(files.remove)
 
@@ -215,7 +230,7 @@ class RankStarter:
             idle_rank = supervisor.idle.get(index)
             if idle_rank is not None:
                 with self.explaining_os_errors():
-                    env = self._environment_for(index, rank_env, idle_rank)
+                    env = self._environment_for(index, self._with_resources(index, rank_env), idle_rank)
                     message, fds = self._start_message(index, job_spec, env, is_new=False)
                     supervisor.resume(index).send(message, fds)
             else:
@@ -246,7 +261,7 @@ class RankStarter:
             # did not take in the controller, so the ranks must run them.
             if rank_env.env_option:
                 preload = None
-        rank_variables = rank_env.rank_variables(0, self.group.options.nprocs, self.master_port())
+        rank_variables = rank_env.rank_variables(0, self.group.options.nprocs, self._rendezvous())
         supervisor = self._supervisor
         timeout = supervisor.deadline - system.now()
         fork_server = preloading.acquire(rank_env, rank_variables, preload, extra_libraries, timeout, stack)
@@ -264,11 +279,16 @@ class RankStarter:
         self._time_out_unstarted_ranks()
         return False
 
+    def _with_resources(self, index: int, rank_env: RankEnvironment) -> RankEnvironment:
+        """Return the environment with the variables that give this rank its threads and its GPUs."""
+        with_threads = rank_env.with_threads(self.group.options, self._rank_specs[index].cpus)
+        return with_threads.with_defaults(self._lease.variables)
+
     def _environment_for(
         self, index: int, rank_env: RankEnvironment, idle: RankHandle | None = None
     ) -> RankEnvironment:
         """Return one rank's environment. An ``idle`` rank keeps its tag and its folder for children."""
-        env = rank_env.for_rank(index, self.group.options.nprocs, self.master_port())
+        env = rank_env.for_rank(index, self.group.options.nprocs, self._rendezvous())
         if idle is None:
             return env.tagged()
         assert idle.children is not None

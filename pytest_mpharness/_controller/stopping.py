@@ -29,6 +29,8 @@ STACK_TIMEOUT = 1.0
 STACK_QUIET_TIME = 0.05
 # Collecting the stacks of stuck ranks and of all their descendants takes at most this many seconds.
 DIAGNOSIS_TIMEOUT = 6.0
+# The teardown of a failed or skipped rank may wait for a peer that has gone. It gets at least these seconds.
+TEARDOWN_GRACE_PERIOD = 10
 # A rank has at most this many seconds to reply to the stop request.
 _REPLY_TIMEOUT = 1.0
 # A failed rank whose interpreter is already shutting down has at least this many seconds to exit.
@@ -44,6 +46,10 @@ class StopRoutine:
 
     stop_signal: int
     kill_after: float  # the seconds between the stop request and SIGKILL
+
+    @property
+    def teardown_grace_period(self) -> float:
+        return max(TEARDOWN_GRACE_PERIOD, self.kill_after)
 
     def begin(self, rank: RankHandle, reason: StopReason) -> None:
         """Take the first step, unless the rank has ended or is already being stopped."""

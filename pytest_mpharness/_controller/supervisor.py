@@ -446,8 +446,16 @@ class Supervisor:
         for rank in self._running:
             if now >= _next_children_check(rank):
                 self._check_children(rank)
+            if now >= self._likely_result_due_at(rank):
+                rank.record.result, rank.likely_result = rank.likely_result, None
             if rank.stop_step is not None and now >= rank.stop_step_at:
                 rank.stop_step(rank)
+
+    def _likely_result_due_at(self, rank: RankHandle) -> float:
+        """Return when to stop waiting for the rank's real result, and to use its likely result instead."""
+        if rank.likely_result is None or rank.record.stop_reason is not None or timers.are_paused():
+            return math.inf
+        return rank.likely_result.at + self._routine.teardown_grace_period
 
     def _check_children(self, rank: RankHandle) -> None:
         """Read what a running rank's children have reported, and stop it if one has failed it long ago."""
@@ -480,7 +488,7 @@ class Supervisor:
         moments = [until, now + longest_wait]
         for rank in self._running:
             moments.append(self.deadline if rank.record.stop_reason is None else rank.stop_step_at)
-            moments.append(_next_children_check(rank))
+            moments += [_next_children_check(rank), self._likely_result_due_at(rank)]
             if rank.process is not None and rank.process.sentinel is None:
                 # This process must be polled. Its channel closes as it dies, so poll faster from then on.
                 ticks = 10 if rank.channel else 0.2

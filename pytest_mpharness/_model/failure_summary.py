@@ -12,10 +12,11 @@ Runs in the controller.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Mapping, Sequence
 
 from .._system.signal_names import signal_name
-from .._util.grouping import group_by
+from .._util.grouping import group_by, ranks_by_key
 from .._util.records import light_dataclass
 from .._util.text import encodable, first_line, name_ranks, name_with_role
 from .child_verdicts import STOP_AFTER, ChildProblem, describe_problems, first_failure, problem_texts
@@ -33,6 +34,8 @@ from .verdicts import Failure
 
 # A message lists at most this many leaked processes.
 _MAX_LISTED_LEAKS = 20
+# In formatted stacks, the first match is the function of torch.distributed that the user's code has called.
+_TORCH_CALL = re.compile(r'distributed_c10d\.py", line \d+, in (\w+)')
 
 
 class Details(Exception):
@@ -62,6 +65,11 @@ class SimilarFailures:
     def name(self) -> str:
         """A phrase that names the ranks, such as ``ranks 1-3 (client)``."""
         return name_with_role(self.ranks, self.first.record.role)
+
+    @property
+    def title(self) -> str:
+        """The title of the section that shows these failures after the first one of a report."""
+        return f"{self.name} {'timed out' if self.first.record.kind == 'timed_out' else 'failed later'}"
 
 
 def _similarity_key(failure: Failure) -> Hashable:
@@ -99,10 +107,15 @@ class FailureSummary:
         """
         self._records = records
         self._timeout = timeout
+        self._has_root_cause = not all(failure.has_lost_a_connection for failure in failures)
+        groups = group_by(failures, lambda each: "folded" if self.is_folded(each) else _similarity_key(each))
         self.similar_failures = [
-            SimilarFailures([failure.record.rank for failure in group], group[0])
-            for group in group_by(failures, _similarity_key).values()
+            SimilarFailures([failure.record.rank for failure in group], group[0]) for group in groups.values()
         ]
+
+    def is_folded(self, failure: Failure) -> bool:
+        """Return whether the failure is a lost connection with a known cause, and so gets only one line."""
+        return self._has_root_cause and failure.has_lost_a_connection and not failure.record.child_problems
 
     def headline(self) -> str:
         """Return one line about the whole group: ``rank 1 of 3 failed first; ranks 0, 2 were stopped``."""
@@ -117,9 +130,10 @@ class FailureSummary:
             if stuck_because:
                 parts = [f"{name_ranks(timed_out)} of {size} did not end: {stuck_because.reason}"]
             else:
-                parts = [
+                late = (
                     f"{name_ranks(timed_out)} of {size} did not end within the timeout of {self._timeout:g} s"
-                ]
+                )
+                parts = [late + self._different_torch_calls()]
         elif len(lead.ranks) > 1:
             parts = [f"{lead.name} of {size} failed alike, rank {lead.ranks[0]} first"]
         else:
@@ -132,6 +146,9 @@ class FailureSummary:
         ]
         if stopped:
             parts.append(f"{name_ranks(stopped)} {'were' if len(stopped) > 1 else 'was'} stopped")
+        cut_short = [record.rank for record in self._records if record.stop_reason == "teardown"]
+        if cut_short:
+            parts.append(f"the teardown of {name_ranks(cut_short)} was cut short")
         full_folders = [record.full_disk_folder for record in self._records if record.full_disk_folder]
         if full_folders:
             parts.append(f"the disk is full in {full_folders[0]}, where output goes: free it, or set TMPDIR")
@@ -151,10 +168,29 @@ class FailureSummary:
                 missing = [record.rank for record in self._records if not record.waits_in]
                 if missing:
                     summary += f", waiting for {name_ranks(missing)}"
+            elif similar is self.similar_failures[0]:
+                summary += self._different_torch_calls()
+        if self.is_folded(similar.first):
+            summary = f"lost the connection to a peer: {summary}"
         return f"{similar.name}: {summary}"
+
+    def _different_torch_calls(self) -> str:
+        """Return a clause that names the collectives in which ranks have timed out, if those differ."""
+        calls = []
+        for record in self._records:
+            call = _TORCH_CALL.search(record.stacks)
+            if call and record.kind == "timed_out":
+                calls.append((record.rank, call[1]))
+        ranks_by_call = ranks_by_key(calls)
+        if len(ranks_by_call) < 2:
+            return ""
+        places = ", ".join(f"{name_ranks(ranks)} in {call}" for call, ranks in ranks_by_call.items())
+        return f", in different torch collectives: {places}"
 
     def evidence(self, similar: SimilarFailures) -> str:
         """Return the stacks of a crash or a timeout, the traceback, and a command's error, if any exist."""
+        if self.is_folded(similar.first):
+            return ""
         record = similar.first.record
         parts = []
         child_texts = problem_texts(record.child_problems)
@@ -165,11 +201,13 @@ class FailureSummary:
             child_texts = []
             if record.stop_reason == "child":
                 parts.append(f"The harness stopped {similar.name} {STOP_AFTER:g} s after that failure.")
-        if record.stacks:
+        has_own_section = record.stop_reason == "teardown"  # See `describe_stopped_teardown`.
+        if record.stacks and not has_own_section:
             parts.append(f"Python stack of {similar.name} (most recent call last):\n{record.stacks}")
         elif record.kind == "timed_out" and record.pid is not None and not record.is_command:
             parts.append(f"There is no Python stack of {similar.name} outside the harness.")
-        parts.append(describe_processes(record))
+        if not has_own_section:
+            parts.append(describe_processes(record))
         if similar is self.similar_failures[0]:
             parts.append(record.stack_advice)
         if record.error:
@@ -257,6 +295,15 @@ def describe_processes(record: RankRecord) -> str:
         for process in record.processes
     )
     return f"Processes of rank {record.rank}:\n{format_tree(record.processes)}" if is_informative else ""
+
+
+def describe_stopped_teardown(record: RankRecord) -> str:
+    """Return why the harness has stopped the rank's teardown, and where that teardown was."""
+    reason = (
+        f"The teardown of rank {record.rank} was still running long after another rank had been stopped or "
+        "had died, so the harness stopped it too. If it is only slow, raise kill_after."
+    )
+    return _paragraphs(reason, record.stacks)
 
 
 def child_exception(problems: Sequence[ChildProblem], message: str = "") -> ProcessException:

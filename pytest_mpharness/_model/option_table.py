@@ -17,7 +17,7 @@ import signal
 import sys
 from collections.abc import Mapping
 from dataclasses import field, fields
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Final, Literal
 
 from .._util.records import light_dataclass
 
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         "expect",
         "explore",
         "folder",
+        "gpus",
         "paths",
         "policy",
         "positive_count",
@@ -40,11 +41,14 @@ if TYPE_CHECKING:
         "seconds",
         "signal",
         "start_method",
+        "threads",
         "timeout",
         "torch_backend",
     ]
 
 _DEFAULT_START_METHOD = "forkserver" if sys.platform == "linux" and hasattr(os, "fork") else "spawn"
+# This is the default of an option whose value depends on the other options. Users cannot give it.
+AUTOMATIC: Final = "automatic"
 
 
 class Option:
@@ -144,6 +148,8 @@ class OptionValues:
         flag_value="DIR",
     ).as_field()
     cpus: Cpus = Option(None, "cpus", is_inherited=False).as_field()
+    threads: int | Literal["automatic"] | None = Option(AUTOMATIC, "threads").as_field()
+    gpus: int | Literal["automatic"] | None = Option(AUTOMATIC, "gpus").as_field()
     torchrun_env: bool = Option(False, "boolean").as_field()
     explore: str | None = Option(None, "explore", is_inherited=False).as_field()
     explore_runs: int = Option(
@@ -157,8 +163,10 @@ class OptionValues:
         (), "paths", is_inherited=False, must_match_for_reuse=False
     ).as_field()
     torch_backend: str = Option(
-        "gloo", "torch_backend", ini_help="the backend of mp_torch and torch_process_group", is_keyword=False
+        "gloo", "torch_backend", ini_help="the backend of mp_torch and torch_process_group"
     ).as_field()
+    # This is true if a marker or a call has given `torch_backend`, and false if the ini file has.
+    has_own_backend: bool = Option(False, "boolean", is_keyword=False).as_field()
 
 
 OPTIONS: dict[str, Option] = {each.name: each.metadata["option"] for each in fields(OptionValues)}

@@ -26,7 +26,7 @@ from .._system.signal_names import parse_signal
 from .._util.records import light_dataclass
 from .._util.text import nearest, suggest
 from .expectations import Expectation
-from .option_table import KEYWORDS, OPTIONS, OptionValues
+from .option_table import AUTOMATIC, KEYWORDS, OPTIONS, OptionValues
 
 if TYPE_CHECKING:
     from .option_table import ParserName
@@ -71,12 +71,13 @@ class Options(OptionValues):
         """Return the defaults for groups that are launched inside a rank which has these options.
 
         Options that are not inherited are reset. For example, ``env``, ``cwd`` and ``cpus`` are already in
-        force in the rank, so they must not be applied again.
+        force in the rank, so they must not be applied again. A nested group uses the rank's GPUs, and needs
+        no lease even under ``nccl``.
         """
         defaults: dict[str, Any] = {
             name: row.default for name, row in OPTIONS.items() if not row.is_inherited
         }
-        return replace(self, **defaults)
+        return replace(self, gpus=None, **defaults)
 
     def reuse_key(self) -> dict[str, object]:
         """Return the values on which tests must agree to share ranks."""
@@ -98,6 +99,30 @@ class Options(OptionValues):
                 )
         return [self.expect.get(rank) for rank in range(self.nprocs)]
 
+    def thread_count(self, cpus: Collection[int] | None) -> int | None:
+        """Return the number of threads for a rank that is pinned to ``cpus``, or None for no limit."""
+        if self.threads != AUTOMATIC:
+            return self.threads
+        if self.start_method == "fork":
+            return None  # The rank inherits libraries that have already chosen their number.
+        if cpus is not None:
+            return len(cpus)
+        return 1 if self.nprocs > 1 else None
+
+    def gpu_count(self) -> int | None:
+        """Return the number of GPUs to lease, or None if the group takes no lease."""
+        if self.gpus != AUTOMATIC:
+            return self.gpus
+        has_chosen_devices = "CUDA_VISIBLE_DEVICES" in self.env
+        return self.nprocs if "nccl" in self.torch_backend and not has_chosen_devices else None
+
+    def requires_gpus(self) -> bool:
+        """Return whether the launch has itself asked for GPUs, and so cannot go ahead without them.
+
+        The ini file's backend also applies to tests that never use it, which must not be skipped.
+        """
+        return bool(self.gpu_count()) and (self.gpus != AUTOMATIC or self.has_own_backend)
+
     def starts_in_parallel(self) -> bool:
         """Return whether ranks start in parallel. If the option is not set, the environment decides."""
         if self.parallel_start is not None:
@@ -113,7 +138,7 @@ class Options(OptionValues):
 
 # These are the defaults of the package's own functions and classes, such as `spawn` and `RankPool`. Markers,
 # flags and the ini file do not apply to those.
-PACKAGE_DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False)
+PACKAGE_DEFAULTS = Options(nprocs=1, start_method="spawn", timeout=None, preload=False, threads=None)
 
 
 def check_options(given: Mapping[str, object], source: str, also: Collection[str] = ()) -> dict[str, Any]:
@@ -130,9 +155,11 @@ def check_options(given: Mapping[str, object], source: str, also: Collection[str
         if name not in KEYWORDS:
             hint = _UNKNOWN_OPTION_HINTS.get(name) or suggest(name, [*KEYWORDS, *also])
             raise TypeError(f"{source}: unknown option {name}={value!r}. {hint}")
-        # For these two options, None means "not set", so the current value stays.
-        if value is not None or name not in ("nprocs", "start_method"):
+        # For these options, None means "not set", so the current value stays.
+        if value is not None or name not in ("nprocs", "start_method", "torch_backend"):
             checked[name] = check_option(name, value, f"{source}: {name}={value!r}")
+    if "torch_backend" in checked:
+        checked["has_own_backend"] = True
     return checked
 
 
@@ -263,6 +290,14 @@ def _positive_count(value: object) -> int:
     return value
 
 
+def _threads(value: object) -> int | None:
+    return None if value is None else _positive_count(value)
+
+
+def _gpus(value: object) -> int | None:
+    return None if value is None else _count(value)
+
+
 def _explore(value: object) -> str | None:
     if value is None:
         return None
@@ -327,6 +362,7 @@ PARSERS: dict[ParserName, Parser] = {
     "expect": Parser(_expect, str),
     "explore": Parser(_explore, str),
     "folder": Parser(_folder, lambda text: text or None),
+    "gpus": Parser(_gpus, int),
     "paths": Parser(_paths, str),
     "policy": Parser(_policy, str),
     "positive_count": Parser(_positive_count, int),
@@ -334,6 +370,7 @@ PARSERS: dict[ParserName, Parser] = {
     "seconds": Parser(_seconds, float),
     "signal": Parser(parse_signal, str),
     "start_method": Parser(_start_method, str),
+    "threads": Parser(_threads, int),
     "timeout": Parser(_timeout, float, zero_means_none=True),
     "torch_backend": Parser(_torch_backend, str),
 }

@@ -36,10 +36,13 @@ Kind = Literal["returned", "raised", "exited", "killed", "stopped", "timed_out",
 # - "cancel": the rank's work is no longer wanted, for example after Ctrl-C.
 # - "timeout": a time limit has passed.
 # - "child": a multiprocessing child of the rank has failed, and the rank has not ended soon after.
-StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout", "child"]
+# - "teardown": the rank has failed or skipped, and its teardown has not ended soon after a peer was stopped.
+StopReason = Literal["failure", "skip", "finished", "close", "cancel", "timeout", "child", "teardown"]
 
 # A rank that is stopped for one of these reasons is taken to be stuck, so the report shows its stacks.
-STUCK_REASONS = ("timeout", "child")
+STUCK_REASONS = ("timeout", "child", "teardown")
+# These are the module and the name of the exceptions with which pytest and unittest skip a test.
+_SKIP_CLASSES = {("builtins", "Skipped"), ("unittest.case", "SkipTest")}
 
 
 class StuckBecause(NamedTuple):
@@ -176,6 +179,8 @@ class RankRecord:
                 return "raised"
         if self._hung_after_exit():
             return "exited"
+        if self._was_killed_in_teardown():
+            return "stopped"
         if code is None:
             # The rank never had a process, or the harness has lost track of it.
             return "start_failed" if self.pid is None and self.fault else "stopped"
@@ -198,9 +203,28 @@ class RankRecord:
     def exit_code_matches_result(self) -> bool:
         """Whether the rank exited with the code that its result announced, or has sent no result.
 
-        This is false if the rank crashed after it had sent its result, or hung and had to be killed.
+        This is false if the rank crashed after it had sent its result, or hung and had to be killed. A
+        teardown that has waited for a stopped peer is not to blame, so ending it leaves the result valid.
         """
-        return self.result is None or self.exit_code == self.result.exit_code
+        return (
+            self.result is None or self.exit_code == self.result.exit_code or self._was_killed_in_teardown()
+        )
+
+    @property
+    def skip_reason(self) -> str | None:
+        """The reason if the rank has skipped the test, or None. A rank test sends its reason separately."""
+        result = self.result
+        if result is not None and result.kind == "skipped":
+            return ""
+        if result is None or result.error is None or (result.kind, result.stage) != ("raised", "body"):
+            return None
+        return result.error.message if result.error.class_names & _SKIP_CLASSES else None
+
+    @property
+    def has_left_its_peers(self) -> bool:
+        """Whether the rank has ended through a stop or a crash, so that a peer may wait for it in vain."""
+        is_abrupt = self.kind == "stopped" or self.result is None or not self.exit_code_matches_result
+        return self.ended_at is not None and is_abrupt
 
     @property
     def error_code_at_stop(self) -> int | None:
@@ -313,6 +337,9 @@ class RankRecord:
     def _reported_after_signal(self) -> bool:
         """Return whether the rank's result is dated after the harness's first signal to it."""
         return bool(self.result and self.signalled_at is not None and self.result.at >= self.signalled_at)
+
+    def _was_killed_in_teardown(self) -> bool:
+        return self.stop_reason == "teardown" and -(self.exit_code or 0) in self.signals
 
     def _hung_after_exit(self) -> bool:
         """Return whether the rank failed by calling ``sys.exit``, but then hung until the harness killed it.

@@ -13,17 +13,18 @@ Runs in the controller.
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from .._protocol.messages import Stage
-from .._protocol.remote_errors import RemoteError
 from .._system.signal_names import SIGKILL, describe_exit, signal_name
 from .._util.records import light_dataclass
 from .._util.text import first_line
 from .child_verdicts import ChildProblem
 from .errors import PeerLost, PeerRefused
 from .expectations import Exits, Expectation, Killed, Raises, Regex, Stopped
+from .lost_connections import ABORT_MESSAGE, is_lost_connection
 from .outcomes import RankRecord
 
 # A report adds these phrases to say in which stage something happened.
@@ -34,14 +35,6 @@ _STAGE_PHRASES: dict[Stage, str] = {
     "teardown": " while tearing down fixtures",
     "exit": " on its way out",
 }
-
-# torch.distributed raises errors with these messages once a peer has died, or has destroyed its process group
-# while it unwinds. Any other connection can be reset too, so the message alone is not enough. The error must
-# also have one of torch.distributed's own classes, or name a source line of the gloo backend.
-_LOST_CONNECTION = re.compile(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|Failed to recv, got 0"
-)
-_GLOO_SOURCE_LINE = re.compile(r"\bgloo[/\\]\S*\.(cc|h):\d+\]")
 
 # A function of this type returns whether a regular expression matches anywhere in a rank's stderr.
 StderrMatcher = Callable[[Regex], bool]
@@ -68,6 +61,7 @@ class Failure:
     record: RankRecord
     expectation: Expectation | None
     child: ChildProblem | None = None  # This is set if the rank has failed only because of this child.
+    has_aborted_for_a_peer: bool = False  # Its stderr says that it has aborted because a peer had gone.
 
     @property
     def failed_at(self) -> float:
@@ -99,12 +93,27 @@ class Failure:
         )
 
     @property
+    def is_skip(self) -> bool:
+        """Whether the rank runs a launched function, and that has raised only to skip the test."""
+        record = self.record
+        has_raised_skip = record.error is not None and record.skip_reason is not None
+        has_ended_cleanly = record.ended_at is None or record.exit_code_matches_result
+        return has_raised_skip and has_ended_cleanly and record.failed_child is None
+
+    @property
+    def has_lost_a_connection(self) -> bool:
+        """Whether PyTorch or JAX has made the rank fail, because its connection to a peer had ended."""
+        error = self.record.error
+        return self.has_aborted_for_a_peer or (error is not None and is_lost_connection(error))
+
+    @property
     def is_follow_on_error(self) -> bool:
         """Whether the rank's exception results from a peer's failure, which may not have been reported yet.
 
         A group that has only such errors waits a moment for the failure that caused them.
         """
-        return self.record.error is not None and _is_follow_on_error(self.record.error)
+        error = self.record.error
+        return self.has_lost_a_connection or (error is not None and error.is_a(PeerRefused))
 
     @property
     def has_lost_a_peer(self) -> bool:
@@ -167,7 +176,8 @@ def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Fail
     else:
         is_met = _meets_rule(record, rule, stderr_matches)
     if not is_met and not _is_due_to_injected_fault(record):
-        return Failure(record, rule.expectation)
+        has_aborted = record.exit_code == -signal.SIGABRT and record.error is None
+        return Failure(record, rule.expectation, None, has_aborted and stderr_matches(ABORT_MESSAGE))
     child = record.failed_child
     if child is None or (record.injected_fault and not child.child.is_assertion):
         return None
@@ -235,15 +245,30 @@ def _meets_rule(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher | 
     return stderr_matches(expectation.stderr)
 
 
-def _is_follow_on_error(error: RemoteError) -> bool:
-    """Return whether the error results from a peer's failure, and yet may be reported before that failure.
+def follows_from_skip(failure: Failure, records: Sequence[RankRecord]) -> bool:
+    """Return whether the rank has crashed only because one of ``records`` has skipped the test.
 
-    That is so for ``PeerRefused``, and for the errors that torch.distributed raises for a lost connection.
+    Native libraries abort when a peer disappears. So a crash is put down to the skip in three cases:
+
+    - its message says that a peer has gone;
+    - the harness had begun to stop ranks because of the skip;
+    - it is an abort that came after a skipping rank's exit, in a body that had begun before that rank's skip.
     """
-    is_from_torch = any(module == "torch.distributed" for module, _ in error.class_names) or (
-        error.is_a(RuntimeError) and _GLOO_SOURCE_LINE.search(error.message) is not None
+    record = failure.record
+    skipped = [other for other in records if other.skip_reason is not None]
+    if not skipped or record.kind != "killed" or record.fault or record.error or record.failed_child:
+        return False
+    if failure.has_aborted_for_a_peer:
+        return True
+    if any(other.stop_reason == "skip" and (other.stopped_at or 0) < record.failed_at for other in records):
+        return True
+    if record.exit_code != -signal.SIGABRT or record.stage != "body":
+        return False
+    return any(
+        other.result and record.entered_at < other.result.at and other.first_sign_at < record.failed_at
+        for other in skipped
+        if other.first_sign_at is not None and other.ended_at is not None
     )
-    return error.is_a(PeerRefused) or (is_from_torch and _LOST_CONNECTION.search(error.message) is not None)
 
 
 def _has_stopped_cleanly(record: RankRecord, expectation: Stopped) -> bool:

@@ -5,7 +5,7 @@ Every pytest session imports this module, so it must be cheap to import.
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, NoReturn, cast
 
 import pytest
 
@@ -19,6 +19,9 @@ if TYPE_CHECKING:
 RANK_FIXTURES = ("mp_torch", "mp_world", "mp_rank")
 # These fixtures also work in the controller. A test that uses one runs once for each start method.
 CONTROLLER_FIXTURES = ("mp_context", "mp_start_method")
+
+# These are PyTorch's base classes for tests in several processes. The last is an older spelling.
+_TORCH_CLASSES = ("MultiProcessTestCase", "MultiProcContinuousTest", "MultiProcContinousTest")
 
 # These are the names under which some of our plugin objects are registered with pytest.
 DURATIONS_PLUGIN_NAME = "mpharness-durations"
@@ -57,6 +60,14 @@ def project_code(config: pytest.Config) -> ProjectCode:
     from .._util.code_origins import project_at
 
     return project_at(str(config.rootpath))
+
+
+def torch_base_class(item: pytest.Function) -> type | None:
+    """Return the multi-process test class of PyTorch from which the test's class derives, or None."""
+    for base in getattr(item.cls, "__mro__", ()):
+        if base.__name__ in _TORCH_CLASSES and base.__module__.startswith("torch."):
+            return cast(type, base)
+    return None
 
 
 class InvalidTest(pytest.fail.Exception):  # type: ignore[name-defined, misc]

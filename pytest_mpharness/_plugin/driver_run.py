@@ -29,6 +29,7 @@ from .._controller.launching import GroupScheduler
 from .._controller.output import LiveOutput
 from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
+from .._model.lost_connections import fold_output
 from .._model.options import Options
 from .._util import unpatched
 from . import compat, notes, pytest_version
@@ -256,9 +257,13 @@ class DriverRun:
         """Add each rank's stdout and stderr to the item's report sections, unless they were shown live."""
         if group.live_output != "off":
             return
+        causes = [failure.record for failure in group.failures() if not failure.has_lost_a_connection]
         for rank in group.ranks:
-            for name, stream in (("stdout", rank.stdout), ("stderr", rank.stderr)):
-                self.item.add_report_section(f"rank {rank.record.rank}{suffix}", name, stream.excerpt())
+            stderr = rank.stderr.excerpt()
+            if causes and rank.record is not causes[0]:
+                stderr = fold_output(stderr)
+            for name, text in (("stdout", rank.stdout.excerpt()), ("stderr", stderr)):
+                self.item.add_report_section(f"rank {rank.record.rank}{suffix}", name, text)
 
     def case_name(self) -> str:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"

@@ -19,15 +19,20 @@ def _help(option: Option) -> str:
     return f"{option.ini_help} (default: {default})"
 
 
+# Each of these settings has a flag that takes no value. The value here is the help text.
+SWITCHES = {
+    "isolate": "run each unmarked test in a fresh process of its own",
+    "torch_classes": "run the multi-process test classes of PyTorch in the harness's ranks",
+}
 # Each key is the name of a setting without the prefix "mp_". Each value holds the flag's metavar and the help
-# text. The metavar is None for a setting that has an ini key but no flag.
+# text. The metavar is None for a switch, and for a setting that has an ini key but no flag.
 DECLARED: dict[str, tuple[str | None, str]] = {
     "start_methods": (
         "LIST",
         f"start methods for tests: fork, spawn, forkserver or all (default: {DEFAULTS.start_method})",
     ),
     **{name: (option.flag_value, _help(option)) for name, option in OPTIONS.items() if option.ini_help},
-    "isolate": (None, "run each unmarked test in a fresh process of its own (default: false)"),
+    **{name: (None, f"{text} (default: false)") for name, text in SWITCHES.items()},
     "shared_fixtures": (None, "fixtures that run once, in the controller, for all ranks of a rank test"),
     "per_rank_fixtures": (None, "fixtures that run in each rank of a rank test, whatever their scope"),
 }
@@ -39,8 +44,8 @@ def declare(parser: pytest.Parser) -> None:
         parser.addini(f"mp_{name}", text, default=None)
         if metavar:
             group.addoption(flag(name), dest=f"mp_{name}", metavar=metavar, help=text)
-    text = "run each unmarked test in a fresh process of its own"
-    group.addoption("--mp-isolate", dest="mp_isolate", action="store_const", const=True, help=text)
+    for name, text in SWITCHES.items():
+        group.addoption(flag(name), dest=f"mp_{name}", action="store_const", const=True, help=text)
     text = "write an HTML page with a timeline of each failed group"
     group.addoption("--mp-timeline", dest="mp_timeline", metavar="PATH", help=text)
     text = "a number that makes searches try other random orders (default: 0)"

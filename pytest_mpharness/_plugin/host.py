@@ -7,6 +7,7 @@ installs a ``PytestHost``. The base class documents what each method is for.
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from pdb import Pdb
 
     from .._controller.groups import Group
+    from .._model.errors import ProcessException
 
 __tracebackhide__ = True
 
@@ -46,6 +48,7 @@ class PytestHost(Host):
         self._prepare_launch = prepare_launch
         self._command_variables = command_variables
         self._config = config
+        self._environ_at_start = dict(os.environ)
         self.item: pytest.Item | None = None  # The test that is running.
         self._hook_errors: list[BaseException] = []  # What `pytest_mp_group_finished` has raised for it.
 
@@ -126,6 +129,20 @@ class PytestHost(Host):
 
     def project_root(self) -> str:
         return str(self._config.rootpath)
+
+    def environ_at_start(self) -> Mapping[str, str] | None:
+        return None if RANK in self._config.stash else self._environ_at_start
+
+    def skip_test(self, reason: str) -> None:
+        from . import compat
+
+        if self.item is not None:
+            raise compat.skip_at_test_location(reason)
+
+    def as_skip(self, error: ProcessException, reason: str) -> ProcessException:
+        from .launch_skips import Skipped
+
+        return error if self.item is None else Skipped(error, reason)
 
     def note(self, text: str, *, is_detail: bool = False) -> None:
         """Add a note to the terminal summary. A detail is shown only under ``-v`` or ``--mp-durations``."""

@@ -6,8 +6,9 @@ closest to the test wins.
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import pytest
@@ -16,7 +17,7 @@ from .._model.options import check_option, check_options
 from . import compat
 from .common import RANK_FIXTURES
 from .fixture_options import PLACEMENTS, FixtureLists, check_lists, merge_lists, parse_names
-from .settings import parse_methods
+from .settings import parse_methods, settings_of
 
 _BOOLEAN_OPTIONS = ("driver", "reuse")
 
@@ -94,6 +95,17 @@ def is_rank_test(item: pytest.Function, markers: Markers) -> bool:
         f"{item.name} gets mp_context only through a fixture, so it is unclear where its body should run.\n"
         "Mark it @pytest.mark.mp(driver=True) to run it once, or driver=False to run it in every rank."
     )
+
+
+def mark_gpu_tests(items: Iterable[pytest.Item]) -> None:
+    """Add the marker ``mp_gpus`` to each test whose options need GPUs, so that ``-m`` can select it."""
+    for item in items:
+        # The test's set-up reports an invalid option.
+        with contextlib.suppress(TypeError, ValueError):
+            options = replace(settings_of(item.config).defaults, **read_markers(item).options)
+            uses_backend = "mp_torch" in getattr(item, "fixturenames", ())
+            if options.requires_gpus() or (uses_backend and "nccl" in options.torch_backend):
+                item.add_marker("mp_gpus")
 
 
 def needs_a_rank(fixture: str) -> str:

@@ -17,7 +17,7 @@ from .._model.options import AVAILABLE_START_METHODS, START_METHODS, Options, ch
 from .._util.records import light_dataclass
 from . import pytest_version
 from .fixture_options import PLACEMENTS, FixtureLists, check_lists, parse_names, split_words
-from .flags import DECLARED, flag
+from .flags import DECLARED, SWITCHES, flag
 
 
 @light_dataclass
@@ -30,6 +30,8 @@ class Settings:
     methods_are_a_filter: bool
     fixtures: FixtureLists  # The ini keys `mp_shared_fixtures` and `mp_per_rank_fixtures`.
     isolate: bool  # Whether each unmarked test runs in a rank of its own.
+    torch_classes: bool  # Whether the harness runs PyTorch's test classes even if they have no marker.
+    has_timeout: bool  # Whether a flag or the ini file gives the timeout.
 
 
 # `settings_of` caches the settings under this key of `config.stash`.
@@ -63,12 +65,15 @@ def _read_settings(config: pytest.Config) -> Settings:
     except (TypeError, ValueError) as error:
         raise pytest.UsageError(str(error)) from None
     isolate = values.pop("isolate", False)
+    torch_classes = values.pop("torch_classes", False)
     methods = values.pop("start_methods", (DEFAULTS.start_method,))
     available = [method for method in methods if method in AVAILABLE_START_METHODS]
     default_method = available[0] if available else DEFAULTS.start_method
     defaults = replace(Options(), start_method=default_method, **values)
     methods_are_a_filter = config.getoption("mp_start_methods") is not None
-    return Settings(defaults, methods, methods_are_a_filter, fixtures, isolate)
+    return Settings(
+        defaults, methods, methods_are_a_filter, fixtures, isolate, torch_classes, "timeout" in values
+    )
 
 
 def parse_methods(value: object, origin: str) -> tuple[str, ...]:
@@ -96,7 +101,7 @@ def _parse(name: str, raw: object, origin: str) -> object:
         return parse_methods(raw, origin)
     if name.endswith("_fixtures"):
         return parse_names(raw, origin)
-    parser = "boolean" if name == "isolate" else OPTIONS[name].parser
+    parser = "boolean" if name in SWITCHES else OPTIONS[name].parser
     return parse_setting(parser, raw, origin)
 
 

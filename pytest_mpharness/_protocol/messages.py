@@ -35,6 +35,7 @@ class StartJob:
         size: The number of ranks in the rank's world. It is 0 if there is no world, as in a fork server.
         tag: The process tag, which the rank and its descendants carry.
         cpus: The CPUs to which the rank pins itself, or None if it is not pinned.
+        threads: The value that the harness has given ``OMP_NUM_THREADS``, or None if it has given it none.
         late_environ: The variables to set again once the target has loaded, so that they override what its
             imports have set. A value of None removes the variable.
         limits: The resource limits and the umask that the rank applies.
@@ -62,6 +63,7 @@ class StartJob:
     size: int
     tag: int
     cpus: frozenset[int] | None
+    threads: int | None
     environ: dict[str, str]
     late_environ: dict[str, str | None]
     cwd: str
@@ -120,6 +122,17 @@ class JobResult:
     value: bytes | None = None
     error: RemoteError | None = None
     stops_peers: bool = False
+
+
+@light_dataclass
+class LikelyResult:
+    """A rank's message that a ``TestCase`` method has failed, and that ``tearDown`` is about to run.
+
+    pytest judges the failure only after ``tearDown``, which may wait for a peer that in turn waits for this
+    rank. So the controller uses this result if the real one does not follow soon.
+    """
+
+    result: JobResult
 
 
 @light_dataclass

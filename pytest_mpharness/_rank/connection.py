@@ -25,7 +25,17 @@ from typing import Any, Protocol
 
 from .. import _system as system
 from .._protocol.channel import Channel
-from .._protocol.messages import JobDone, JobResult, Reply, Request, Stage, StageChanged, StartJob, StopReply
+from .._protocol.messages import (
+    JobDone,
+    JobResult,
+    LikelyResult,
+    Reply,
+    Request,
+    Stage,
+    StageChanged,
+    StartJob,
+    StopReply,
+)
 from .._protocol.remote_errors import RemoteError
 from .._system import children
 from .._system.children import ChildFiles
@@ -280,6 +290,12 @@ class ControllerConnection:
             # End in the way that Python itself does after an uncaught exception.
             code = -signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
             self._finish(JobResult("raised", stage, at, code, error=RemoteError.capture(error)))
+
+    def will_probably_fail(self, error: Exception) -> None:
+        """Report that the body has raised ``error``, although the job's result is not decided yet."""
+        self.send(
+            LikelyResult(JobResult("raised", "body", system.now(), 1, error=RemoteError.capture(error)))
+        )
 
     def _finish(self, result: JobResult) -> None:
         if self.interrupted:

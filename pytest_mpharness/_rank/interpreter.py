@@ -118,6 +118,13 @@ def apply_environment(start_message: StartJob) -> None:
     sys.argv[:] = start_message.argv
 
 
+def limit_inherited_threads(count: int) -> None:
+    """Apply ``OMP_NUM_THREADS`` to a PyTorch that the controller loaded before it forked this rank."""
+    torch = sys.modules.get("torch")
+    if torch is not None:
+        torch.set_num_threads(count)
+
+
 def forget_cached_environment() -> None:
     """Clear the cached time zone and temporary folder.
 

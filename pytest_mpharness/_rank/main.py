@@ -102,6 +102,8 @@ def _run_rank(
         interpreter.apply_environment(start_message)
         if restore is not None:
             restore()
+        if is_forked and not from_fork_server and start_message.threads is not None:
+            interpreter.limit_inherited_threads(start_message.threads)
         tracker_fd = fds.pop() if start_message.with_tracker else None
         interpreter.join_multiprocessing(start_message, parent_death_pipe, tracker_fd)
         if start_message.explore != "off":

@@ -1,6 +1,6 @@
 """Creates the default process group of ``torch.distributed`` for the ranks of a group. Runs in a rank.
 
-This is the only module that imports torch, and it does so only when a process group is requested.
+It imports torch only when a process group is requested.
 """
 
 from __future__ import annotations
@@ -25,9 +25,9 @@ _left_open: list[object] = []
 
 
 class TooFewGpus(RuntimeError):
-    """Raised by ``torch_process_group`` if the backend needs a GPU for each rank, and there are too few.
+    """The machine has too few GPUs for the backend of ``torch_process_group``, or for the option ``gpus``.
 
-    In the same situation, the ``mp_torch`` fixture skips the test.
+    Under pytest, the option ``gpus`` and the ``mp_torch`` fixture skip the test instead.
     """
 
     __module__ = "pytest_mpharness"
@@ -41,8 +41,7 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
     block.
 
     Args:
-        backend: The name of the backend. The default is the ini key ``mp_torch_backend`` for ranks that were
-            launched through ``mp_context``, and otherwise ``"gloo"``.
+        backend: The name of the backend. The default is the launch's option ``torch_backend``.
 
     Yields:
         This rank's ``torch.device``. With ``nccl``, rank *n* gets GPU *n*. Otherwise it is the CPU.

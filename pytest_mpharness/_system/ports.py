@@ -2,8 +2,7 @@
 
 A port that was free when the controller checked it could be chosen by another controller, such as another
 xdist worker, before a rank binds it. The controller cannot keep the TCP port itself bound, because the rank
-needs it. So it binds another socket whose address is derived from the port's number, and holds that as a
-lock. The lock leaves no file behind, and the kernel releases it if the controller dies.
+needs it. So it holds one of the ``socket_locks``, which is named after the port.
 """
 
 from __future__ import annotations
@@ -12,9 +11,8 @@ import _socket as socket  # Tests and plugins patch `socket`, but not the C modu
 import contextlib
 import errno
 
-from .. import _system as system
 from .._util.unpatched import os
-from . import private_fds
+from . import private_fds, socket_locks
 
 # These ports are below those that systems assign by themselves, so no outgoing connection takes one while it
 # is reserved.
@@ -36,7 +34,7 @@ class Ports:
             try:
                 self._claims.append(private_fds.private(lambda: _claim(port)))  # noqa: B023
             except OSError as error:
-                if error.errno not in (errno.EADDRINUSE, errno.EACCES):
+                if error.errno not in socket_locks.TAKEN:
                     raise
             else:
                 return port
@@ -57,18 +55,9 @@ class Ports:
 
 
 def _claim(port: int) -> socket.socket:
-    """Return the socket that locks a port. Raise OSError if the port is locked already or is in use.
-
-    The lock is an abstract Unix socket on Linux, and the UDP port with the same number on other systems.
-    """
-    family = socket.AF_INET
-    address: str | tuple[str, int] = "127.0.0.1", port
-    if system.HAS_ABSTRACT_SOCKETS:
-        family = vars(socket)["AF_UNIX"]  # mypy would reject `socket.AF_UNIX` for Windows.
-        address = f"\0pytest-mpharness port {port}"
-    claim = socket.socket(family, socket.SOCK_DGRAM)
+    """Return the socket that locks a port. Raise OSError if the port is locked already or is in use."""
+    claim = socket_locks.lock(f"port {port}", port)
     try:
-        claim.bind(address)
         # Check that the TCP port is free on every address. The probe never listens.
         with contextlib.closing(socket.socket()) as probe:
             probe.bind(("", port))

@@ -26,6 +26,16 @@ def test_all_reduce(mp_rank, mp_torch):
     assert total(mp_rank + 1) == 3
 
 
+@pytest.mark.filterwarnings("ignore:This process")
+def test_threads(mp_context, monkeypatch):
+    def threads(**options):
+        return mp_context.start_processes(lambda rank: torch.get_num_threads(), **options).results
+
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    assert threads() == [1, 1]
+    assert threads(start_method="fork", threads=3) == [3, 3]
+
+
 def test_torch_process_group_works_under_fork_and_spawn(mp_context):
     def work(rank):
         totals = []
@@ -72,7 +82,7 @@ def test_the_user_can_call_init_process_group_with_torchrun_env(mp_rank):
         _store = dist.TCPStore(*listener.getsockname(), None, True, master_listen_fd=listener.detach())
     os.environ["TORCHELASTIC_USE_AGENT_STORE"] = "True"
     dist.init_process_group("gloo")
-    assert (dist.get_rank(), total(1)) == (mp_rank, 2)
+    assert (dist.get_rank(), total(1), dist.is_torchelastic_launched()) == (mp_rank, 2, True)
     dist.barrier()
     dist.destroy_process_group()
 

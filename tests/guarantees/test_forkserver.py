@@ -168,7 +168,7 @@ def test_a_variable_that_native_code_reads_as_it_loads(project, libraries):
 
         def test_a(mp_context, monkeypatch):
             monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-            assert mp_context.start_processes(look).results == [False] * 2
+            assert mp_context.start_processes(look, threads=None).results == [False] * 2
             monkeypatch.setenv("OMP_NUM_THREADS", "1")
             assert mp_context.start_processes(look).results == [True] * 2
     """).assert_outcomes(passed=1)

@@ -19,7 +19,12 @@ CHECKOUT = Path(__file__).parents[2]
 # The configuration file to which a block in each language is written.
 CONFIG_FILES = {"ini": "pytest.ini", "toml": "pyproject.toml"}
 # The optional packages, each with the text that shows that a page's examples need it.
-EXTRAS = {"torch": "import torch\n", "django": "from django", "filelock": "import filelock\n"}
+EXTRAS = {
+    "torch": "import torch\n",
+    "jax": "import jax\n",
+    "django": "from django",
+    "filelock": "import filelock\n",
+}
 # Patterns for the parts of the output that vary between runs, each with its replacement.
 VARYING = {
     r"[-_=]{3,}": "--",

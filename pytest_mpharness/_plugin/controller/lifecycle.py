@@ -32,6 +32,7 @@ from ..common import (
     RECORDER_NAME,
     TEST_SCOPE,
     reject,
+    torch_base_class,
 )
 from ..host import PytestHost
 from ..integrations import registry
@@ -49,9 +50,10 @@ _OPEN_GROUPS = "pytest_mpharness._controller.open_groups"
 class Lifecycle:
     """The pytest plugin that connects the harness to one session."""
 
-    def __init__(self, config: pytest.Config, *, isolates: bool) -> None:
-        """``isolates`` is true under ``--mp-isolate``, where unmarked tests run in ranks too."""
+    def __init__(self, config: pytest.Config, *, isolates: bool, runs_torch_classes: bool) -> None:
+        """The two switches are ``--mp-isolate`` and ``--mp-torch-classes``, which apply to unmarked tests."""
         self._isolates = isolates
+        self._runs_torch_classes = runs_torch_classes
         # pytester runs one session inside another, so `pytest_unconfigure` restores these three values.
         self._outer_scope_depth = cleanup_scope.depth()
         self._outer_host = host.current
@@ -99,9 +101,12 @@ class Lifecycle:
 
     def _must_plan(self, item: pytest.Item) -> bool:
         """Return whether the harness decides how this item runs."""
-        return isinstance(item, pytest.Function) and (
-            self._isolates or _uses_harness(item, item.fixturenames)
-        )
+        return isinstance(item, pytest.Function) and (self._isolates or self._is_ours(item))
+
+    def _is_ours(self, item: pytest.Function) -> bool:
+        """Return whether the harness would run this test even without ``--mp-isolate``."""
+        is_adopted = self._runs_torch_classes and torch_base_class(item) is not None
+        return is_adopted or _uses_harness(item, item.fixturenames)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -130,7 +135,7 @@ class Lifecycle:
         """Put back the item's real ``setup`` method, and then plan the test and set it up."""
         patch.undo()
         with pytest_version.checked():
-            is_isolated = not _uses_harness(item, item.fixturenames)
+            is_isolated = not self._is_ours(item)
             planning().plan_and_set_up(
                 item, self._next_items.get(item), self._get_reuse_manager, is_isolated=is_isolated
             )

@@ -15,10 +15,13 @@ from dataclasses import replace
 import pytest
 
 from ..._api.launcher import reject_explore_with_retries
+from ..._controller import outer_job
 from ..._model.expectations import Stopped
 from ..._model.options import AVAILABLE_START_METHODS
+from ..._system import environment
+from ..._util import unpatched
 from .. import compat, late_markers, notes
-from ..common import EARLY_THREADS, IS_RANK_SESSION, RECORDER_NAME, reject
+from ..common import EARLY_THREADS, IS_RANK_SESSION, RECORDER_NAME, reject, torch_base_class
 from ..driver_run import RUN, DriverRun, amend_reports
 from ..fixture_placement import FixturePlan, PlacementOptions
 from ..forwarding.patches import findings
@@ -112,10 +115,15 @@ def run_of(item: pytest.Function) -> DriverRun:
 def _plan(
     item: pytest.Function, nextitem: pytest.Item | None, get_reuse_manager: Callable[[], ReuseManager]
 ) -> DriverRun:
-    """Return a DriverRun or a RankRun for the test. Raise TypeError or ValueError for invalid options."""
+    """Return the test's run. Raise TypeError or ValueError for invalid options."""
     markers = read_markers(item)
-    in_ranks = is_rank_test(item, markers)
     settings = settings_of(item.config)
+    torch_base = torch_base_class(item)
+    if torch_base is not None and (markers.present or settings.torch_classes):
+        torch_classes = unpatched.import_part(f"{__package__}.torch_classes")
+        run: DriverRun = torch_classes.plan(item, torch_base, markers, settings)
+        return run
+    in_ranks = is_rank_test(item, markers)
     cases = cases_of(item, markers, settings)
     if not in_ranks:
         has_time_limit = markers.present or "mp_context" in item.fixturenames
@@ -142,9 +150,12 @@ def _plan_isolated(item: pytest.Function) -> RankRun:
     settings = settings_of(item.config)
     # The default start method is the first one that the user has listed, if this platform has any of them.
     use_fork = "fork" in AVAILABLE_START_METHODS and not settings.methods_are_a_filter
-    options = replace(
-        settings.defaults, nprocs=1, start_method="fork" if use_fork else settings.defaults.start_method
-    )
+    method = "fork" if use_fork else settings.defaults.start_method
+    # An isolated test stands in for pytest's own process, so it keeps that process's place in an outer job.
+    env = outer_job.variables(environment.current())
+    if method != "fork":
+        env.pop(outer_job.DESCRIPTOR_VARIABLE, None)
+    options = replace(settings.defaults, nprocs=1, start_method=method, env=env, gpus=None)
     if hasattr(item.config, "workerinput") and threading.active_count() == 1:
         # An xdist worker has a thread that only receives messages. Python would warn of it in every test.
         # pytest restores the filters after the test.

@@ -15,7 +15,7 @@ import pytest
 
 from ..._model.child_verdicts import problem_texts
 from ..._model.errors import ProcessException
-from ..._model.failure_summary import FailureSummary, SimilarFailures
+from ..._model.failure_summary import FailureSummary, SimilarFailures, describe_stopped_teardown
 from ..._model.outcomes import RankRecord
 from ..._model.verdicts import Failure
 from ..._protocol.remote_errors import RemoteError
@@ -222,11 +222,13 @@ class ReportMerger:
             message = f"{lead.name}: {compat.failure_message(longrepr) or lead.first.summary}"
         elif phase is not None:
             preface += f"\n\n{message}"
-        sections = [(f"{each.name} {_verb(each)}", self._section_text(summary, each)) for each in later]
+        sections = [(each.title, self._section_text(summary, each)) for each in later]
         if phase is not None:
             sections[:0] = [
                 (f"a child of {lead.name}", text) for text in problem_texts(record.child_problems)
             ]
+        cut_short = [each for each in self.records if each.stop_reason == "teardown"]
+        sections += [(f"teardown of rank {each.rank}", describe_stopped_teardown(each)) for each in cut_short]
         composed = compat.compose_failure(preface, longrepr, message, self.location, sections)
         if phase is not None:
             when = phase.when
@@ -244,7 +246,7 @@ class ReportMerger:
     def _section_text(self, summary: FailureSummary, similar: SimilarFailures) -> str:
         """Return the text of a later failure, with pytest's traceback if the rank has sent one."""
         phase = self._phase_of(similar.first)
-        if phase is None:
+        if phase is None or summary.is_folded(similar.first):
             return summary.text(similar)
         child_texts = problem_texts(similar.first.record.child_problems)
         return "\n\n".join([summary.line(similar), str(phase.longrepr), *child_texts])
@@ -307,10 +309,6 @@ def _filter_phases(
 
 def _message_of(phase: PhaseReport) -> str:
     return compat.failure_message(phase.longrepr) or first_line(str(phase.longrepr))
-
-
-def _verb(similar: SimilarFailures) -> str:
-    return "timed out" if similar.first.record.kind == "timed_out" else "failed later"
 
 
 def _failed_without_raising(phase: PhaseReport) -> bool:

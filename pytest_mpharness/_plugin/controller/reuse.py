@@ -178,6 +178,7 @@ class ReuseManager:
         """Make the idle ranks tear down everything except ``keep``. If that is None, they also exit."""
         options = self.ranks.shutdown_options(self._options)
         signalled = self.ranks.signalled()
+        may_wait_for_peer = not self.last_test_was_clean or self.ranks.has_lost_a_rank_in_job()
         job_spec = JobSpec(TearDownJob(keep), PickledValues({}))
         group = self.ranks.launch(
             job_spec,
@@ -194,13 +195,14 @@ class ReuseManager:
                 group.run_to_end(grace_period=options.kill_after)
         finally:
             group.close("cancel")
-        self._report(group, item or self._item, signalled)
+        self._report(group, item or self._item, signalled, may_wait_for_peer)
 
-    def _report(self, group: Group, item: pytest.Item, signalled: set[int]) -> None:
+    def _report(self, group: Group, item: pytest.Item, signalled: set[int], may_wait_for_peer: bool) -> None:
         """Add the output and warnings of a ``TearDownJob`` to ``item``, and store its errors in ``_errors``.
 
         ``signalled`` holds the ranks that were sent a signal when the last test was stopped. They may still
-        die of that signal, so their failures are ignored.
+        die of that signal, so their failures are ignored. With ``may_wait_for_peer``, the last test has
+        failed or lost a rank, so a timeout or a lost peer is only a result of that.
         """
         setup_show.show_actions(item.config, group.messages(setup_show.FixtureAction), setup=False)
         if self._live_output == "off":
@@ -212,11 +214,14 @@ class ReuseManager:
         merger = ReportMerger(
             group.records, group.messages(PhaseReport), group.timeout, compat.location(self._item)
         )
-        teardown_error = merger.teardown_error(has_failed=not self.last_test_was_clean)
+        teardown_error = merger.teardown_error(has_failed=may_wait_for_peer)
         failures = [failure for failure in group.failures() if failure.record.rank not in signalled]
-        if not self.last_test_was_clean:
-            # After a failed test, a rank may time out only because it waits for a peer that has gone.
-            failures = [failure for failure in failures if failure.record.kind != "timed_out"]
+        if may_wait_for_peer:
+            failures = [
+                each
+                for each in failures
+                if each.record.kind != "timed_out" and not each.has_aborted_for_a_peer
+            ]
         result = merger.verdict(failures, {})
         if result is None:
             result = teardown_error

@@ -11,6 +11,7 @@ from dataclasses import field
 import pytest
 
 from ..._model.errors import PeerLost
+from ..._model.lost_connections import is_lost_connection
 from ..._protocol.remote_errors import RemoteError, is_assertion
 from ..._util.records import light_dataclass
 from .. import compat
@@ -29,7 +30,7 @@ class PhaseReport:
     raised: bool
     duration: float = 0
     sections: tuple[tuple[str, str], ...] = ()  # the report sections that plugins have added
-    has_lost_a_peer: bool = False  # whether the phase raised `PeerLost` and nothing else
+    has_lost_a_peer: bool = False  # whether the phase raised only because a peer had gone
     is_assertion: bool = False  # whether its exception comes from an assert or `pytest.fail`
     attributes: Mapping[str, object] = field(default_factory=dict)  # the attributes that plugins have added
 
@@ -64,11 +65,13 @@ class EarlyError:
 
 
 def _is_only_peer_lost(error: BaseException | None) -> bool:
-    """Return whether the error is a ``PeerLost``, or an exception group that holds nothing else."""
+    """Return whether the error is a ``PeerLost`` or a lost connection, or a group of only such errors."""
     members = getattr(error, "exceptions", None)  # pytest raises the errors of several fixtures as a group.
     if isinstance(members, tuple):
         return all(_is_only_peer_lost(member) for member in members)
-    return isinstance(error, PeerLost)
+    if isinstance(error, PeerLost):
+        return True
+    return isinstance(error, RuntimeError) and is_lost_connection(RemoteError.capture(error))
 
 
 def is_strict_xpass(longrepr: object) -> bool:

@@ -326,6 +326,8 @@ class ItemRunner:
         except BaseException as error:
             self._body_error = error
             self._send_early_error(error)
+            if error is self._last_sent_early and isinstance(error, Exception):
+                self._connection.will_probably_fail(error)
             raise
         finally:
             self._connection.enter("teardown")
