@@ -28,7 +28,7 @@ from .._system import process_tags
 from .._system.children import Lost
 from . import interrupts, leaks, timers, watchdog
 from .child_monitor import ChildMonitor
-from .groups import warning_guard
+from .findings import warning_guard
 from .stopping import StopRoutine
 from .supervisor import Supervisor
 

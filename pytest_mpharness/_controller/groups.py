@@ -1,7 +1,7 @@
 """Decides when the ranks of one launch are stopped, and whether the group has failed.
 
 The supervisor only records what happens to ranks. ``Group`` adds the policy: it judges each rank by its rule,
-gives the peers of a failed or skipped rank their grace period, stops them, and reports leaks.
+gives the peers of a failed or skipped rank their grace period, and stops them.
 
 In this module a *server* is a rank with the expectation ``Stopped``. It is meant to run until the other ranks
 have ended, and is then stopped by the harness.
@@ -11,8 +11,6 @@ Runs in the controller.
 
 from __future__ import annotations
 
-import contextlib
-import errno
 import functools
 import logging
 import math
@@ -21,19 +19,18 @@ from typing import Any, Literal, TypeVar
 
 from .. import _host as host
 from .. import _system as system
-from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
 from .._model.expectations import Stopped
-from .._model.failure_summary import FailureSummary, describe_leaks, describe_stopped_teardown
+from .._model.failure_summary import FailureSummary, group_exception
 from .._model.options import Options
 from .._model.outcomes import RankRecord, StopReason
-from .._model.verdicts import Failure, Rule, describe, follows_from_skip, judge
+from .._model.verdicts import Failure, Rule, follows_from_skip, judge
 from .._system.signal_names import signal_name
 from .._util.callbacks import noop
-from .._util.grouping import ranks_by_key
 from .._util.text import name_ranks
 from .._util.unpatched import os
 from . import interrupts, leaks, output
+from .findings import Findings, note_effects_of_skip
 from .gpu_leases import Lease
 from .log_dir import LogDirectory
 from .output import LiveOutput
@@ -114,9 +111,7 @@ class Group:
         self._kept_alive: dict[int, object] = {}
         self._when_closed: list[Callable[[], object]] = [self._lease.release]
         self._has_failed_to_start = False
-        self._has_reported_leaks = False
-        self._has_warned_of_children = False
-        self._has_made_notes = False
+        self._findings = Findings(self.ranks, options.leaks)
 
     @staticmethod
     def new_id() -> str:
@@ -295,69 +290,12 @@ class Group:
         Call it after ``close()``; later calls do nothing. Pass ``may_raise=False`` when another failure is
         being reported, so that these do not replace it.
         """
-        try:
-            self._report_leaks(may_raise)
-        except Exception:
-            may_raise = False
-            raise
-        finally:
-            self._report_unhandled(may_raise)
-            self._warn_of_children(may_raise)
-            self._note_effects_of_skip()
-
-    def _note_effects_of_skip(self) -> None:
-        """Add a note for each crash and each stopped teardown that a skipped test's report would not show."""
-        if self._has_made_notes or not self._has_skipped():
-            return
-        self._has_made_notes = True
-        test = host.current.test_id() or "A launch"
-        for rank in self.ranks:
-            record, verdict = rank.record, self._verdict(rank)
-            if verdict is not None and self._is_excused_crash(verdict):
-                host.current.note(
-                    f"{test}: rank {record.rank} {describe(record)} after a skip. That counts as a result "
-                    "of the skip. To avoid it, skip in all ranks."
-                )
-            elif record.stop_reason == "teardown":
-                host.current.note(f"{test}: {describe_stopped_teardown(record)}")
-
-    def _warn_of_children(self, may_raise: bool) -> None:
-        """Warn about the children that have ended badly, but have not failed their ranks."""
-        if self._has_warned_of_children:
-            return
-        self._has_warned_of_children = True
-        texts = []
-        for rank in self.ranks:
-            problems = [problem for problem in rank.record.child_problems if problem.verdict == "warn"]
-            if rank.record.injected_fault is None:  # After a search's fault, children are expected to fail.
-                texts += [(rank.record.rank, text) for text in problem_texts(problems)]
-        for text, ranks in ranks_by_key(texts).items():
-            with warning_guard(may_raise):
-                host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=True)
-
-    def _report_unhandled(self, may_raise: bool) -> None:
-        """Warn about exceptions in the ranks' threads, and unraisable ones. Equal ones share a warning."""
-        exceptions: list[tuple[int, tuple[str, bool]]] = []
-        for rank in self.ranks:
-            while rank.unhandled:
-                unhandled = rank.unhandled.pop(0)
-                is_injected = rank.record.injected_fault and os.strerror(errno.ENOSPC) in unhandled.text
-                if not is_injected:
-                    exceptions.append((rank.record.rank, (unhandled.text, unhandled.in_thread)))
-        for (text, in_thread), ranks in ranks_by_key(exceptions).items():
-            with warning_guard(may_raise):
-                host.current.warn_of_exception(f"{name_ranks(ranks)}: {text}", in_thread=in_thread)
-
-    def _report_leaks(self, may_raise: bool) -> None:
-        """Warn about leaked processes, or raise if ``leaks="fail"``. Later calls do nothing."""
-        leaks_by_rank = {rank.record.rank: rank.leaks for rank in self.ranks if rank.leaks}
-        if not leaks_by_rank or self._has_reported_leaks or self.options.leaks == "ignore":
-            return
-        self._has_reported_leaks = True
-        if self.options.leaks == "fail" and may_raise:
-            raise self._exception(describe_leaks(leaks_by_rank), self.ranks[min(leaks_by_rank)].record)
-        with warning_guard(may_raise):
-            host.current.warn(describe_leaks(leaks_by_rank))
+        self._findings.report(may_raise=may_raise)
+        if self._has_skipped():
+            verdicts = filter(None, map(self._verdict, self.ranks))
+            note_effects_of_skip(
+                self.records, [each.record for each in verdicts if self._is_excused_crash(each)]
+            )
 
     def show_new_output(self) -> None:
         """Copy everything that the ranks have written so far to this process's streams, if that is on."""
@@ -436,13 +374,7 @@ class Group:
             return None
         names = name_ranks(record.rank for record in stopped)
         message = f"the group was cancelled while {names} still ran"
-        return self._exception(message, stopped[0])
-
-    def _exception(self, message: str, first: RankRecord) -> ProcessException:
-        """Return an exception that points to the rank ``first``, and carries the outcomes of all ranks."""
-        error = ProcessException(message, first.rank, first.pid)
-        error.outcomes = [record.outcome() for record in self.records]
-        return error
+        return group_exception(message, stopped[0], self.records)
 
     def _stop(self, reason: StopReason, *, spares_teardowns: bool = False) -> None:
         """Stop the running ranks and wait for them. Then write the logs and call the hook.
@@ -549,11 +481,6 @@ class Group:
             if rank.record.kind == "stopped"
             and (not self._is_server(rank) or rank.record.stop_reason == "cancel")
         ]
-
-
-def warning_guard(may_raise: bool) -> contextlib.AbstractContextManager[None]:
-    """Return a context manager that swallows a warning raised under ``-W error``, unless ``may_raise``."""
-    return contextlib.nullcontext() if may_raise else contextlib.suppress(Warning)
 
 
 def _has_failed_thread(rank: RankHandle) -> bool:

@@ -306,6 +306,13 @@ def describe_stopped_teardown(record: RankRecord) -> str:
     return _paragraphs(reason, record.stacks)
 
 
+def group_exception(message: str, first: RankRecord, records: Sequence[RankRecord]) -> ProcessException:
+    """Return an exception that points to the rank ``first``, and carries the outcomes of all ranks."""
+    error = ProcessException(message, first.rank, first.pid)
+    error.outcomes = [record.outcome() for record in records]
+    return error
+
+
 def child_exception(problems: Sequence[ChildProblem], message: str = "") -> ProcessException:
     """Return the exception for the children of an ``mp_context``, of which at least one has failed.
 

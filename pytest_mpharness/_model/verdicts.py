@@ -97,7 +97,9 @@ class Failure:
         """Whether the rank runs a launched function, and that has raised only to skip the test."""
         record = self.record
         has_raised_skip = record.error is not None and record.skip_reason is not None
-        has_ended_cleanly = record.ended_at is None or record.exit_code_matches_result
+        # An interpreter that is slow to exit is stopped along with the rank's peers.
+        was_stopped = record.stop_reason == "skip" and -(record.exit_code or 0) in record.signals
+        has_ended_cleanly = record.ended_at is None or record.exit_code_matches_result or was_stopped
         return has_raised_skip and has_ended_cleanly and record.failed_child is None
 
     @property

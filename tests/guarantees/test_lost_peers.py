@@ -65,6 +65,7 @@ def test_a_crash_after_a_peers_skip(project):
                 pytest.skip("why")
             return pid
 
+        @pytest.mark.mp(grace_period=WAIT_TIMEOUT)
         def test_abort_when_the_peer_has_gone(mp_world):
             wait_for_exit_unsupervised(skip_in_rank_0(mp_world))
             os.abort()
@@ -109,6 +110,9 @@ def test_a_skip_in_a_launched_function(project):
         def test_peer_is_stopped(mp_context):
             mp_context.start_processes(lambda rank: block() if rank else skip(rank))
 
+        def test_slow_exit(mp_context):
+            mp_context.start_processes(lambda rank: skip(atexit.register(block)), kill_after=0.2)
+
         def test_caught(mp_context):
             with pytest.raises(mph.ProcessRaisedException, match="no fp16"):
                 mp_context.start_processes(skip)
@@ -131,7 +135,7 @@ def test_a_skip_in_a_launched_function(project):
             mp_context.start_processes(work, expect={0: mph.Raises(unittest.SkipTest)})
     """
     result = project.run(source, "--mp-start-methods=fork")
-    result.assert_outcomes(skipped=3, passed=1, failed=2)
+    result.assert_outcomes(skipped=4, passed=1, failed=2)
     result.stdout.fnmatch_lines(
         ["SKIPPED [[]2] test_it.py:*: no fp16", "FAILED *priority* rank 1: KeyError: 'real'"]
     )

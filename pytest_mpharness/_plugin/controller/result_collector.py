@@ -12,7 +12,8 @@ from typing import TypeVar
 
 import pytest
 
-from ..._controller.groups import Group, warning_guard
+from ..._controller.findings import warning_guard
+from ..._controller.groups import Group
 from ..._controller.supervisor import Listener
 from ..._protocol.coverage import CoverageData, current_merger
 from ..._util.grouping import group_across_ranks
