@@ -157,14 +157,12 @@ class RankPool:
             if self._ranks.has_idle_ranks():
                 last_job = self._job_spec(noop, (), {}, self._options)
                 scope = cleanup_scope.innermost()
-                self._ranks.shut_down(last_job, self._options, "plain", scope, may_raise=may_raise)
+                self._ranks.shut_down(last_job, self._options, scope, may_raise=may_raise)
         finally:
             self._ranks.kill_idle_ranks()
 
     def _job_spec(self, fn: Callable[..., object], args: Any, kwargs: Any, options: Options) -> JobSpec:
-        # A rank that already exists cannot inherit the function, so pickle it as for spawn.
-        method = "spawn" if self._ranks.has_idle_ranks() else options.start_method
-        return Launcher(options).job_spec(fn, args, kwargs, replace(options, start_method=method))
+        return Launcher(options).job_spec(fn, args, kwargs, self._ranks.packing_options(options))
 
 
 def _initialize(initializer: Callable[..., object] | None, rank: int) -> None:

@@ -35,7 +35,7 @@ from .gpu_leases import Lease
 from .log_dir import LogDirectory
 from .output import LiveOutput
 from .rank_handle import RankHandle
-from .stopping import StopRoutine
+from .stopping import StopRoutine, teardown_grace_period
 from .supervisor import Supervisor
 
 __tracebackhide__ = True
@@ -96,7 +96,7 @@ class Group:
         self.log_directory: LogDirectory | None = None
         if options.log_dir is not None:
             self.log_directory = LogDirectory(options.log_dir, self.id, host.current.test_id())
-        self._routine = routine = StopRoutine(options.stop_signal, options.kill_after)
+        routine = StopRoutine(options.stop_signal, options.kill_after)
         deadline = self.launched_at + (options.timeout or math.inf)
         self.supervisor = Supervisor(
             routine, deadline, live_output, idle, times_output=host.current.wants_output_times()
@@ -337,7 +337,9 @@ class Group:
         causes = [failure for failure in failures if not failure.has_lost_a_peer]
         if causes and all(failure.is_skip for failure in causes):
             skip = FailureSummary(self.records, causes, self.timeout).exception()
-            error = host.current.as_skip(skip, causes[0].record.skip_reason or "")
+            raised = causes[0].record.error
+            assert raised is not None
+            error = host.current.as_skip(skip, raised.message)
         return error
 
     def log_note(self) -> str:
@@ -403,7 +405,7 @@ class Group:
         run_until(lambda: stop_ranks_and_check() or self._may_teardown_be_stuck())
         if not self.supervisor.all_ended():
             # Count the seconds one by one, so that a visit to a debugger uses up only one of them.
-            seconds = range(math.ceil(self._routine.teardown_grace_period))
+            seconds = range(math.ceil(teardown_grace_period(self.options.kill_after)))
             if not any(run_until(stop_ranks_and_check, system.now() + 1) for _ in seconds):
                 self.supervisor.stop(self.ranks, "teardown")
                 run_until(self.supervisor.all_ended)

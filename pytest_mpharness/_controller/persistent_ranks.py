@@ -23,7 +23,7 @@ from .launching import acquire_gpus, launch, same_job_for_all
 from .output import LiveOutput
 from .rank_handle import RankHandle
 from .rank_starter import JobSpec
-from .stopping import STACK_TIMEOUT, StopRoutine
+from .stopping import STACK_TIMEOUT, StopRoutine, teardown_grace_period
 from .supervisor import Supervisor
 
 __tracebackhide__ = True
@@ -54,7 +54,7 @@ class PersistentRanks:
         if any(record.stop_reason is not None for record in records):
             return False
         have_returned = all(record.result and record.result.kind == "returned" for record in records)
-        if not (have_returned or all(record.skip_reason is not None for record in records)):
+        if not (have_returned or all(record.has_skipped for record in records)):
             return False
         return not self.has_lost_an_idle_rank()
 
@@ -62,6 +62,13 @@ class PersistentRanks:
         """Return whether a rank that the harness has not signalled has died since the last job."""
         signalled = self.signalled()
         return any(rank.has_died() for index, rank in self._idle.items() if index not in signalled)
+
+    def packing_options(self, options: Options) -> Options:
+        """Return the options with which to pack the next job.
+
+        A rank that already exists cannot inherit the job, so it is then pickled as for ``spawn``.
+        """
+        return replace(options, start_method="spawn") if self._idle else options
 
     def launch(
         self,
@@ -121,7 +128,7 @@ class PersistentRanks:
         if was_cut_short or not records:
             return replace(options, expect=None, timeout=options.kill_after + STACK_TIMEOUT, kill_after=0)
         if self.has_lost_a_rank_in_job():
-            grace = StopRoutine(options.stop_signal, options.kill_after).teardown_grace_period
+            grace = teardown_grace_period(options.kill_after)
             return replace(options, expect=None, timeout=min(grace, options.timeout or grace))
         return replace(options, expect=None)
 
@@ -130,13 +137,7 @@ class PersistentRanks:
         return self._latest is not None and any(record.has_left_its_peers for record in self._latest.records)
 
     def shut_down(
-        self,
-        last_job: JobSpec,
-        options: Options,
-        live_output: LiveOutput,
-        scope: CleanupScope | None,
-        *,
-        may_raise: bool,
+        self, last_job: JobSpec, options: Options, scope: CleanupScope | None, *, may_raise: bool
     ) -> None:
         """Give the idle ranks a last job, after which they exit. Call ``kill_idle_ranks`` in any case.
 
@@ -146,7 +147,7 @@ class PersistentRanks:
         options = self.shutdown_options(options)
         rules = [Rule()] * options.nprocs
         group = self.launch(
-            last_job, options, rules, live_output, scope, is_persistent=False, announces_end=False
+            last_job, options, rules, "plain", scope, is_persistent=False, announces_end=False
         )
         try:
             group.run_to_end(grace_period=options.kill_after)

@@ -71,7 +71,7 @@ class RankHandle:
         self.channel: Channel | None = None
         self.hung_up_at = -math.inf  # when the controller saw the channel close
         self.stacks: FileIO | None = None  # the read end of the stack pipe
-        self.likely_result: JobResult | None = None  # This is set until a result is in the record.
+        self.likely_result: JobResult | None = None  # The result from a `LikelyResult` message.
         self.stop_reply: StopReply | None = None
         # The supervisor calls this next step of the stop routine at the time `stop_step_at`.
         self.stop_step: Callable[[RankHandle], None] | None = None

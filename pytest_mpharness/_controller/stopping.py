@@ -40,16 +40,17 @@ _FINALIZING_TIMEOUT = 10.0
 _REPEAT_INTERVAL = 0.05
 
 
+def teardown_grace_period(kill_after: float) -> float:
+    """Return the seconds for which a teardown may run if it could be waiting for a peer in vain."""
+    return max(TEARDOWN_GRACE_PERIOD, kill_after)
+
+
 @light_dataclass
 class StopRoutine:
     """The steps that stop a rank. It holds no state of its own, so one instance serves many ranks."""
 
     stop_signal: int
     kill_after: float  # the seconds between the stop request and SIGKILL
-
-    @property
-    def teardown_grace_period(self) -> float:
-        return max(TEARDOWN_GRACE_PERIOD, self.kill_after)
 
     def begin(self, rank: RankHandle, reason: StopReason) -> None:
         """Take the first step, unless the rank has ended or is already being stopped."""

@@ -34,7 +34,7 @@ from . import interrupts, leaks, timers
 from .output import LiveOutput
 from .pauses import Pauses
 from .rank_handle import RankHandle
-from .stopping import StopRoutine
+from .stopping import StopRoutine, teardown_grace_period
 
 __tracebackhide__ = True
 
@@ -455,7 +455,7 @@ class Supervisor:
         """Return when to stop waiting for the rank's real result, and to use its likely result instead."""
         if rank.likely_result is None or rank.record.stop_reason is not None or timers.are_paused():
             return math.inf
-        return rank.likely_result.at + self._routine.teardown_grace_period
+        return rank.likely_result.at + teardown_grace_period(self._routine.kill_after)
 
     def _check_children(self, rank: RankHandle) -> None:
         """Read what a running rank's children have reported, and stop it if one has failed it long ago."""

@@ -211,14 +211,19 @@ class RankRecord:
         )
 
     @property
-    def skip_reason(self) -> str | None:
-        """The reason if the rank has skipped the test, or None. A rank test sends its reason separately."""
+    def has_skipped(self) -> bool:
+        """Whether the rank has reported a skipped test, or its function has raised a skip exception."""
         result = self.result
-        if result is not None and result.kind == "skipped":
-            return ""
-        if result is None or result.error is None or (result.kind, result.stage) != ("raised", "body"):
-            return None
-        return result.error.message if result.error.class_names & _SKIP_CLASSES else None
+        if result is None:
+            return False
+        if (result.kind, result.stage) == ("raised", "body") and result.error is not None:
+            return not result.error.class_names.isdisjoint(_SKIP_CLASSES)
+        return result.kind == "skipped"
+
+    @property
+    def was_killed_by_harness(self) -> bool:
+        """Whether the rank has died of a signal that the harness had sent it."""
+        return -(self.exit_code or 0) in self.signals
 
     @property
     def has_left_its_peers(self) -> bool:
@@ -339,7 +344,7 @@ class RankRecord:
         return bool(self.result and self.signalled_at is not None and self.result.at >= self.signalled_at)
 
     def _was_killed_in_teardown(self) -> bool:
-        return self.stop_reason == "teardown" and -(self.exit_code or 0) in self.signals
+        return self.stop_reason == "teardown" and self.was_killed_by_harness
 
     def _hung_after_exit(self) -> bool:
         """Return whether the rank failed by calling ``sys.exit``, but then hung until the harness killed it.
@@ -347,7 +352,7 @@ class RankRecord:
         The outcome then shows that call and its code, because they tell the user more than the signal does.
         """
         exited = self.result is not None and self.result.kind == "exited" and self._reported_failure()
-        return exited and self.stop_reason != "timeout" and -(self.exit_code or 0) in self.signals
+        return exited and self.stop_reason != "timeout" and self.was_killed_by_harness
 
     def _ended_by_harness(self, code: int) -> bool:
         """Return whether the exit with this code was caused by the harness's attempt to stop the rank."""

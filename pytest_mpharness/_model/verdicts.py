@@ -94,11 +94,11 @@ class Failure:
 
     @property
     def is_skip(self) -> bool:
-        """Whether the rank runs a launched function, and that has raised only to skip the test."""
+        """Whether the only failure is that the rank's launched function has raised a skip exception."""
         record = self.record
-        has_raised_skip = record.error is not None and record.skip_reason is not None
+        has_raised_skip = record.error is not None and record.has_skipped
         # An interpreter that is slow to exit is stopped along with the rank's peers.
-        was_stopped = record.stop_reason == "skip" and -(record.exit_code or 0) in record.signals
+        was_stopped = record.stop_reason == "skip" and record.was_killed_by_harness
         has_ended_cleanly = record.ended_at is None or record.exit_code_matches_result or was_stopped
         return has_raised_skip and has_ended_cleanly and record.failed_child is None
 
@@ -179,7 +179,9 @@ def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Fail
         is_met = _meets_rule(record, rule, stderr_matches)
     if not is_met and not _is_due_to_injected_fault(record):
         has_aborted = record.exit_code == -signal.SIGABRT and record.error is None
-        return Failure(record, rule.expectation, None, has_aborted and stderr_matches(ABORT_MESSAGE))
+        return Failure(
+            record, rule.expectation, has_aborted_for_a_peer=has_aborted and stderr_matches(ABORT_MESSAGE)
+        )
     child = record.failed_child
     if child is None or (record.injected_fault and not child.child.is_assertion):
         return None
@@ -257,7 +259,7 @@ def follows_from_skip(failure: Failure, records: Sequence[RankRecord]) -> bool:
     - it is an abort that came after a skipping rank's exit, in a body that had begun before that rank's skip.
     """
     record = failure.record
-    skipped = [other for other in records if other.skip_reason is not None]
+    skipped = [other for other in records if other.has_skipped]
     if not skipped or record.kind != "killed" or record.fault or record.error or record.failed_child:
         return False
     if failure.has_aborted_for_a_peer:
@@ -354,6 +356,6 @@ def _describe_aftermath(record: RankRecord) -> str:
         return ""
     if record.stop_reason == "timeout":
         return f", and then timed out{_STAGE_PHRASES[record.stopped_in]}"
-    if -code in record.signals:
+    if record.was_killed_by_harness:
         return ", and then did not exit"
     return f", and then {describe_exit(code)}{_STAGE_PHRASES[record.stage]}"

@@ -101,12 +101,12 @@ class Lifecycle:
 
     def _must_plan(self, item: pytest.Item) -> bool:
         """Return whether the harness decides how this item runs."""
-        return isinstance(item, pytest.Function) and (self._isolates or self._is_ours(item))
+        return isinstance(item, pytest.Function) and (self._isolates or self._needs_harness(item))
 
-    def _is_ours(self, item: pytest.Function) -> bool:
+    def _needs_harness(self, item: pytest.Function) -> bool:
         """Return whether the harness would run this test even without ``--mp-isolate``."""
-        is_adopted = self._runs_torch_classes and torch_base_class(item) is not None
-        return is_adopted or _uses_harness(item, item.fixturenames)
+        is_torch_test = self._runs_torch_classes and torch_base_class(item) is not None
+        return is_torch_test or _uses_harness(item, item.fixturenames)
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_protocol(self, item: pytest.Item, nextitem: pytest.Item | None) -> None:
@@ -135,7 +135,7 @@ class Lifecycle:
         """Put back the item's real ``setup`` method, and then plan the test and set it up."""
         patch.undo()
         with pytest_version.checked():
-            is_isolated = not self._is_ours(item)
+            is_isolated = not self._needs_harness(item)
             planning().plan_and_set_up(
                 item, self._next_items.get(item), self._get_reuse_manager, is_isolated=is_isolated
             )

@@ -48,6 +48,7 @@ from ..settings import Settings
 
 __tracebackhide__ = True
 
+# The module of the base class must have these attributes.
 _MODULE_NAMES = ("TEST_SKIPS", "get_timeout", "common_utils.set_rng_seed")
 
 
@@ -104,12 +105,12 @@ def _is_overridden(test_class: Any, base: type, name: str) -> bool:
 
 
 class _TorchRun(DriverRun):
-    """What the runs for both base classes have in common."""
+    """The run of one test of a PyTorch class. Each of PyTorch's two base classes has a subclass here."""
 
-    needed_names: tuple[str, ...]  # The base class must have these attributes.
-    bypassed_names: tuple[
-        str, ...
-    ]  # The harness does not call these methods, so a subclass must not add any.
+    # The base class must have these attributes.
+    needed_names: tuple[str, ...]
+    # The harness does not call these methods, so a subclass must not override them.
+    bypassed_names: tuple[str, ...]
 
     def __init__(self, item: pytest.Function, cases: Sequence[Options], base: Any, nprocs: object) -> None:
         """Create the run. ``nprocs`` is the marker's value, over which ``world_size`` takes priority."""
@@ -117,7 +118,7 @@ class _TorchRun(DriverRun):
         self.base = base
         self.is_result_due = False  # PyTorch has handed the test to the ranks, and not asked for the result.
         self._marker_nprocs = nprocs
-        self._own_groups: list[Group] = []
+        self._own_groups: list[Group] = []  # `run_case` closes these groups at its end.
         self._failure: tuple[ProcessException, Group] | None = None
 
     def replace_methods(self, patch: pytest.MonkeyPatch) -> None:
@@ -138,8 +139,8 @@ class _TorchRun(DriverRun):
         if self.is_result_due and not compat.unittest_errors(self.item):
             reject(_unsupported_torch(self.item.name, "has started the test, but not waited for its result"))
 
-    def options_for(self, world_size: object) -> Options:
-        """Return the current case's options for a group of the class's size."""
+    def use_world_size(self, world_size: object) -> None:
+        """Make the class's ``world_size`` the ``nprocs`` of the current case. Skip the test if it is 0."""
         name = self.item.cls.__name__
         if world_size == 0:  # Many classes have one rank for each device.
             raise unittest.SkipTest(f"{name}.world_size is 0")
@@ -148,20 +149,14 @@ class _TorchRun(DriverRun):
             text = f"{name} runs in its world_size of {world_size} ranks, and not in its marker's nprocs."
             notes.add(self.item.config, text)
         self.options = options
-        return options
 
-    def job_spec(self, fn: Callable[..., object], args: Sequence[object], start_method: str) -> JobSpec:
+    def job_spec(self, fn: Callable[..., object], args: Sequence[object], options: Options) -> JobSpec:
         """Return the job that calls ``fn`` with the rank, the two classes and ``args``."""
-        options = replace(self.options, start_method=start_method)
         launcher = Launcher(options, import_environ=self.item.config.stash.get(IMPORT_ENVIRON, None))
         return launcher.job_spec(fn, (self.base, self.item.cls, *args), {}, options, self.item.cls.__module__)
 
     def rules(self) -> list[Rule]:
         return [Rule(expectation) for expectation in self.options.expectations(self.item.name)]
-
-    def own(self, group: Group) -> None:
-        """Make the group part of the test's report, and close it at the end of the case."""
-        self._own_groups.append(group)
 
     def join(self, group: Group) -> None:
         """Wait for the ranks, and raise their failure or their skip."""
@@ -216,11 +211,10 @@ class _PerTestRun(_TorchRun):
         patch.setattr(self.base, "_join_processes", lambda test, method: self._join(test, method))
 
     def _start(self, test: Any) -> None:
-        options = self.options_for(test.world_size)
+        self.use_world_size(test.world_size)
+        options = self.options
         args = (test._current_test_name(), test.file_name, getattr(test, "fake_pg", False))
-        job_spec = replace(
-            self.job_spec(in_rank.run_test, args, options.start_method), runs_in_background=True
-        )
+        job_spec = replace(self.job_spec(in_rank.run_test, args, options), runs_in_background=True)
         group = launch(
             same_job_for_all(job_spec, options, self.rules()),
             options,
@@ -229,7 +223,7 @@ class _PerTestRun(_TorchRun):
             logs_stops=False,
             is_reported_elsewhere=self._is_judged_by_exit_code,
         )
-        self.own(group)
+        self._own_groups.append(group)
         self.is_result_due = True
         test.processes = process_group_of(group).processes
 
@@ -291,7 +285,7 @@ class _ContinuousRun(_TorchRun):
             is_persistent=True,
             logs_stops=False,
         )
-        self.own(group)
+        self._own_groups.append(group)
         return group
 
 
@@ -320,18 +314,16 @@ class _ContinuousRanks:
 
     def get(self, timeout: object = None) -> str:
         """Run the test, and return its id as a worker would. PyTorch calls this in place of the body."""
-        options = self.run.options_for(self._world_size)
+        self.run.use_world_size(self._world_size)
+        options = self.run.options
         has_same_options = self._options is not None and self._options.reuse_key() == options.reuse_key()
         if not (has_same_options and self._ranks.can_be_reused()):
             self._shut_down(may_raise=self._ranks.has_lost_an_idle_rank())
             self._options = options
             self._folder = watchdog.current.make_folder(Group.new_id())
-        # A rank that already exists cannot inherit the job, so pickle it as for spawn.
-        method = "spawn" if self._ranks.has_idle_ranks() else options.start_method
         args = (self._test_id, options.nprocs, os.path.join(self._folder, "store"))
-        self.run.join(
-            self.run.launch(self._ranks, self.run.job_spec(in_rank.run_continuous_test, args, method))
-        )
+        job_spec = self.run.job_spec(in_rank.run_continuous_test, args, self._ranks.packing_options(options))
+        self.run.join(self.run.launch(self._ranks, job_spec))
         return self._test_id
 
     def close(self) -> None:
@@ -347,9 +339,9 @@ class _ContinuousRanks:
             if self._options is not None and self._ranks.has_idle_ranks():
                 fn = in_rank.destroy_process_group if self._ranks.can_be_reused() else noop
                 job_spec = Launcher(self._options).job_spec(
-                    fn, (), {}, replace(self._options, start_method="spawn")
+                    fn, (), {}, self._ranks.packing_options(self._options)
                 )
-                self._ranks.shut_down(job_spec, self._options, "plain", None, may_raise=may_raise)
+                self._ranks.shut_down(job_spec, self._options, None, may_raise=may_raise)
         finally:
             self._ranks.kill_idle_ranks()
             if self._folder:
