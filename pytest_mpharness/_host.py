@@ -99,6 +99,14 @@ class Host:
         """Return the folder of the user's project."""
         return sys.path[0] if sys.path else ""
 
+    def listen_address(self) -> str:
+        """Return the address at which the ranks of a launcher reach this process."""
+        return "127.0.0.1"
+
+    def temporary_root(self) -> str | None:
+        """Return the folder that holds the tests' ``tmp_path``, or None if there is no such folder."""
+        return None
+
     def environ_at_start(self) -> Mapping[str, str] | None:
         """Return the variables with which the session was started, or None if they are not known."""
         return None

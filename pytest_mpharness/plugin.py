@@ -90,6 +90,8 @@ def pytest_report_header(config: pytest.Config) -> str:
     nprocs, timeout = defaults.nprocs, defaults.timeout
     limit = "none" if timeout is None else f"{timeout:g}s"
     header = f"mpharness: start_methods={','.join(methods)}, nprocs={nprocs}, timeout={limit}"
+    if defaults.launcher is not None:
+        header += f", launcher={defaults.launcher[0]}, listen={defaults.listen}"
     return ", ".join([header, *(name for name in flags.SWITCHES if getattr(settings, name, False))])
 
 

@@ -78,6 +78,7 @@ class Executor(concurrent.futures.Executor):
         if scope is not None:
             scope.launches += 1
         options = replace(launcher.defaults.overridden(given, "Executor"), expect=None)
+        options = options.without_launcher(given, "Executor")
         reject_blocking_options(given, "Executor")
         if given.get("expect") is not None:
             raise TypeError("Executor: expect does not apply. A future has its job's exception.")

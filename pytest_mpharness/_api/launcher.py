@@ -90,7 +90,7 @@ class Launcher:
         scope = self.scope
         if scope is not None:
             scope.launches += 1
-        options = self.defaults.overridden(given, _SOURCE)
+        options = self.defaults.overridden(given, _SOURCE).for_launcher(_SOURCE)
         rules = [Rule(expectation) for expectation in options.expectations(_SOURCE)]
         check_target(fn, args, _SOURCE)
         if kwargs and not isinstance(kwargs, Mapping):
@@ -158,10 +158,12 @@ class Launcher:
         ``main_module`` names the module that has the user's code, if that is not the function's own.
         """
         try:
-            job = FunctionJob.pack(fn, args, kwargs, options.start_method)
+            job = FunctionJob.pack(fn, args, kwargs, options.packing_method())
         except PackError as error:
             advice = error.advice or "Build it inside the function, or pass plain data to build it from."
-            problem = f"{error.label} cannot be sent to {options.start_method} ranks: {error.explanation}."
+            problem = (
+                f"{error.label} cannot be sent to {options.packing_method()} ranks: {error.explanation}."
+            )
             raise CannotPickle(f"{problem}\n{advice}", 0, None) from None
         preload = None
         if options.start_method == "forkserver" and options.preload and job.pickled.modules:
@@ -174,7 +176,15 @@ class Launcher:
         extra_libraries = [FunctionJob.__module__]
         if "pytest" in sys.modules:
             extra_libraries.append("pytest")
-        return JobSpec(job, job.pickled, preload, extra_libraries, import_environ=self.import_environ)
+        source_files = job.pickled.modules.source_files() if options.launcher and job.pickled.modules else []
+        return JobSpec(
+            job,
+            job.pickled,
+            preload,
+            extra_libraries,
+            import_environ=self.import_environ,
+            source_files=source_files,
+        )
 
 
 def _plan_preload(fn_module_name: str, modules: Modules) -> Preload:

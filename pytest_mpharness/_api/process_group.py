@@ -124,7 +124,7 @@ class RankProcess(_OutputMethods):
     def descendants(self) -> list[int]:
         """Return the pids of this process's living descendants, at any depth, including orphans."""
         self._supervisor.poll()
-        return [process.pid for process in leaks.descendants([self._rank])]
+        return list(leaks.describe_descendants(self._rank))
 
     def send_signal(self, sig: int | str, *, process_group: bool = False) -> None:
         """Send a signal to this process. Do nothing if it has ended.

@@ -46,7 +46,9 @@ class RankPool:
     """
 
     def __init__(self, nprocs: int, initializer: Callable[..., object] | None = None, **options: Any) -> None:
-        self._options = PACKAGE_DEFAULTS.overridden({**options, "nprocs": nprocs}, "RankPool")
+        self._options = PACKAGE_DEFAULTS.overridden({**options, "nprocs": nprocs}, "RankPool").for_launcher(
+            "RankPool"
+        )
         reject_explore(options, "RankPool")
         self._rules = [Rule(expectation) for expectation in self._options.expectations("RankPool")]
         if initializer is not None:

@@ -155,7 +155,7 @@ def group_options(
     size = sum(role.nprocs for role in roles)
     if size > MAX_RANKS:
         raise ValueError(f"{source}: the roles have {size} ranks, and a group has at most {MAX_RANKS}.")
-    return replace(defaults.overridden(given, source), nprocs=size)
+    return replace(defaults.overridden(given, source).without_launcher(given, source), nprocs=size)
 
 
 def rank_specs(roles: Sequence[Role], options: Options, source: str) -> list[RankSpec]:

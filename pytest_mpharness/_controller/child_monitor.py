@@ -6,14 +6,16 @@ wakes the controller when they do, so it reads the folder every few seconds, and
 A child that crashes or is killed reports nothing, and its parent may be blocked while it waits for that
 child's data. So the monitor also looks at the stack files and the state of the children that have not ended.
 
-Runs in the controller.
+Runs in the controller. If a launcher has started the rank, the monitor has its agent look at the files.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeVar
 
 from .. import _system as system
 from .._model.child_verdicts import STOP_AFTER, ChildProblem, ChildRecord, first_failure, judge_child
@@ -24,6 +26,11 @@ from .._protocol.stacks import format_stacks
 from .._system import stack_files
 from .._system.signal_names import parse_signal
 from .._util import unpatched
+
+if TYPE_CHECKING:
+    from .launchers.remote_process import RemoteProcess
+
+T = TypeVar("T")
 
 POLL_INTERVAL = 2.0
 
@@ -42,9 +49,10 @@ _CRASH = re.compile(f"Fatal Python error: ({'|'.join(_SIGNALS_BY_CRASH)})")
 class ChildMonitor:
     """Keeps a record of each child that reports to one folder, until that child has been dealt with."""
 
-    def __init__(self, folder: str, policy: str) -> None:
-        """``policy`` is the value of the option ``children``."""
+    def __init__(self, folder: str, policy: str, remote: RemoteProcess | None = None) -> None:
+        """``policy`` is the value of the option ``children``. The folder is on the host of ``remote``."""
         self.folder = folder
+        self._remote = remote
         self.next_read_at = system.now() + POLL_INTERVAL
         self._policy = policy
         self._children: dict[int, ChildRecord] = {}  # the latest child with each pid
@@ -54,14 +62,15 @@ class ChildMonitor:
 
     def read(self, take_coverage: Callable[[CoverageData], object]) -> None:
         """Bring the records up to date, and pass any coverage data to ``take_coverage``."""
-        for event in child_events.take(self.folder):
-            if isinstance(event, Measured):
-                take_coverage(event.coverage)
-            else:
-                self._record(event)
-        for child in self._children.values():
-            if child.exit_code is None:
-                self._look_for_silent_end(child)
+        with contextlib.suppress(OSError):  # The agent may have gone, which the supervisor reports.
+            for event in self._take_events():
+                if isinstance(event, Measured):
+                    take_coverage(event.coverage)
+                else:
+                    self._record(event)
+            for child in self._children.values():
+                if child.exit_code is None:
+                    self._look_for_silent_end(child)
 
         self.next_read_at = system.now() + POLL_INTERVAL
         failure = first_failure(self.problems())
@@ -114,8 +123,21 @@ class ChildMonitor:
 
     def remove_folder(self) -> None:
         """Remove the folder. Call this when all children have ended."""
-        if unpatched.os.path.isdir(self.folder):
+        if self._remote is None and unpatched.os.path.isdir(self.folder):  # An agent removes its own.
             unpatched.shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _on_host(self, function: Callable[..., T], *args: object) -> T:
+        return function(*args) if self._remote is None else self._remote.call(function, *args)
+
+    def _take_events(self) -> list[Event]:
+        remote = self._remote
+        if remote is None:
+            return child_events.take(self.folder)
+        # Most ranks have no children. Checking that first saves their agents the imports that `take` needs.
+        if remote.is_lost() or not remote.call(system.exists, self.folder):
+            return []
+        events = remote.call(child_events.take, self.folder)
+        return [event._replace(at=event.at + remote.clock_offset) for event in events]
 
     def _record(self, event: Event) -> None:
         child = self._children.get(event.pid)
@@ -156,7 +178,7 @@ class ChildMonitor:
         """Notice the end of a child that its parent has not seen yet."""
         if child.parent is None:
             return  # The start has not been reported, so the pid may not be that of a child.
-        code = system.processes.exit_code_of_zombie(child.pid)
+        code = self._on_host(system.processes.exit_code_of_zombie, child.pid)
         if code is not None:
             self._record_exit(child, code, system.now())
         else:
@@ -164,7 +186,7 @@ class ChildMonitor:
 
     def _look_for_crash(self, child: ChildRecord) -> None:
         """If the child has dumped its stacks in a crash, record them and the signal."""
-        _, dumps = stack_files.read(stack_files.path_in(self.folder, child.pid))
+        _, dumps = self._on_host(stack_files.read, stack_files.path_in(self.folder, child.pid))
         crash = _CRASH.search(dumps)
         if crash:
             child.stacks = format_stacks(dumps[crash.start() :])

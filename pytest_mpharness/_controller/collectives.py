@@ -170,7 +170,8 @@ class CollectiveCoordinator:
         index = self._port_counts[rank]
         try:
             if index == len(self._reserved_ports):
-                self._reserved_ports.append(self._ports.reserve())
+                reserve = self._ports.reserve if rank.remote is None else rank.remote.job.reserve_port
+                self._reserved_ports.append(reserve())
         except OSError as error:
             rank.reply(request, error)
         else:

@@ -1,7 +1,8 @@
 """Reports what a closed group has found besides its verdict, as warnings and notes.
 
-The findings are leaked processes, exceptions that no caller could catch, children that have ended badly, and
-whatever a skip has cut short. None of them may replace a failure that is being reported.
+The findings are leaked processes, exceptions that no caller could catch, children that have ended badly,
+whatever a skip has cut short, and a launcher that has failed after its ranks. None of them may replace a
+failure that is being reported.
 
 Runs in the controller.
 """
@@ -14,6 +15,7 @@ from collections.abc import Sequence
 
 from .. import _host as host
 from .._model.child_verdicts import problem_texts
+from .._model.errors import ProcessStartException
 from .._model.failure_summary import describe_leaks, describe_stopped_teardown, group_exception
 from .._model.outcomes import RankRecord
 from .._model.verdicts import describe
@@ -37,6 +39,7 @@ class Findings:
     def report(self, *, may_raise: bool) -> None:
         """Report what is new. Unless ``may_raise``, neither a leak nor a warning raises an exception."""
         try:
+            self._report_launcher(may_raise)
             self._report_leaks(may_raise)
         except Exception:
             may_raise = False
@@ -44,6 +47,17 @@ class Findings:
         finally:
             self._report_unhandled(may_raise)
             self._warn_of_children(may_raise)
+
+    def _report_launcher(self, may_raise: bool) -> None:
+        for rank in self._ranks:
+            problem, rank.launcher_problem = rank.launcher_problem, None
+            if problem and may_raise:
+                error = ProcessStartException(problem, 0, None)
+                error.outcomes = [each.record.outcome() for each in self._ranks]
+                raise error
+            if problem:
+                with warning_guard(may_raise):
+                    host.current.warn(problem)
 
     def _report_leaks(self, may_raise: bool) -> None:
         """Warn about leaked processes, or raise if ``leaks="fail"``."""

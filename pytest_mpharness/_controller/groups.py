@@ -87,6 +87,7 @@ class Group:
         self.options = options
         self.live_output = live_output
         self.launched_at = system.now()
+        self.queue_seconds = 0.0  # how long the launcher took to start its processes
         self.timeout = options.timeout  # Reports quote this value. `time_out` may replace it.
         self.is_reused = bool(idle)  # The ranks have run an earlier job.
         self.launching = True  # More ranks may be started.
@@ -138,6 +139,13 @@ class Group:
         """Register a function to call after the ranks have been killed. The newest one is called first."""
         self._when_closed.append(callback)
 
+    def restart_clock(self) -> None:
+        """Count the time so far as spent in a launcher's queue, and start the timeout again."""
+        now = system.now()
+        self.queue_seconds = now - self.launched_at
+        self.launched_at = now
+        self.supervisor.set_deadline(now + (self.options.timeout or math.inf))
+
     def end_launch(self) -> None:
         """Record that no more ranks will be started."""
         self.launching = False
@@ -171,6 +179,8 @@ class Group:
         if not self.supervisor.all_ended():
             return "running"
         has_leaked = self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)
+        if any(rank.launcher_problem for rank in self.ranks):
+            self._has_failed_to_start = True
         if self._has_failed_to_start or has_leaked or self.failures():
             return "failed"
         return "cancelled" if self._stopped_early() else "succeeded"
@@ -472,8 +482,16 @@ class Group:
         return not any(_is_starting(rank) and self._is_server(rank) for rank in self.ranks)
 
     def _only_servers_run(self) -> bool:
-        """Return whether every rank that is still running is a server that has started."""
-        return all(self._is_server(rank) for rank in self.ranks if rank.running) and self._servers_started()
+        """Return whether every rank that is still running is a server that has started.
+
+        A rank that is finalising MPI waits there for all others. It counts as ended if that wait is in vain,
+        because a peer has ended without finalising, or is a server.
+        """
+        working = [rank for rank in self.ranks if rank.running and not self._is_server(rank)]
+        if not all(rank.is_finalizing_mpi for rank in working):
+            return False
+        is_in_vain = not all(rank.is_finalizing_mpi for rank in self.ranks)
+        return (not working or is_in_vain) and self._servers_started()
 
     def _stopped_early(self) -> list[RankRecord]:
         """Return the ranks that the harness stopped early. A server counts only if it was cancelled."""

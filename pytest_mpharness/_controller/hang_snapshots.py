@@ -7,7 +7,7 @@ The process that hangs is often not the rank but one of its workers. A snapshot 
 - the kernel says what each process waits in.
 
 Taking a snapshot blocks for at most ``stopping.DIAGNOSIS_TIMEOUT`` seconds. The module imports psutil, so it
-is itself imported only after a timeout. Runs in the controller.
+is itself imported only after a timeout. Runs in the controller, and in the agent of a remote rank.
 """
 
 from __future__ import annotations
@@ -17,6 +17,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 
 from .. import _system as system
 from .._model.process_snapshots import ProcessSnapshot
+from .._protocol.launcher_messages import AgentCall
 from .._protocol.stacks import format_stacks
 from .._system import process_tags, process_tree, stack_files
 from .._util.unpatched import psutil, time
@@ -51,6 +52,9 @@ _WAITS = {
 
 def snapshot_ranks(ranks: Sequence[RankHandle], sleep: Sleep) -> None:
     """Store a snapshot of each rank and its descendants in the rank's record."""
+    if ranks[0].remote is not None:
+        _snapshot_remote_ranks(ranks)
+        return
     with contextlib.suppress(OSError):  # The controller may have run out of descriptors.
         tags = {process.pid: tag for process, tag in leaks.members(ranks).items()}
         python_ranks = {
@@ -62,6 +66,24 @@ def snapshot_ranks(ranks: Sequence[RankHandle], sleep: Sleep) -> None:
             # The rank comes first. The other roots are descendants whose parents have ended.
             rank.record.processes = sorted(own, key=lambda root: root.pid != rank.record.pid)
             rank.record.stack_advice = advice
+
+
+def _snapshot_remote_ranks(ranks: Sequence[RankHandle]) -> None:
+    from .launchers.remote_process import call_all
+
+    records = {rank.remote: rank.record for rank in ranks if rank.remote is not None}
+    calls = []
+    for process, record in records.items():
+        calls.append(
+            (process, AgentCall(_snapshot_in_agent, (process.pid, process.tag, f"rank {record.rank}")))
+        )
+    for process, (roots, advice) in call_all(calls).items():
+        records[process].processes = sorted(roots, key=lambda root: root.pid != process.pid)
+        records[process].stack_advice = advice
+
+
+def _snapshot_in_agent(pid: int, tag: int, name: str) -> tuple[list[ProcessSnapshot], str]:
+    return snapshot([each.pid for each in process_tree.members({tag}, {pid: tag})], {pid: name}, time.sleep)
 
 
 def snapshot_test(tags: Collection[int]) -> tuple[list[ProcessSnapshot], str]:

@@ -1,7 +1,8 @@
 """Finds the descendants of ranks, and kills those that are still alive when their group closes.
 
 A full search of the process tree is slow and needs psutil. So ``may_have_leaked`` first makes a cheap check,
-and ``process_tree`` is imported only when it is needed.
+and ``process_tree`` is imported only when it is needed. For a rank that a launcher has started, its agent
+does the search.
 
 Runs in the controller.
 """
@@ -9,7 +10,7 @@ Runs in the controller.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from .. import _system as system
@@ -19,15 +20,7 @@ from .._util.callbacks import noop
 from .rank_handle import RankHandle
 
 if TYPE_CHECKING:
-    import psutil
-
     from .._system.process_tree import Members
-
-# A child that was told to exit, or that dies with its parent, needs a moment to do so. It counts as a leak
-# only this many seconds after the ranks have ended. The longer time applies while a process is not sleeping
-# or suspended.
-_EXIT_TIMEOUT = 0.25
-_EXIT_TIMEOUT_IF_BUSY = 1.0
 
 
 def may_have_leaked(ranks: Sequence[RankHandle]) -> list[RankHandle]:
@@ -36,6 +29,8 @@ def may_have_leaked(ranks: Sequence[RankHandle]) -> list[RankHandle]:
     unreleased = [rank for rank in ranks if rank.holds_files]
     if not unreleased:
         return []
+    if unreleased[0].remote is not None:
+        return [rank for rank in unreleased if rank.remote is not None and rank.remote.may_have_leaked]
     oldest = min(unreleased, key=lambda rank: rank.process_started_at)
     try:
         tags_in_use = process_tags.in_use_since(
@@ -48,7 +43,7 @@ def may_have_leaked(ranks: Sequence[RankHandle]) -> list[RankHandle]:
 
 
 def descendants(ranks: Sequence[RankHandle]) -> Members:
-    """Return the live descendants of the ranks, except helper processes such as a resource tracker."""
+    """Return the live descendants of local ranks, except helper processes such as a resource tracker."""
     if not any(rank.holds_files for rank in ranks):
         return {}
     from .._system import process_tree
@@ -61,13 +56,30 @@ def descendants(ranks: Sequence[RankHandle]) -> Members:
     }
 
 
+def describe_descendants(rank: RankHandle) -> dict[int, str]:
+    """Return a description of each of the rank's ``descendants``, by its pid on the rank's host."""
+    if rank.remote is not None:
+        return rank.remote.descendants() if rank.holds_files else {}
+    from .._system import process_tree
+
+    return {process.pid: process_tree.describe(process) for process in descendants([rank])}
+
+
 def allow_to_end(ranks: Sequence[RankHandle], meanwhile: Callable[[], object] = noop) -> None:
     """Give the descendants of ended ranks a moment to exit, and call ``meanwhile`` often during that time."""
     ranks = may_have_leaked(ranks)
     if not ranks:
         return
+    remote = [rank.remote for rank in ranks if rank.remote is not None]
+    if remote:
+        from .launchers import host_tasks, remote_process
+
+        remote_process.call_for_trees(host_tasks.allow_to_end, remote)
+        return
+    from .._system import process_tree
+
     ended_at = max(rank.record.ended_at or 0 for rank in ranks)
-    _still_alive(descendants(ranks), ended_at, meanwhile)
+    process_tree.wait_briefly(descendants(ranks), ended_at, meanwhile)
 
 
 def describe_still_alive(tag: int) -> list[str]:
@@ -75,19 +87,7 @@ def describe_still_alive(tag: int) -> list[str]:
     from .._system import process_tree
 
     found = [process for process in process_tree.members({tag}, {}) if not process_tree.is_helper(process)]
-    return [process_tree.describe(process) for process in _still_alive(found, system.now())]
-
-
-def _still_alive(
-    processes: Collection[psutil.Process], since: float, meanwhile: Callable[[], object] = noop
-) -> list[psutil.Process]:
-    """Wait for processes that should have begun to exit at the time ``since``, and return the others."""
-    from .._system import process_tree
-
-    alive = process_tree.wait(processes, since + _EXIT_TIMEOUT, meanwhile)
-    while any(map(process_tree.is_busy, alive)) and system.now() < since + _EXIT_TIMEOUT_IF_BUSY:
-        alive = process_tree.wait(alive, system.now() + 10 * system.TICK, meanwhile)
-    return alive
+    return [process_tree.describe(process) for process in process_tree.wait_briefly(found, system.now())]
 
 
 def kill(ranks: Sequence[RankHandle]) -> None:
@@ -102,20 +102,33 @@ def kill(ranks: Sequence[RankHandle]) -> None:
     # The search fails if this process has run out of descriptors. Closing the parent-death pipe still kills
     # the rank's process group, and the watchdog kills the rest when this process exits.
     with contextlib.suppress(OSError):
-        from .._system import process_tree
-
-        victims = process_tree.kill(lambda: members(ranks))
+        victims = _kill_trees(ranks)
         for rank in ranks:
             # A stuck rank had no chance to end its descendants, and its report already shows them.
             if rank.record.stop_reason not in STUCK_REASONS:
-                rank.leaks += [victim.description for victim in victims if victim.tag == rank.tag]
+                rank.leaks += [description for description, tag in victims if tag == rank.tag]
+
+
+def _kill_trees(ranks: Sequence[RankHandle]) -> Sequence[tuple[str, int]]:
+    """Kill the processes in the ranks' trees, and return the description and the tag of each."""
+    remote = [rank.remote for rank in ranks if rank.remote is not None]
+    if not remote:
+        from .._system import process_tree
+
+        return process_tree.kill(lambda: members(ranks))
+    from .launchers import host_tasks, remote_process
+
+    victims = []
+    for process, descriptions in remote_process.call_for_trees(host_tasks.kill_descendants, remote).items():
+        victims += [(f"{description} on {process.place.host}", process.tag) for description in descriptions]
+    return victims
 
 
 def members(ranks: Sequence[RankHandle]) -> Members:
-    """Return the live processes in the ranks' process trees, including the ranks themselves."""
+    """Return the live processes in the process trees of local ranks, including the ranks themselves."""
     from .._system import process_tree
 
-    ranks = [rank for rank in ranks if rank.holds_files]
+    ranks = [rank for rank in ranks if rank.holds_files and rank.remote is None]
     tags_by_process_group: dict[int, int] = {}
     for rank in ranks:
         if rank.record.pid and (rank.running or _has_process_group_members(rank)):

@@ -105,6 +105,7 @@ class LogDirectory:
             "role": record.role,
             "replica": record.replica if record.role is not None else None,
             "pid": record.pid,
+            "host": record.host,
             "outcome": {
                 "kind": outcome.kind,
                 "exit_code": outcome.exit_code,

@@ -3,6 +3,8 @@
 If such a job has started pytest, its variables describe pytest's own place in that job. A rank that inherited
 them would take pytest's number for its own, or would connect to the outer job's store and hang there.
 
+The same holds for the ranks of a nested group, if the option ``launcher`` has started their controller.
+
 Only the values with which the session began are removed. A value that a test has set since is meant for its
 ranks, and so is one in the option ``env``.
 
@@ -16,6 +18,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from .. import _host as host
+from .._rank import connection
 
 # MPI writes to the descriptor that this variable names. In a rank, that number belongs to another file.
 DESCRIPTOR_VARIABLE = "PMI_FD"
@@ -57,7 +60,8 @@ _ENGINES = (
 
 def variables(environ: Mapping[str, str]) -> dict[str, str]:
     """Return the variables in ``environ`` that come from an outer job."""
-    at_start = host.current.environ_at_start() or {}
+    remote = None if connection.current is None else connection.current.start_message.remote
+    at_start = remote.engine_variables if remote else host.current.environ_at_start() or {}
     patterns = [engine.variables for engine in _ENGINES if _has_started(engine, at_start)]
     if not patterns:
         return {}

@@ -80,8 +80,10 @@ def dump(pids: Sequence[int]) -> tuple[dict[int, Dump], str]:
 
 def _find_program() -> str | None:
     """Return the path of py-spy. The environment's scripts are not on the PATH unless it is activated."""
-    search_path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
-    return unpatched.shutil.which("py-spy", path=search_path)
+    folders = [sysconfig.get_path("scripts"), os.environ.get("PATH", "")]
+    if sys.flags.no_site:  # In an agent, sysconfig does not know the virtual environment.
+        folders.insert(0, os.path.dirname(sys.executable))
+    return unpatched.shutil.which("py-spy", path=os.pathsep.join(folders))
 
 
 def _start(argv: list[str], stack: contextlib.ExitStack) -> Any:

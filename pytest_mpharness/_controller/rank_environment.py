@@ -13,7 +13,7 @@ import multiprocessing
 import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from .. import _host as host
 from .. import _system as system
@@ -22,12 +22,16 @@ from .._model.options import Options
 from .._protocol.coverage import CoverageConfig
 from .._protocol.messages import ExploreSetting, StartJob
 from .._rank import child_hooks, connection
-from .._system import environment, process_tags, resource_limits
+from .._system import children, environment, process_tags, resource_limits
 from .._system.environment import changes_in, updated
 from .._system.resource_limits import Limits
 from .._util.records import light_dataclass
 from .._util.unpatched import os
 from . import outer_job, timers, watchdog
+
+if TYPE_CHECKING:
+    from .._protocol.launcher_messages import StartRank
+    from .launchers.remote_process import RemoteProcess
 
 __tracebackhide__ = True
 
@@ -40,6 +44,7 @@ class Rendezvous(NamedTuple):
 
     port: int
     run_id: str
+    address: str = "127.0.0.1"
 
 
 @light_dataclass
@@ -56,6 +61,7 @@ class RankEnvironment:
     threads: int | None = None  # the value that `with_threads` has set
     tag: int = 0  # the process tag, which `tagged` sets
     children_folder: str = ""  # where the rank's descendants report, which `tagged` also sets
+    remote: RemoteProcess | None = None  # the agent that runs the rank, which `on_host_of` sets
 
     @classmethod
     def at_launch(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
@@ -103,6 +109,16 @@ class RankEnvironment:
         added = {name: value for name, value in variables.items() if name not in self.env_option}
         return replace(self, environ={**self.environ, **added}) if added else self
 
+    def on_host_of(self, remote: RemoteProcess) -> RankEnvironment:
+        """Return a copy for the rank of this agent.
+
+        The variables that the launcher or the host has set replace the controller's, except for those that a
+        test has set. The limits stay those of the host, where they may allow for other hardware.
+        """
+        environ = updated({**self.environ, **remote.engine_variables}, self._late_environ())
+        limits = {**remote.limits, "umask": self.limits["umask"]}
+        return replace(self, environ=environ, limits=limits, remote=remote)
+
     def for_rank(self, rank: int, nprocs: int, rendezvous: Rendezvous | None) -> RankEnvironment:
         """Return a copy that includes the variables of one rank."""
         return replace(self, environ={**self.environ, **self.rank_variables(rank, nprocs, rendezvous)})
@@ -120,17 +136,18 @@ class RankEnvironment:
 
     def _torchrun_variables(self, rank: int, nprocs: int, rendezvous: Rendezvous) -> dict[str, object]:
         """Return what torchrun sets for a worker. To torchrun, a "group" is the workers of one machine."""
+        place = None if self.remote is None else self.remote.place
         return {
             "RANK": rank,
-            "LOCAL_RANK": rank,
+            "LOCAL_RANK": place.local_rank if place else rank,
             "ROLE_RANK": rank,
-            "GROUP_RANK": 0,
+            "GROUP_RANK": place.host_number if place else 0,
             "WORLD_SIZE": nprocs,
-            "LOCAL_WORLD_SIZE": nprocs,
+            "LOCAL_WORLD_SIZE": place.local_size if place else nprocs,
             "ROLE_WORLD_SIZE": nprocs,
-            "GROUP_WORLD_SIZE": 1,
+            "GROUP_WORLD_SIZE": place.host_count if place else 1,
             "ROLE_NAME": "default",
-            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_ADDR": rendezvous.address,
             "MASTER_PORT": rendezvous.port,
             "TORCHELASTIC_RUN_ID": rendezvous.run_id,
             "TORCHELASTIC_RESTART_COUNT": 0,
@@ -155,6 +172,10 @@ class RankEnvironment:
         """Return a copy with a process tag and a folder for children. Both are new unless given."""
         tag = tag or watchdog.current.new_tag()
         children_folder = children_folder or watchdog.current.new_children_folder()
+        if self.remote is not None:
+            children_folder = os.path.join(
+                self.remote.agent.temporary_folder, os.path.basename(children_folder)
+            )
         environ = {**self.environ, **process_tags.variables(tag)}
         return replace(self, environ=environ, tag=tag, children_folder=children_folder)
 
@@ -166,6 +187,13 @@ class RankEnvironment:
         """
         since_import = {} if self.import_environ is None else changes_in(self.environ, self.import_environ)
         return {**since_import, **self.env_option}
+
+    def start_request(self) -> StartRank:
+        """Return the request with which an agent starts the process of this rank."""
+        from .._protocol.launcher_messages import StartRank
+
+        flags = children.interpreter_flags()
+        return StartRank(self.environ, self.cwd, flags, self.sys_path, self.tag, self.children_folder)
 
     def start_message(
         self,
@@ -199,7 +227,8 @@ class RankEnvironment:
         # All ranks share the controller's resource tracker, as in multiprocessing. A rank's own tracker would
         # unlink shared memory when the rank exits. Newer Pythons close the tracker's descriptor in a forked
         # child, so a `fork` rank needs it too, but no tracker is started just for that rank.
-        tracker = system.processes.resource_tracker(start=job is not None) if is_new else None
+        remote = self.remote
+        tracker = system.processes.resource_tracker(start=job is not None) if is_new and not remote else None
         message = StartJob(
             name=name,
             rank=rank,
@@ -211,13 +240,13 @@ class RankEnvironment:
             late_environ={} if job is None else self._late_environ(),
             cwd=self.cwd,
             limits=self.limits,
-            temporary_folder=system.temporary_folders.for_environment(self.environ),
+            temporary_folder=None if remote else system.temporary_folders.for_environment(self.environ),
             sys_path=self.sys_path,
             argv=list(sys.argv),
             authkey=bytes(controller.authkey),
             daemon=daemon,
             stop_signal=int((options or DEFAULTS).stop_signal),
-            parent=(controller.name, system.getpid()),
+            parent=(controller.name, remote.agent.pid if remote else system.getpid()),
             may_wake_controller=timers.listen() and may_wake_controller and system.HAS_SIGNALS,
             # A fork server must have no thread when it forks, so it does not watch the pipe. It exits when
             # its channel closes.
@@ -232,6 +261,7 @@ class RankEnvironment:
             torch_backend=(options or DEFAULTS).torch_backend,
             is_persistent=is_persistent,
             explore=explore,
+            remote=remote.describe_host() if remote else None,
         )
         all_fds = list(fds)
         if tracker is not None:

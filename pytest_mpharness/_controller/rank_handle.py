@@ -7,6 +7,9 @@ The controller holds these files for each rank:
 - the stack pipe, to which faulthandler writes the rank's stacks after a crash or on request;
 - the files that hold the rank's stdout and stderr.
 
+If a launcher has started the rank, the relay holds the other ends of these files, and the rank's agent sends
+its signals.
+
 The supervisor takes a handle through ``open``, ``attach_process``, ``end`` and ``release``, in that order.
 The last step may come much later than ``end``, because the rank's descendants can outlive it.
 
@@ -22,12 +25,14 @@ import signal
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from io import FileIO
+from typing import TYPE_CHECKING
 
 from .. import _system as system
-from .._model.outcomes import RankRecord
+from .._model.outcomes import STUCK_REASONS, RankRecord
 from .._protocol.channel import BrokenChannel, Channel
 from .._protocol.messages import (
     Finalizing,
+    FinalizingMpi,
     JobDone,
     JobResult,
     LikelyResult,
@@ -46,6 +51,9 @@ from .._util.callbacks import noop
 from .._util.unpatched import os
 from .child_monitor import ChildMonitor
 from .output import LiveOutput, Stream
+
+if TYPE_CHECKING:
+    from .launchers.remote_process import RemoteProcess
 
 
 class RankHandle:
@@ -66,6 +74,9 @@ class RankHandle:
         self.was_signalled = False  # The user has sent the rank a signal.
         self.is_job_done = False  # The rank has sent JobDone.
         self.is_finalizing = False  # The rank has sent Finalizing.
+        self.is_finalizing_mpi = False  # The rank has sent FinalizingMpi.
+        self.remote: RemoteProcess | None = None  # This is the same as `process` for a launcher's rank.
+        self.launcher_problem: str | None = None  # what the launcher did wrong, if this was its last rank
         self.when_ended: Callable[[RankRecord], object] = noop  # `end` calls this with the record.
         self.process: Process | None = None
         self.channel: Channel | None = None
@@ -119,14 +130,21 @@ class RankHandle:
         """Finish starting the rank, once ``process`` has been set. From here on it counts as running."""
         assert self.process is not None
         assert self.channel is not None
-        system.signalling.add_started(self.process.pid, leads_group=True)
         self.record.pid = self.channel.pipe.peer = self.process.pid
         self.record.ended_at = None
-        system.processes.arm_parent_death_pipe(self._parent_death_pipe, self.process.pid)
+        if self.remote is None:
+            system.signalling.add_started(self.process.pid, leads_group=True)
+            system.processes.arm_parent_death_pipe(self._parent_death_pipe, self.process.pid)
         private_fds.close(*self._child_ends)
         if self.record.is_command:  # A command sends no messages.
             private_fds.close(self.channel)
             self.channel = None
+
+    def set_remote(self, remote: RemoteProcess) -> None:
+        """Record that the rank runs under an agent. Its pid must then never be used on this machine."""
+        self.remote = remote
+        self.record.host = remote.place.host
+        self.record.launcher_report = remote.job.report
 
     def adopt(self, process: Process) -> None:
         """Take a process that other code has started. Like a command, it has no channel."""
@@ -157,16 +175,23 @@ class RankHandle:
 
     def signal(self, number: int) -> None:
         """Send a signal to the rank's process, if it is running."""
-        if self.running and self.process is not None:
+        if self.running and self.remote is not None:
+            self.remote.signal(number)
+        elif self.running and self.process is not None:
             with contextlib.suppress(ProcessLookupError):
                 system.signalling.send_signal(self.process.pid, number)
 
     def signal_process_group(self, number: int) -> None:
         """Send a signal to every process that is left in the rank's process group."""
         pid = self.record.pid
-        if pid is not None and self.holds_files and (self.running or system.processes.group_has_members(pid)):
+        if pid is None or not self.holds_files:
+            return
+        if self.running or self.remote is not None or system.processes.group_has_members(pid):
             if self.children is not None:
                 self.children.record_signal_to_all()
+            if self.remote is not None:
+                self.remote.signal_group(number)
+                return
             with contextlib.suppress(ProcessLookupError):
                 system.signalling.send_signal(pid, number, to_group=True)
 
@@ -176,7 +201,9 @@ class RankHandle:
         On a system without signals, this delivers the request through the parent-death pipe. ``signal`` could
         only terminate the process there.
         """
-        if self.running and self.process is not None and self.holds_files:
+        if self.remote is not None:
+            self.signal(number)
+        elif self.running and self.process is not None and self.holds_files:
             with contextlib.suppress(ProcessLookupError):
                 system.signals.request(self.process.pid, self._parent_death_pipe[1], number)
 
@@ -205,10 +232,11 @@ class RankHandle:
         self, message: object, fds: list[int], take_message: Callable[[RankHandle, object], None]
     ) -> None:
         record = self.record
+        clock_offset = 0 if self.remote is None else self.remote.clock_offset
         if isinstance(message, StageChanged):
-            record.enter(message.stage, message.at)
+            record.enter(message.stage, message.at + clock_offset)
         elif isinstance(message, LikelyResult):
-            self.likely_result = message.result
+            self.likely_result = replace(message.result, at=message.result.at + clock_offset)
         elif isinstance(message, JobResult):
             self.likely_result = None
             if record.result is not None and message.kind in ("returned", "interrupted"):
@@ -217,19 +245,21 @@ class RankHandle:
                 if message.kind == "interrupted":
                     record.signals.add(-message.exit_code)
                 return
-            record.result = replace(message, value=None)
+            record.result = replace(message, value=None, at=message.at + clock_offset)
             try:
                 record.value = None if message.value is None else pickle.loads(message.value)
             except Exception as error:
                 failure = pickle.UnpicklingError(f"the rank's result cannot be rebuilt: {error!r}")
                 remote = RemoteError.capture(failure)
-                record.result = JobResult("raised", "exit", message.at, message.exit_code, error=remote)
+                record.result = JobResult("raised", "exit", record.result.at, message.exit_code, error=remote)
         elif isinstance(message, StopReply):
             self.stop_reply = message
         elif isinstance(message, Unhandled):
             self.unhandled.append(message)
         elif isinstance(message, Finalizing):
             self.is_finalizing = True
+        elif isinstance(message, FinalizingMpi):
+            self.is_finalizing_mpi = True
         elif isinstance(message, JobDone):
             self.is_job_done = True
         else:
@@ -271,6 +301,8 @@ class RankHandle:
         successor.stacks = self.stacks
         successor.children = self.children
         successor._parent_death_pipe = self._parent_death_pipe
+        if self.remote is not None:
+            successor.set_remote(self.remote)
         # Drop these references first, or `end` and `release` would close the files and kill the process.
         self._parent_death_pipe = ()
         self.process = self.channel = self.stacks = self.children = None
@@ -295,8 +327,12 @@ class RankHandle:
         # abort.
         if exit_code and exit_code == system.processes.ABORT_CODE and b"error: Aborted" in self._stack_dump:
             exit_code = -signal.SIGABRT
-        self.record.exit_code, self.record.ended_at = exit_code, at
-        if self.process is not None:
+        record = self.record
+        is_spared_the_wait = self.is_finalizing_mpi and record.stop_reason not in STUCK_REASONS
+        if is_spared_the_wait and record.result is not None and -(exit_code or 0) in record.signals:
+            exit_code = record.result.exit_code
+        record.exit_code, record.ended_at = exit_code, at
+        if self.process is not None and self.remote is None:
             system.signalling.forget_started(self.process.pid)
         if self._stack_dump:
             self.record.stacks = format_stacks(self._stack_dump.decode("ascii", "replace"))
@@ -312,7 +348,9 @@ class RankHandle:
 
     def release(self) -> None:
         """Kill what is left of an ended rank's process group, and close its remaining files."""
-        if self._parent_death_pipe and self.record.pid is not None:
+        had_process = self.holds_files and self.record.pid is not None
+        if had_process and self.remote is None:
+            assert self.record.pid is not None
             # Closing the parent-death pipe kills the group. Send a signal only where that does not work.
             if system.processes.release_group(self.record.pid):
                 with contextlib.suppress(ProcessLookupError, PermissionError):
@@ -325,3 +363,5 @@ class RankHandle:
             self.children = None
         self.stdout.release()
         self.stderr.release()
+        if had_process and self.remote is not None:
+            self.launcher_problem = self.remote.job.release(self.remote)

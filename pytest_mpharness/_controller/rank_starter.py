@@ -1,4 +1,4 @@
-"""Starts the ranks of a group: by any start method, as commands, or by giving a job to idle ranks.
+"""Starts the ranks of a group: by any start method, through a launcher, as commands, or from idle ranks.
 
 A Python rank is started in two steps. The supervisor first creates its files and its process. The starter
 then sends it a ``StartJob`` message, which holds its environment and, unless it was inherited, its job.
@@ -15,6 +15,7 @@ import pickle
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import field
 from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
 from .. import _system as system
 from .._model.errors import ProcessException, ProcessStartException
@@ -27,15 +28,20 @@ from .._rank.connection import Job
 from .._rank.main import run_forked
 from .._system import children, ide_debugger
 from .._system.ports import Ports
+from .._util import unpatched
 from .._util.records import light_dataclass
 from .._util.text import name_with_role
-from . import commands, forkserver, preloading
+from . import commands, forkserver, open_groups, preloading
 from .child_monitor import ChildMonitor
 from .gpu_leases import Lease
 from .groups import Group
 from .rank_environment import RankEnvironment, Rendezvous
 from .rank_handle import RankHandle
 from .supervisor import Listener
+
+if TYPE_CHECKING:
+    from .launchers.job import LauncherJob
+    from .launchers.remote_process import RemoteProcess
 
 __tracebackhide__ = True
 
@@ -71,6 +77,7 @@ class JobSpec:
     daemon: bool = False
     is_persistent: bool = False  # After this job, the ranks wait for another one instead of exiting.
     has_world: bool = True  # The ranks can use collectives. An executor's workers cannot.
+    source_files: Sequence[str] = ()  # The hosts of a launcher must have the same content in these files.
 
     @cached_property
     def pickled_job(self) -> bytes:
@@ -109,11 +116,15 @@ class RankStarter:
         self._rank_specs.append(spec)
         self.group.add_rule(spec.rule)
 
-    def _rendezvous(self) -> Rendezvous | None:
+    def _rendezvous(self, remote: RemoteProcess | None = None) -> Rendezvous | None:
         """Return where the ranks meet, or None if the option ``torchrun_env`` is off."""
         if not self.group.options.torchrun_env:
             return None
         with self.explaining_os_errors():
+            if remote is not None:
+                return Rendezvous(
+                    remote.job.master_port(), self.group.id, remote.job.processes[0].agent.address
+                )
             return Rendezvous(self._ports.master(), self.group.id)
 
     def start(self, job_spec: JobSpec, rank_env: RankEnvironment, count: int) -> bool:
@@ -123,6 +134,9 @@ class RankStarter:
         later calls, are then recorded as timed out.
         """
         options = self.group.options
+        if options.launcher is not None:
+            self._start_remote(job_spec, self._with_resources(0, rank_env))
+            return True
         specs = self._rank_specs[len(self.group.ranks) :][:count]
         # Libraries read the number of threads as they load, so each number needs a fork server of its own.
         for _, alike in itertools.groupby(specs, key=lambda spec: options.thread_count(spec.cpus)):
@@ -160,6 +174,31 @@ class RankStarter:
             self._supervisor.run_until(self.group.all_loaded)
         return True
 
+    def _start_remote(self, job_spec: JobSpec, rank_env: RankEnvironment) -> None:
+        """Have the launcher start all ranks. The wait for its processes is outside every other timeout."""
+        options = self.group.options
+        self._register_job(job_spec)
+        job: LauncherJob = unpatched.import_part(f"{__package__}.launchers.job").LauncherJob(
+            options, rank_env.environ, rank_env.cwd
+        )
+        try:
+            with self.explaining_os_errors():
+                with open_groups.pausing_timeouts():
+                    job.start()
+                    job.wait_for_agents(job_spec.source_files)
+                self.group.restart_clock()
+                envs = {
+                    index: self._environment_for(index, rank_env, remote=process)
+                    for index, process in enumerate(job.processes)
+                }
+                starts = [env.start_request() for env in envs.values()]
+                self._create_ranks(envs, job_spec, partial(job.start_ranks, starts))
+        except (ValueError, ProcessStartException) as error:
+            job.close_unless_ranks_run()
+            raise ProcessStartException(f"{error}\n\n{job.report()}", 0, None) from None
+        finally:
+            job.close_unless_ranks_run()
+
     def _start_batch(
         self,
         indices: range,
@@ -167,11 +206,8 @@ class RankStarter:
         rank_env: RankEnvironment,
         fork_server: forkserver.ForkServer | None,
     ) -> None:
-        """Create the processes of these ranks, and send each its start message."""
+        """Start these ranks on this machine."""
         envs = {index: self._environment_for(index, rank_env) for index in indices}
-        start_messages = [
-            self._start_message(index, job_spec, env, is_new=True) for index, env in envs.items()
-        ]
         # A starter creates one process for each ChildFiles in a list. `map` does that lazily, so the
         # supervisor still gets the earlier processes if a later one fails.
         starter: children.Starter
@@ -189,17 +225,29 @@ class RankStarter:
             env = envs[indices.start]  # Under spawn, a batch has only one rank.
             spawn_one = partial(children.spawn, environ=env.environ, cwd=env.cwd)
             starter = partial(map, spawn_one)
+        self._create_ranks(envs, job_spec, starter)
+
+    def _create_ranks(
+        self, envs: Mapping[int, RankEnvironment], job_spec: JobSpec, starter: children.Starter
+    ) -> None:
+        """Create the process of each rank in ``envs``, and send it its start message."""
+        start_messages = [
+            self._start_message(index, job_spec, env, is_new=True) for index, env in envs.items()
+        ]
 
         def prepare(rank: RankHandle) -> None:
+            env = envs[rank.record.rank]
             self._apply_spec(rank, writes_to_log_dir=not job_spec.is_persistent)
-            rank.children = ChildMonitor(envs[rank.record.rank].children_folder, self.group.options.children)
+            rank.children = ChildMonitor(env.children_folder, self.group.options.children, env.remote)
+            if env.remote is not None:
+                rank.set_remote(env.remote)
 
         try:
             self._supervisor.start(starter, [env.tag for env in envs.values()], prepare)
         finally:
             # Send the messages even after an error. A rank answers a stop request only once it has its start
             # message.
-            for rank, (message, fds) in zip(self.group.ranks[indices.start :], start_messages, strict=False):
+            for rank, (message, fds) in zip(self.group.ranks[min(envs) :], start_messages, strict=False):
                 rank.send(message, fds)
 
     def start_command(self, command: commands.Command, rank_env: RankEnvironment) -> bool:
@@ -285,10 +333,17 @@ class RankStarter:
         return with_threads.with_defaults(self._lease.variables)
 
     def _environment_for(
-        self, index: int, rank_env: RankEnvironment, idle: RankHandle | None = None
+        self,
+        index: int,
+        rank_env: RankEnvironment,
+        idle: RankHandle | None = None,
+        remote: RemoteProcess | None = None,
     ) -> RankEnvironment:
-        """Return one rank's environment. An ``idle`` rank keeps its tag and its folder for children."""
-        env = rank_env.for_rank(index, self.group.options.nprocs, self._rendezvous())
+        """Return one rank's environment. An ``idle`` rank keeps its tag, children's folder and host."""
+        remote = remote if idle is None else idle.remote
+        if remote is not None:
+            rank_env = rank_env.on_host_of(remote)
+        env = rank_env.for_rank(index, self.group.options.nprocs, self._rendezvous(remote))
         if idle is None:
             return env.tagged()
         assert idle.children is not None

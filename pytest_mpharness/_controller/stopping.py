@@ -100,6 +100,9 @@ class StopRoutine:
         self, rank: RankHandle, give_up_at: float, kill_at: float, is_repeat: bool = False
     ) -> None:
         """Repeat the request until a reply or ``give_up_at`` comes. Then send the stop signal if needed."""
+        if rank.is_finalizing_mpi and rank.record.stop_reason not in STUCK_REASONS:
+            self.kill(rank)  # The rank has nothing left to clean up, and may be waiting for a peer in vain.
+            return
         reply = rank.stop_reply
         now = system.now()
         if reply is None and is_repeat:

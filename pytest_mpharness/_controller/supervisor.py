@@ -401,6 +401,9 @@ class Supervisor:
         except Lost as error:
             code = None
             rank.record.fault = str(error)
+        if rank.remote is not None and rank.remote.ending is not None:
+            # The order in which the news arrives from several hosts need not be the order of the events.
+            rank.record.first_sign_at = min(rank.record.first_sign_at or math.inf, rank.remote.ending.at)
         self._running.remove(rank)
         self._read(rank, rank.channel)
         self._read(rank, rank.stacks)
@@ -584,4 +587,4 @@ def _timestamp_first_signs(failing: list[RankHandle]) -> None:
         if result is not None and not result.success:
             moment = min(moment, result.at)
         moment = math.nextafter(moment, 0)
-        rank.record.first_sign_at = moment
+        rank.record.first_sign_at = min(moment, rank.record.first_sign_at or moment)

@@ -79,6 +79,8 @@ class TerminalBroker:
             return
         if rank.record.stop_reason is not None:
             rank.reply(request, "the rank is being stopped")
+        elif rank.remote is not None:
+            rank.reply(request, "a launcher has started the rank, and the terminal cannot be lent to it")
         elif self._quit_in is not None:
             rank.reply(request, f"the debugger was quit in rank {self._quit_in}")
         else:

@@ -111,11 +111,7 @@ def _start(fds: dict[int, int], arguments: list[str]) -> None:
     libraries = os.path.dirname(os.path.dirname(psutil_file))
     executable, _ = system.processes.python()
     python = [executable, "-S", "-B", "-c", _BOOT, system.PACKAGE_PARENT, libraries]
-    environ = {
-        name: value
-        for name, value in environment.current().items()
-        if name == "PYTHONHOME" or not name.startswith("PYTHON")
-    }
+    environ = environment.for_helpers()
 
     # Move each descriptor by way of a spare number. It may already have its target number, and dup2 of a
     # descriptor onto itself would leave it close-on-exec.

@@ -34,6 +34,7 @@ from .verdicts import Failure
 
 # A message lists at most this many leaked processes.
 _MAX_LISTED_LEAKS = 20
+_MAX_LISTED_HOSTS = 4
 # In formatted stacks, the first match is the function of torch.distributed that the user's code has called.
 _TORCH_CALL = re.compile(r'distributed_c10d\.py", line \d+, in (\w+)')
 
@@ -60,16 +61,21 @@ class SimilarFailures:
 
     ranks: list[int]
     first: Failure
-
-    @property
-    def name(self) -> str:
-        """A phrase that names the ranks, such as ``ranks 1-3 (client)``."""
-        return name_with_role(self.ranks, self.first.record.role)
+    name: str  # a phrase that names the ranks, such as "ranks 1-3 (client)" or "rank 1 (on node2)"
 
     @property
     def title(self) -> str:
         """The title of the section that shows these failures after the first one of a report."""
         return f"{self.name} {'timed out' if self.first.record.kind == 'timed_out' else 'failed later'}"
+
+
+def name_records(records: Sequence[RankRecord]) -> str:
+    """Return a phrase that names the ranks, with the role of the first or with their hosts."""
+    hosts = list(dict.fromkeys(record.host for record in records if record.host))
+    if len(hosts) > _MAX_LISTED_HOSTS:
+        hosts[_MAX_LISTED_HOSTS:] = [f"and {len(hosts) - _MAX_LISTED_HOSTS} more hosts"]
+    detail = f"on {', '.join(hosts)}" if hosts else records[0].role
+    return name_with_role((record.rank for record in records), detail)
 
 
 def _similarity_key(failure: Failure) -> Hashable:
@@ -110,7 +116,10 @@ class FailureSummary:
         self._has_root_cause = not all(failure.has_lost_a_connection for failure in failures)
         groups = group_by(failures, lambda each: "folded" if self.is_folded(each) else _similarity_key(each))
         self.similar_failures = [
-            SimilarFailures([failure.record.rank for failure in group], group[0]) for group in groups.values()
+            SimilarFailures(
+                [each.record.rank for each in group], group[0], name_records([each.record for each in group])
+            )
+            for group in groups.values()
         ]
 
     def is_folded(self, failure: Failure) -> bool:
@@ -210,6 +219,8 @@ class FailureSummary:
             parts.append(describe_processes(record))
         if similar is self.similar_failures[0]:
             parts.append(record.stack_advice)
+            if record.launcher_report and (record.fault or record.kind == "start_failed"):
+                parts.append(record.launcher_report())
         if record.error:
             parts.append(record.error.traceback)
         # The failure's line already shows a command's error if that is a single short line.

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .expectations import Expectation
 
     ParserName = Literal[
+        "address",
         "boolean",
         "count",
         "cpus",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
         "explore",
         "folder",
         "gpus",
+        "launcher",
         "paths",
         "policy",
         "positive_count",
@@ -151,6 +153,21 @@ class OptionValues:
     threads: int | Literal["automatic"] | None = Option(AUTOMATIC, "threads").as_field()
     gpus: int | Literal["automatic"] | None = Option(AUTOMATIC, "gpus").as_field()
     torchrun_env: bool = Option(False, "boolean").as_field()
+    # This is a command, in which the harness replaces "${nprocs}".
+    launcher: tuple[str, ...] | None = Option(
+        None,
+        "launcher",
+        ini_help="the engine that starts the ranks: mpiexec, srun, or a command with ${nprocs}",
+        flag_value="COMMAND",
+        is_inherited=False,
+    ).as_field()
+    listen: str = Option(
+        "127.0.0.1",
+        "address",
+        ini_help="the address at which the ranks of a launcher reach pytest",
+        flag_value="ADDRESS",
+        is_keyword=False,
+    ).as_field()
     explore: str | None = Option(None, "explore", is_inherited=False).as_field()
     explore_runs: int = Option(
         200,

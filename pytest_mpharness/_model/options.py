@@ -21,7 +21,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from .._system import affinity
+from .._protocol.machine_bound import REMOTE
+from .._system import HAS_SIGNALS, affinity
 from .._system.signal_names import parse_signal
 from .._util.records import light_dataclass
 from .._util.text import nearest, suggest
@@ -44,6 +45,11 @@ _POLICIES = ("warn", "fail", "ignore")
 # On Windows, `os.environ` converts the names of variables to upper case, so the `env` option does too.
 _UPPER_CASE_VARIABLES = sys.platform == "win32"
 _TORCH_BACKENDS = ("gloo", "nccl", "ucc", "xccl", "hccl", "cncl")
+_LAUNCHERS = {
+    "mpiexec": ("mpiexec", "-n", "${nprocs}"),
+    # Without the flag, srun would keep the other agents waiting after one has failed to start.
+    "srun": ("srun", "--kill-on-bad-exit=1", "-n", "${nprocs}"),
+}
 _BOOLEANS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
@@ -51,6 +57,7 @@ _BOOLEANS = {
 # These hints replace the spelling suggestion for keywords that users are likely to try.
 _UNKNOWN_OPTION_HINTS = {
     "reuse": "It is for the marker of a rank test. For functions, use RankPool.",
+    "listen": "Use --mp-listen, or the ini key mp_listen.",
     "world_size": "Did you mean 'nprocs'?",
 }
 # Longer durations are reduced to this one. It is as good as forever, and is still safe to add to a clock.
@@ -78,6 +85,44 @@ class Options(OptionValues):
             name: row.default for name, row in OPTIONS.items() if not row.is_inherited
         }
         return replace(self, gpus=None, **defaults)
+
+    def for_launcher(self, source: str) -> Options:
+        """Return the options that take effect if there is a launcher, and otherwise these.
+
+        Raises ValueError, with a message that starts with ``source``, for an option that needs local ranks.
+        """
+        if self.launcher is None:
+            return self
+        if not HAS_SIGNALS:
+            raise ValueError(f"{source}: launcher is not available on this platform.")
+        conflicts = {
+            "explore": (self.explore, "a search must hold all ranks on this machine"),
+            "cpus": (self.cpus, "the launcher places the ranks, and has flags that bind them to CPUs"),
+            "gpus": (
+                self.gpus not in (AUTOMATIC, None),
+                "the launcher places the ranks, and gives them GPUs",
+            ),
+        }
+        for name, (is_set, reason) in conflicts.items():
+            if is_set:
+                raise ValueError(
+                    f"{source}: {name} cannot be combined with launcher, because {reason}. "
+                    f"Remove {name}, or pass launcher=None."
+                )
+        return replace(self, start_method="spawn", gpus=None)
+
+    def without_launcher(self, given: Mapping[str, object], source: str) -> Options:
+        """Return the options for a launch of local ranks. Raise ValueError if it was given a launcher."""
+        if given.get("launcher") is not None:
+            raise ValueError(
+                f"{source}: launcher={given['launcher']!r}: a launcher starts all ranks of a group "
+                "together, with one function. Use a rank test or start_processes."
+            )
+        return replace(self, launcher=None)
+
+    def packing_method(self) -> str:
+        """Return the start method for which to pack the ranks' values."""
+        return self.start_method if self.launcher is None else REMOTE
 
     def reuse_key(self) -> dict[str, object]:
         """Return the values on which tests must agree to share ranks."""
@@ -178,7 +223,7 @@ def parse_setting(parser_name: ParserName, raw: object, origin: str) -> Any:
     if isinstance(raw, str):
         # Text that cannot be converted is passed on as it is, so that the check explains what is wrong.
         with contextlib.suppress(KeyError, ValueError):
-            value = parser.from_text(raw.strip().strip("\"'"))
+            value = parser.from_text(raw.strip() if parser.keeps_quotes else raw.strip().strip("\"'"))
     if parser.zero_means_none and value == 0 and value is not False:
         return None
     return _checked(parser.check, value, origin)
@@ -318,6 +363,48 @@ def _paths(value: Any) -> tuple[str, ...]:
     return tuple(os.fsdecode(path) for path in paths)
 
 
+def _launcher(value: Any) -> tuple[str, ...] | None:
+    usage = 'Give "mpiexec", "srun" or a command: a list such as ["mpirun", "-n", "${nprocs}"].'
+    if value is None:
+        return None
+    if isinstance(value, str):
+        if value not in _LAUNCHERS:
+            raise ValueError(f"there is no such launcher, or its command has an unclosed quote. {usage}")
+        return _LAUNCHERS[value]
+    if not isinstance(value, list | tuple) or not value:
+        raise TypeError(f"that is not a launcher. {usage}")
+    for argument in value:
+        if not isinstance(argument, str | os.PathLike):
+            raise TypeError(f"each argument must be text. Use {str(argument)!r}.")
+        if "\0" in os.fsdecode(argument):
+            raise ValueError("an argument holds a null character.")
+    return tuple(str.__str__(os.fsdecode(argument)) for argument in value)
+
+
+def _launcher_from_text(text: str) -> object:
+    """Split a command as a shell would, or read a list in brackets. A single word is a launcher's name."""
+    import json
+    import shlex
+
+    if text.startswith("["):
+        return json.loads(text)
+    words = shlex.split(text)
+    if len(words) != 1:
+        return words or None
+    if len(words[0].split()) > 1 and text[0] in "\"'":  # The whole command is in quotes.
+        return _launcher_from_text(words[0])
+    if words[0].lower() == "none":
+        return None
+    return words if os.sep in words[0] else words[0]
+
+
+def _address(value: object) -> str:
+    text = value if isinstance(value, str) else ""
+    if not re.fullmatch(r"[\w.-]+|[\da-fA-F.]*:[\da-fA-F.]*:[\da-fA-F.:]*", text):
+        raise ValueError("give an IP address or a host name of this machine, without a port.")
+    return text
+
+
 def _folder(value: object) -> str | None:
     if value is not None and not isinstance(value, str | os.PathLike):
         raise TypeError("give the path of a folder.")
@@ -347,14 +434,17 @@ class Parser:
         check: Returns the value to use, or raises TypeError or ValueError.
         from_text: Converts the text of a flag or an ini key to a value for ``check``.
         zero_means_none: Whether 0 stands for None in a flag or an ini key, which cannot express None.
+        keeps_quotes: Whether ``from_text`` gets the quotes at the ends of the text too.
     """
 
     check: Callable[[object], object]
     from_text: Callable[[str], object]
     zero_means_none: bool = False
+    keeps_quotes: bool = False
 
 
 PARSERS: dict[ParserName, Parser] = {
+    "address": Parser(_address, str),
     "boolean": Parser(_boolean, lambda text: _BOOLEANS[text.lower()]),
     "count": Parser(_count, int),
     "cpus": Parser(affinity.parse, str),
@@ -363,6 +453,7 @@ PARSERS: dict[ParserName, Parser] = {
     "explore": Parser(_explore, str),
     "folder": Parser(_folder, lambda text: text or None),
     "gpus": Parser(_gpus, int),
+    "launcher": Parser(_launcher, _launcher_from_text, keeps_quotes=True),
     "paths": Parser(_paths, str),
     "policy": Parser(_policy, str),
     "positive_count": Parser(_positive_count, int),

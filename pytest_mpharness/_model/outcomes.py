@@ -15,7 +15,7 @@ import functools
 import math
 import signal
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -92,6 +92,8 @@ class RankRecord:
 
     Attributes:
         replica: The rank's number within its role.
+        host: The name of the rank's host, if a launcher has started it.
+        launcher_report: Returns that launcher's command and output.
         has_died_idle: Whether this is a persistent rank that died while it waited for this job.
         stage: The latest stage that the rank has reached. For a command, "load" is its prelude.
         entered_at: When the rank reached that stage.
@@ -135,6 +137,8 @@ class RankRecord:
     role: str | None = None
     replica: int = 0
     is_command: bool = False
+    host: str | None = None
+    launcher_report: Callable[[], str] | None = None
     has_died_idle: bool = False
     stage: Stage = "load"
     entered_at: float = 0

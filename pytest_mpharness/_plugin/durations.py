@@ -6,6 +6,7 @@ how they get from an xdist worker to the process that prints the summary.
 
 from __future__ import annotations
 
+import os
 from collections import defaultdict
 from collections.abc import Generator, Sequence
 from typing import TYPE_CHECKING
@@ -15,9 +16,10 @@ import pytest
 if TYPE_CHECKING:
     from .._controller.groups import Group
 
-# A timing holds the seconds that a group took to start, to run and to stop, then its start method, and then
-# its number of ranks. It is a plain tuple, because xdist can send only built-in types.
-Timing = tuple[float, float, float, str, int]
+# A timing holds the seconds that a group took to start, to run and to stop, then its start method, its
+# number of ranks, and the seconds for which it had waited for its launcher. It is a plain tuple, because
+# xdist can send only built-in types.
+Timing = tuple[float, float, float, str, int, float]
 
 _REPORT_ATTRIBUTE = "mp_timings"
 
@@ -32,12 +34,13 @@ def timing(group: Group) -> Timing:
     ended = max(record.ended_at or 0 for record in records)
     loaded = max(record.loaded_at or record.ended_at or 0 for record in records)
     done = max(loaded, *(min(record.done_at, ended) for record in records))
-    method = group.options.start_method
+    launcher = group.options.launcher
+    method = os.path.basename(launcher[0]) if launcher else group.options.start_method
     if all(record.is_command for record in records):
         method = "command"
     elif group.is_reused:
         method += ", reused"
-    return loaded - group.launched_at, done - loaded, ended - done, method, len(records)
+    return loaded - group.launched_at, done - loaded, ended - done, method, len(records), group.queue_seconds
 
 
 class Durations:
@@ -70,11 +73,12 @@ class Durations:
         rows = sorted(self._rows, key=lambda row: -sum(row[0][:3]))
         slowest = rows[: self._count] if self._count else rows
         for group_timing, nodeid in slowest:
-            *seconds, method, size = group_timing
-            write(f"{_columns(seconds)}  {nodeid} ({method}, {size} rank{'s' if size > 1 else ''})")
+            *seconds, method, size, queued = group_timing
+            wait = f", after {queued:.3f}s for the launcher and its queue" if queued else ""
+            write(f"{_columns(seconds)}  {nodeid} ({method}, {size} rank{'s' if size > 1 else ''}{wait})")
         by_method: dict[str, list[Sequence[float]]] = defaultdict(list)
         for group_timing, _ in rows:
-            *seconds, method, _ = group_timing
+            *seconds, method, _, _ = group_timing
             by_method[method].append(seconds)
         write("\nall groups, by start method:")
         for method, groups in sorted(by_method.items()):

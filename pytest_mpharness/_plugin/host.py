@@ -130,6 +130,17 @@ class PytestHost(Host):
     def project_root(self) -> str:
         return str(self._config.rootpath)
 
+    def listen_address(self) -> str:
+        from .settings import settings_of
+
+        return settings_of(self._config).defaults.listen
+
+    def temporary_root(self) -> str | None:
+        from . import compat
+
+        has_factory = self._config.pluginmanager.has_plugin("tmpdir") and RANK not in self._config.stash
+        return str(compat.base_temp(self._config)) if has_factory else None
+
     def environ_at_start(self) -> Mapping[str, str] | None:
         return None if RANK in self._config.stash else self._environ_at_start
 

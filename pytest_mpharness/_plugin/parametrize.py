@@ -39,10 +39,14 @@ def parametrize(metafunc: pytest.Metafunc, settings: Settings) -> None:
         if isinstance(markers.nprocs, tuple):
             _add_parameter(metafunc, _NPROCS, {f"n{size}": size for size in markers.nprocs})
         is_method_fixed = _METHOD in params or (markers.methods is not None and len(markers.methods) == 1)
-        if (markers.present or uses_a_method) and not is_method_fixed:
+        if (markers.present or uses_a_method) and not (is_method_fixed or _has_launcher(markers, settings)):
             _add_parameter(
                 metafunc, _METHOD, {method: method for method in markers.methods or settings.methods}
             )
+
+
+def _has_launcher(markers: Markers, settings: Settings) -> bool:
+    return markers.options.get("launcher", settings.defaults.launcher) is not None
 
 
 def _add_parameter(metafunc: pytest.Metafunc, name: str, values: dict[str, Any]) -> None:
@@ -101,6 +105,11 @@ def cases_of(item: pytest.Function, markers: Markers, settings: Settings) -> lis
     nprocs: Any = params.get(_NPROCS) or markers.nprocs or settings.defaults.nprocs
 
     skip_reasons = {method: _reason_to_skip(method, settings) for method in methods}
+    if _has_launcher(markers, settings):
+        # A launcher starts fresh interpreters. The method is left only for a driver test's other processes.
+        usable = [method for method in methods if not skip_reasons[method]]
+        methods = (usable[0] if usable else settings.defaults.start_method,)
+        skip_reasons = dict.fromkeys(methods)
     if all(skip_reasons.values()):
         raise compat.skip_at_test_location("; ".join(filter(None, skip_reasons.values())))
     sizes = nprocs if isinstance(nprocs, tuple) else (nprocs,)

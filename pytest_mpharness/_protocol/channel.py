@@ -107,16 +107,16 @@ class Channel:
         body = dumps(message, HIGHEST_PROTOCOL)
         if len(body) > INLINE_LIMIT:
             with file_holding(body) as file:
-                self._send_frame(Frame(True, len(fds) + 1, b""), [*fds, file.fileno()])
+                self.send_frame(Frame(True, len(fds) + 1, b""), [*fds, file.fileno()])
         elif more and not fds:
             self._unsent += Frame(False, 0, body).encode()
         else:
-            self._send_frame(Frame(False, len(fds), body), fds)
+            self.send_frame(Frame(False, len(fds), body), fds)
 
-    def _send_frame(self, frame: Frame, fds: Sequence[int]) -> None:
+    def send_frame(self, frame: Frame, fds: Sequence[int]) -> None:
         """Write any delayed frames and then this one. Surplus descriptors go ahead of it in empty frames."""
         while len(fds) > _MAX_FDS_PER_SEND:
-            self._send_frame(Frame(False, 0, b""), fds[:_MAX_FDS_PER_SEND])
+            self.send_frame(Frame(False, 0, b""), fds[:_MAX_FDS_PER_SEND])
             fds = fds[_MAX_FDS_PER_SEND:]
         data = self._unsent + frame.encode()
         self._unsent = b""
@@ -128,13 +128,29 @@ class Channel:
         Return None if ``wait`` is False and no complete message has arrived. Raise EOFError if the other end
         has closed, and ``BrokenChannel`` if the data cannot be read as a message.
         """
+        received = self.receive_frame(wait=wait)
+        if received is None:
+            return None
+        frame, fds = received
+        try:
+            if not frame.in_file:
+                return loads(frame.body), fds
+            with FileIO(fds.pop()) as file:
+                return loads(file.readall()), fds
+        except Exception as error:
+            raise BrokenChannel(f"a message cannot be read: {error!r}") from error
+
+    def receive_frame(self, *, wait: bool) -> tuple[Frame, list[int]] | None:
+        """Do the same as ``receive``, but do not unpickle the message."""
         while True:
             frame = self._decoder.next_frame()
             if frame is None:
                 if not self._read(wait):
                     return None
+            elif frame.fd_count > len(self._fds):
+                raise BrokenChannel("a message has arrived without its descriptors")
             elif frame.in_file or frame.body:
-                return self._unpack(frame)
+                return frame, [self._fds.popleft() for _ in range(frame.fd_count)]
 
     def _read(self, wait: bool) -> bool:
         """Move data and descriptors from the pipe into the buffers. Return False if nothing has arrived."""
@@ -150,17 +166,6 @@ class Channel:
         self._decoder.feed(data)
         self._fds += fds
         return True
-
-    def _unpack(self, frame: Frame) -> tuple[object, list[int]]:
-        """Unpickle the frame's message, and take its descriptors from the queue."""
-        try:
-            fds = [self._fds.popleft() for _ in range(frame.fd_count)]
-            if not frame.in_file:
-                return loads(frame.body), fds
-            with FileIO(fds.pop()) as file:
-                return loads(file.readall()), fds
-        except Exception as error:
-            raise BrokenChannel(f"a message cannot be read: {error!r}") from error
 
 
 def file_holding(data: bytes) -> FileIO:

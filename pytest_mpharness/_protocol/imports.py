@@ -56,6 +56,11 @@ class Modules:
                 name = name.rpartition(".")[0]
         return cls(tuple(needed), locations, host.rewriter)
 
+    def source_files(self) -> list[str]:
+        """Return the files of the needed modules that are written in Python. Call this in the controller."""
+        paths = [getattr(sys.modules.get(name), "__file__", None) or "" for name in self.needed]
+        return [path for path in paths if path.endswith(".py")]
+
     @staticmethod
     def versions(names: Iterable[str]) -> Iterator[Hashable]:
         """Yield a key for each module, which consists of its name, its file and the file's modification time.

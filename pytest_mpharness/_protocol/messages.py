@@ -13,7 +13,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import field
 from io import FileIO
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .._system.resource_limits import Limits
 from .._util.records import light_dataclass
@@ -23,6 +23,15 @@ from .remote_errors import RemoteError
 # These are the stages of a job, in order. Only ranks with fixtures pass through "setup" and "teardown".
 Stage = Literal["load", "setup", "body", "teardown", "exit"]
 ExploreSetting = Literal["off", "steps", "steps with stacks"]
+
+
+class RemoteHost(NamedTuple):
+    """What a rank that a launcher has started knows about its host."""
+
+    host: str
+    address: str  # The other hosts reach this one at this address.
+    unseen_folder: str | None  # This is the controller's folder for `tmp_path`, if this host cannot see it.
+    engine_variables: dict[str, str]  # The launcher has set these.
 
 
 @light_dataclass
@@ -56,6 +65,7 @@ class StartJob:
         torch_backend: The default backend of ``torch_process_group``.
         is_persistent: Whether the rank waits for another ``StartJob`` after this job, instead of exiting.
         explore: Whether the job is a run of a search, and if so, whether its steps need stacks.
+        remote: This is None unless a launcher has started the rank. ``parent`` then has the agent's pid.
     """
 
     name: str
@@ -86,6 +96,7 @@ class StartJob:
     torch_backend: str
     is_persistent: bool
     explore: ExploreSetting
+    remote: RemoteHost | None
 
 
 @light_dataclass
@@ -150,6 +161,13 @@ class Finalizing:
     """A failed rank's message that it has joined its threads and run its exit handlers.
 
     The rank now only frees memory. That can take seconds, so the controller waits longer before it kills it.
+    """
+
+
+class FinalizingMpi:
+    """The message of a launcher's rank that it has only MPI left to finalise, which waits for all ranks.
+
+    If a peer will never get there, the controller kills the rank, and counts that as its announced exit.
     """
 
 

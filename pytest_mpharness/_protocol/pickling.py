@@ -39,8 +39,10 @@ import cloudpickle
 from .. import _system as system
 from .._system import private_fds
 from .._util.records import light_dataclass
+from . import machine_bound
 from .channel import write_all
 from .imports import Modules
+from .machine_bound import REMOTE
 
 Reducer = Callable[[Any], Any]
 
@@ -79,7 +81,7 @@ class PackError(Exception):
     Attributes:
         label: The label of the value that cannot be pickled.
         explanation: The text of the pickling error, and the part of the value that has caused it.
-        advice: What the user should do if the cause is a lock of the ``fork`` start method, and otherwise
+        advice: What the user should do if the cause is a lock that cannot be sent, and otherwise
             None. It must replace the usual advice to build the value in each rank, because the ranks would
             then not share the lock.
     """
@@ -133,7 +135,7 @@ class PickledValues:
 
         Args:
             values: The values, each under the label by which an error message names it.
-            start_method: The ranks' start method. Any method but ``fork`` makes a pickle.
+            start_method: The ranks' start method, or ``REMOTE``. Any method but ``fork`` makes a pickle.
             by_path: Modules that the rank will have loaded, but whose names are ambiguous, as those of
                 conftests are. The pickle refers to their functions and classes by the module's file.
             reduce: A reducer that is tried first for each object. It returns NotImplemented to decline.
@@ -143,7 +145,10 @@ class PickledValues:
         """
         if start_method == "fork" or not values:
             return cls(values)
-        new_pickler = functools.partial(_OutboundPickler, by_path, reduce, share_tensors)
+        pickler_class = _RemotePickler if start_method == REMOTE else _OutboundPickler
+        new_pickler = functools.partial(
+            pickler_class, by_path, reduce, share_tensors and start_method != REMOTE
+        )
         output = _Output(_IN_MEMORY_LIMIT if may_use_a_file else math.inf)
         try:
             pickler = new_pickler(output)
@@ -153,10 +158,14 @@ class PickledValues:
                 values, lambda part: new_pickler(BytesIO()).write(part), error
             )
             reason = str(cause).rstrip(".") or type(cause).__name__
-            advice = cause.ADVICE if isinstance(cause, _ForkLockError) else None
+            advice = (
+                cause.ADVICE
+                if isinstance(cause, _ForkLockError | machine_bound.CannotCrossMachines)
+                else None
+            )
             raise PackError(label, f"{reason}, in {path}" if path else reason, advice) from None
         modules = Modules.locate(pickler.modules)
-        file = None if output.file is None else pickler.duplicate_for_child(output.file.fileno())
+        file = None if output.file is None else pickler.add_fd(output.file.fileno())
         # Keep the values alive. A lock that is garbage-collected here could no longer be opened by the ranks.
         pickled = cls(values, output.memory.getvalue(), modules, tuple(pickler.fds), file)
         # Keep the output alive too, because its file is closed when it is garbage-collected.
@@ -311,6 +320,9 @@ class _OutboundPickler(_Pickler):
             context.set_spawning_popen(previous_popen)
 
     def duplicate_for_child(self, fd: int) -> _SentFd:
+        return self.add_fd(fd)
+
+    def add_fd(self, fd: int) -> _SentFd:
         """Add a descriptor to those that will be sent, and return the placeholder to pickle for it."""
         self.fds.append(system.pipes.Handle(fd))
         return _SentFd(len(self.fds) - 1)
@@ -356,6 +368,23 @@ class _OutboundPickler(_Pickler):
             name = obj.__name__
             if vars(sys.modules["__main__"]).get(name) is obj:
                 self._main_globals[name] = obj
+        return reduced
+
+
+class _RemotePickler(_OutboundPickler):
+    """Pickles values for the ranks of a launcher, and refuses those that work only within one machine."""
+
+    def duplicate_for_child(self, fd: int) -> _SentFd:
+        raise machine_bound.CannotCrossMachines("shared memory or an open descriptor")
+
+    def reducer_override(self, obj: Any) -> Any:
+        machine_bound.check(obj)
+        reduced = super().reducer_override(obj)
+        pathlib = sys.modules.get("pathlib")
+        if reduced is NotImplemented and pathlib and type(obj) is pathlib.PosixPath:
+            # Older Pythons pickle a path in parts. In one piece, a rank can look for `tmp_path` in the
+            # pickle.
+            return type(obj), (str(obj),)
         return reduced
 
 

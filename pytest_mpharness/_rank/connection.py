@@ -40,7 +40,7 @@ from .._protocol.remote_errors import RemoteError
 from .._system import children
 from .._system.children import ChildFiles
 from .._util.unpatched import _thread, os
-from . import interpreter, unraisable
+from . import interpreter, mpi, unraisable
 from .saved_state import SavedState
 
 __tracebackhide__ = True
@@ -97,6 +97,7 @@ class ControllerConnection:
         self._stop_seen = False  # Whether a stop request has arrived, so that a further one needs no reply.
         self._stop_pending = False  # Whether to raise the stop's exception as soon as that is allowed.
         self._interruptible = False
+        self._has_reported_mpi = False
 
     @property
     def rank(self) -> int:
@@ -298,11 +299,24 @@ class ControllerConnection:
         )
 
     def _finish(self, result: JobResult) -> None:
+        if self.start_message.remote is not None and self.result is None:
+            result = self._checked_against_mpi(result)
         if self.interrupted:
             # The target has caught the stop's exception. It still counts as stopped.
             self.unwound()
         else:
             self._send_result(result)
+
+    def _checked_against_mpi(self, result: JobResult) -> JobResult:
+        """Turn a success into a failure if MPI's world is not the group. A failure gets that as a hint."""
+        problem = mpi.describe_wrong_world(self.rank, self.start_message.size)
+        if problem is None or self._has_reported_mpi:
+            return result
+        self._has_reported_mpi = True
+        if not result.success:
+            print(f"mpharness: {problem}", file=sys.stderr)
+            return result
+        return JobResult("raised", "body", result.at, 1, error=RemoteError.capture(RuntimeError(problem)))
 
     def _send_result(self, result: JobResult) -> None:
         """Send the job's result, unless one has already been sent."""

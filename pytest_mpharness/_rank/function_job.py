@@ -11,7 +11,7 @@ from .. import _host as host
 from .._protocol.pickling import PickledValues, pack_result
 from .._protocol.preparations import Preparations
 from .._util.records import light_dataclass
-from . import unhandled_exceptions
+from . import remote_host, unhandled_exceptions
 from .connection import ControllerConnection
 
 __tracebackhide__ = True
@@ -52,6 +52,7 @@ class FunctionJob:
             # The host keeps the preparations, so that the ranks of a nested group run them too.
             preparations = self.preparations.run()
             host.set_host(host.Host(preparations))
+            remote_host.check_paths_in(self.pickled, connection.start_message)
             fn, *values = self.pickled.unpack().values()
         positional_count = len(values) - len(self.keywords)
         args = values[:positional_count]

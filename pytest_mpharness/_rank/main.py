@@ -24,20 +24,20 @@ from typing import NoReturn
 from .. import _system as system
 from .._protocol import pickling
 from .._protocol.coverage import CoverageRecorder
-from .._protocol.messages import Finalizing, JobResult, StartJob
+from .._protocol.messages import Finalizing, FinalizingMpi, JobResult, StartJob
 from .._system import affinity, children, private_fds, process_tags, stack_files
 from .._system.children import ChildFiles
 from .._system.signal_names import SIGKILL
 from .._util import unpatched
 from .._util.callbacks import noop
 from .._util.unpatched import _thread, os
-from . import child_hooks, debugger, interpreter
+from . import child_hooks, debugger, interpreter, mpi
 from .connection import ControllerConnection, Job
 
 
 def run_spawned() -> NoReturn:
     """Run a rank in a new interpreter. The command line lists the files that the rank has inherited."""
-    fds = [system.processes.inherit(int(number)) for number in sys.argv[2:]]
+    fds = [system.processes.inherit(int(number)) for number in sys.argv[2 : 2 + len(ChildFiles._fields)]]
     child_files = ChildFiles.from_fds(fds)
     result = _run_rank(child_files, None, None, is_forked=False)
     child_files.channel.leave_open()
@@ -127,6 +127,9 @@ def _run_rank(
                 interpreter.flush_open_files()
             if not connection.result.success:
                 connection.send(Finalizing())
+        if connection.start_message.remote is not None and mpi.is_active():
+            children.flush_streams()
+            connection.send(FinalizingMpi())
     return connection.result
 
 

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from .. import _system as system
+from .._util import unpatched
 from . import connection
 from .world import World, current_world
 
@@ -44,7 +45,8 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
         backend: The name of the backend. The default is the launch's option ``torch_backend``.
 
     Yields:
-        This rank's ``torch.device``. With ``nccl``, rank *n* gets GPU *n*. Otherwise it is the CPU.
+        This rank's ``torch.device``. With ``nccl``, the *n*-th rank of a host gets its GPU *n*.
+        Otherwise it is the CPU.
 
     Raises:
         TooFewGpus: The backend is ``nccl``, and there are fewer GPUs than ranks.
@@ -64,8 +66,10 @@ def torch_process_group(backend: str | None = None) -> Iterator[Any]:
         raise RuntimeError("this rank has a default process group already. Destroy it, or use that one.")
     device = _select_device(torch, backend, world)
     _left_open.clear()
-    with _using_loopback_interface():
-        store = _create_store(distributed, world)
+    remote = connection.current.start_message.remote
+    address = "127.0.0.1" if remote is None else remote.address
+    with _using_interface_of(address):
+        store = _create_store(distributed, world, address)
         options = {"device_id": device} if device.type == "cuda" else {}
         distributed.init_process_group(
             backend, store=store, rank=world.rank, world_size=world.size, **options
@@ -123,20 +127,32 @@ def _select_device(torch: Any, backend: str, world: World) -> Any:
     if "nccl" not in backend.lower():
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    if count < world.size:
-        raise TooFewGpus(f"nccl needs a GPU for each of {world.size} ranks, and this machine has {count}")
-    torch.cuda.set_device(world.rank)
-    return torch.device("cuda", world.rank)
+    remote = connection.rank_connection().start_message.remote
+    sharing = list(range(world.size))  # These ranks see the same GPUs as this one.
+    if remote is not None:
+        own_gpus = remote.host, os.environ.get("CUDA_VISIBLE_DEVICES")
+        sharing = [rank for rank, gpus in enumerate(world.all_gather(own_gpus)) if gpus == own_gpus]
+    if count < len(sharing):
+        machine = "this machine" if remote is None else remote.host
+        raise TooFewGpus(f"nccl needs a GPU for each of {len(sharing)} ranks, and {machine} has {count}")
+    torch.cuda.set_device(sharing.index(world.rank))
+    return torch.device("cuda", sharing.index(world.rank))
 
 
 @contextlib.contextmanager
-def _using_loopback_interface() -> Iterator[None]:
-    """Make the backends use the loopback interface in the block, unless the user has chosen an interface.
+def _using_interface_of(address: str) -> Iterator[None]:
+    """Make the backends use the interface with this address in the block, unless the user has chosen one.
 
     By default they listen on the address of the machine's host name, which may not even resolve.
     """
     names = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
-    added = {name: system.LOOPBACK for name in names if system.LOOPBACK and name not in os.environ}
+    interface = system.LOOPBACK
+    if address != "127.0.0.1":
+        interfaces = unpatched.psutil.net_if_addrs().items()
+        interface = next(
+            (name for name, its in interfaces if address in [each.address for each in its]), None
+        )
+    added = {name: interface for name in names if interface and name not in os.environ}
     os.environ.update(added)
     try:
         yield
@@ -145,23 +161,23 @@ def _using_loopback_interface() -> Iterator[None]:
             os.environ.pop(name, None)
 
 
-def _create_store(distributed: Any, world: World) -> Any:
+def _create_store(distributed: Any, world: World, own_address: str) -> Any:
     """Return the ``TCPStore`` through which the ranks find each other.
 
     Rank 0 binds a port and listens on it before it tells the other ranks the number. So no other program can
     take the port, and no rank has to retry its connection.
     """
-    port = None
+    place: Any = None
     options = {}
     if world.is_main:
-        listener = socket.socket()
-        listener.bind(("127.0.0.1", 0))
+        listener = socket.socket(socket.AF_INET6 if ":" in own_address else socket.AF_INET)
+        listener.bind((own_address, 0))
         listener.listen(world.size)
-        _address, port = listener.getsockname()
+        place = listener.getsockname()
         options = {"master_listen_fd": listener.detach()}
-    port = world.broadcast(port)
+    address, port, *_ = world.broadcast(place)
     # From PyTorch 2.4 on, the default server is based on libuv. In many versions, that server rejects a
     # socket that is already listening.
     return distributed.TCPStore(
-        "127.0.0.1", port, world.size, world.is_main, wait_for_workers=False, use_libuv=False, **options
+        address, port, world.size, world.is_main, wait_for_workers=False, use_libuv=False, **options
     )

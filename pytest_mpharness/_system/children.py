@@ -126,11 +126,26 @@ def fork(child_files: ChildFiles, main: Callable[[ChildFiles], object]) -> Child
         return Child(pid)
 
 
-def spawn(child_files: ChildFiles, environ: Mapping[str, str], cwd: str) -> Child:
-    """Start a new interpreter that runs a rank, with the same interpreter flags as this one."""
-    flags = unpatched.subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+def interpreter_flags() -> list[str]:
+    """Return the command-line flags that give a new interpreter the same settings as this one."""
+    flags: list[str] = unpatched.subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     # That function leaves out most -X options.
     flags += [f"-X{name}" if value is True else f"-X{name}={value}" for name, value in sys._xoptions.items()]
+    return flags
+
+
+def spawn(
+    child_files: ChildFiles,
+    environ: Mapping[str, str],
+    cwd: str,
+    flags: Sequence[str] | None = None,
+    other_fds: Sequence[int] = (),
+) -> Child:
+    """Start a new interpreter that runs a rank. Its ``flags`` are by default those of this one.
+
+    The rank also inherits ``other_fds``, and leaves them alone.
+    """
+    flags = interpreter_flags() if flags is None else flags
     python, variables = system.processes.python()
     # The rank inherits the signal mask. A request that arrives before the rank has set its handlers
     # therefore stays pending, and is neither lost nor fatal.
@@ -145,7 +160,7 @@ def spawn(child_files: ChildFiles, environ: Mapping[str, str], cwd: str) -> Chil
     with system.signals.blocked([*requests, *ignored]), private_fds.handing_over(*child_files):
         pid = system.processes.start(
             ide_debugger.command_for_child([python, *flags, "-u", "-c", _BOOT, system.PACKAGE_PARENT]),
-            fds=child_files.fds(),
+            fds=[*child_files.fds(), *other_fds],
             stdin=unpatched.subprocess.DEVNULL,
             stdout=child_files.stdout,
             stderr=child_files.stderr,

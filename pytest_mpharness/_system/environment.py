@@ -36,6 +36,15 @@ def current() -> dict[str, str]:
     return decoded.copy()
 
 
+def for_helpers() -> dict[str, str]:
+    """Return the environment for a helper process of the harness, without the user's Python settings."""
+    return {
+        name: value
+        for name, value in current().items()
+        if name == "PYTHONHOME" or not name.startswith("PYTHON")
+    }
+
+
 def changes_in(now: Mapping[str, str], before: Mapping[str, str]) -> dict[str, str | None]:
     """Return the changes that turn the environment ``before`` into ``now``."""
     differing = now.items() ^ before.items()

@@ -26,6 +26,9 @@ class Ports:
         self._claims: list[socket.socket] = []  # Each socket is the lock on one port.
         self._master = 0  # This is 0 while no master port is reserved.
 
+    def count(self) -> int:
+        return len(self._claims)
+
     def reserve(self) -> int:
         """Reserve a free port and return its number. Raise OSError if that is not possible."""
         first = int.from_bytes(os.urandom(4), "big")  # `random` is not used, because tests seed it.

@@ -32,6 +32,11 @@ _STDLIB_FORK_SERVER = "from multiprocessing.forkserver import main"
 # A spawned rank and a fork server have this in their command line, and so do the processes forked from them.
 _RANK = "pytest_mpharness._rank.main"
 
+# A child that was told to exit, or that dies with its parent, needs a moment to do so. It counts as a leak
+# only this many seconds after the ranks have ended. The longer time applies while a process is not sleeping
+# or suspended.
+_EXIT_TIMEOUT = 0.25
+_EXIT_TIMEOUT_IF_BUSY = 1.0
 # Helpers get this long to end by themselves, because a resource tracker unlinks its semaphores as it ends.
 _HELPER_TIMEOUT = 1.0
 # kill() gives up after this time, because SIGKILL does not end a process that is stuck in a device driver.
@@ -191,6 +196,16 @@ def wait(
             meanwhile()
         else:
             return alive
+
+
+def wait_briefly(
+    processes: Collection[psutil.Process], since: float, meanwhile: Callable[[], object] = noop
+) -> list[psutil.Process]:
+    """Wait for processes that should have begun to exit at the time ``since``, and return the others."""
+    alive = wait(processes, since + _EXIT_TIMEOUT, meanwhile)
+    while any(map(is_busy, alive)) and system.now() < since + _EXIT_TIMEOUT_IF_BUSY:
+        alive = wait(alive, system.now() + 10 * system.TICK, meanwhile)
+    return alive
 
 
 def kill(find: Callable[[], Members]) -> list[KilledProcess]:

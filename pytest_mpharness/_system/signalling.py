@@ -58,6 +58,11 @@ def forget_started(pid: int) -> None:
     _targets.started.discard(pid)
 
 
+def has_started(pid: int) -> bool:
+    """Return whether this process has started that one, and has not seen it end."""
+    return pid in _targets.started
+
+
 def forget_group(pid: int) -> None:
     """Stop allowing signals to the process group that ``pid`` has led."""
     _targets.groups.discard(pid)

@@ -129,6 +129,7 @@ def _plan(
         has_time_limit = markers.present or "mp_context" in item.fixturenames
         return DriverRun(item, cases, must_launch=markers.present, has_time_limit=has_time_limit)
     source = f"@pytest.mark.mp on {item.name}"
+    cases = [case.for_launcher(source) for case in cases]
     for case in cases:
         reject_explore_with_retries(case, source)
         if case.explore and markers.reuse:
@@ -155,7 +156,7 @@ def _plan_isolated(item: pytest.Function) -> RankRun:
     env = outer_job.variables(environment.current())
     if method != "fork":
         env.pop(outer_job.DESCRIPTOR_VARIABLE, None)
-    options = replace(settings.defaults, nprocs=1, start_method=method, env=env, gpus=None)
+    options = replace(settings.defaults, nprocs=1, start_method=method, env=env, gpus=None, launcher=None)
     if hasattr(item.config, "workerinput") and threading.active_count() == 1:
         # An xdist worker has a thread that only receives messages. Python would warn of it in every test.
         # pytest restores the filters after the test.

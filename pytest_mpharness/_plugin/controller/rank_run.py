@@ -31,7 +31,7 @@ from ..._model.expectations import Exits, Raises
 from ..._model.options import Options
 from ..._model.verdicts import Rule
 from ..._util.unpatched import os
-from .. import late_markers
+from .. import compat, late_markers
 from ..common import FAILED_IN_RANKS, IMPORT_ENVIRON, reject
 from ..driver_run import DriverRun
 from ..fixture_placement import FixturePlan, PlacementOptions
@@ -95,7 +95,7 @@ class RankRun(DriverRun):
             if item.config.getoption("setupplan", False):
                 super().set_up()  # Under --setup-plan, pytest only lists the fixtures.
                 return
-            provider = FixtureProvider(plan, self.options.start_method)
+            provider = FixtureProvider(plan, self.options.packing_method())
             provider.set_up(registry.before_function_fixtures)
         late_markers.check(item)
         self._attempts = Attempts(self.options.retries)
@@ -144,6 +144,7 @@ class RankRun(DriverRun):
             listeners,
             collector.coverage_merger,
             environ,
+            source_files=_source_files(item) if self.options.launcher else (),
         )
         try:
             group = self._launch_group(
@@ -188,7 +189,7 @@ class RankRun(DriverRun):
             try:
                 self._collector.group.report_findings(may_raise=self._verdict is None)
             except ProcessException as error:
-                self._verdict = self._collector.merger().leak(error)
+                self._verdict = self._collector.merger().finding(error)
         self._deliver(self._verdict)
 
     def _merge_rank_data(self, collector: ResultCollector) -> None:
@@ -209,9 +210,10 @@ class RankRun(DriverRun):
     def launch_defaults(self) -> Options:
         """Return the default options for launches that shared fixtures make through ``mp_context``.
 
-        The marker's ``expect``, ``cpus`` and ``explore`` are left out, since they describe its own ranks.
+        The marker's ``expect``, ``cpus``, ``explore`` and ``launcher`` are left out, since they describe its
+        own ranks.
         """
-        return replace(self.options, expect=None, cpus=None, explore=None)
+        return replace(self.options, expect=None, cpus=None, explore=None, launcher=None)
 
     def forget_results(self, keep: BaseException | None) -> None:
         self._delivered = [
@@ -433,6 +435,10 @@ def _cancel_on_error(group: Group) -> Iterator[None]:
     except BaseException:
         group.close("cancel")
         raise
+
+
+def _source_files(item: pytest.Function) -> list[str]:
+    return [str(item.path), *(str(conftest.__file__) for conftest in compat.conftests(item))]
 
 
 def _modules_to_preload(item: pytest.Function) -> list[str]:

@@ -14,8 +14,8 @@ from typing import Any
 import pytest
 
 from ..._model.child_verdicts import problem_texts
-from ..._model.errors import ProcessException
-from ..._model.failure_summary import FailureSummary, SimilarFailures, describe_stopped_teardown
+from ..._model.errors import ProcessException, ProcessStartException
+from ..._model.failure_summary import FailureSummary, SimilarFailures, describe_stopped_teardown, name_records
 from ..._model.outcomes import RankRecord
 from ..._model.verdicts import Failure
 from ..._protocol.remote_errors import RemoteError
@@ -192,9 +192,10 @@ class ReportMerger:
         )
         return MergedResult("call", "failed", composed)
 
-    def leak(self, error: ProcessException) -> MergedResult:
-        """Return the failure of a test that has passed but has leaked processes, under ``leaks="fail"``."""
-        preface = 'the body passed, but leaks is set to "fail"'
+    def finding(self, error: ProcessException) -> MergedResult:
+        """Return the failure of a test whose ranks have passed, but whose launcher or leaks fail it."""
+        is_leak = not isinstance(error, ProcessStartException)
+        preface = 'the body passed, but leaks is set to "fail"' if is_leak else "the launcher has failed"
         summary = first_line(str(error)).removesuffix(":")
         composed = compat.compose_failure(preface, str(error), summary, self.location, ())
         return MergedResult("call", "failed", composed, error=error)
@@ -269,7 +270,7 @@ class ReportMerger:
         text, lead, ranks = distinct[0]
         where = " in teardown" if lead.when == "teardown" else ""
         preface = f"{name_ranks(ranks)} of {len(self.records)} failed{where}"
-        message = f"{name_ranks(ranks)}: {text}"
+        message = f"{name_records([self.records[rank] for rank in sorted(ranks)])}: {text}"
         sections = [
             (f"{name_ranks(other_ranks)} also failed", str(other.longrepr))
             for _, other, other_ranks in distinct[1:]

@@ -67,13 +67,18 @@ def plan(item: pytest.Function, base: Any, markers: Markers, settings: Settings)
         notes.add(item.config, f"{source}: {problem}. So PyTorch starts the processes of that class itself.")
         return DriverRun(item, cases[:1])
 
-    unsupported = [name for name in ("explore", "retries") if markers.options.get(name)]
+    unsupported = [name for name in ("explore", "launcher", "retries") if markers.options.get(name)]
     unsupported += [name for name in RANK_FIXTURES if name in item.fixturenames]
     if unsupported:
         raise ValueError(
             f"{source}: {unsupported[0]} is not available in a subclass of {base.__name__}, whose set-up "
             "runs only in pytest's own process. Remove it, or derive the class from unittest.TestCase."
         )
+    if cases[0].launcher is not None:
+        notes.add(
+            item.config, f"The subclasses of {base.__name__} run on this machine, without the launcher."
+        )
+        cases = [replace(case, launcher=None) for case in cases]
     if not (settings.has_timeout or "timeout" in markers.options):
         timeout = sys.modules[base.__module__].get_timeout(item.originalname)
         cases = [replace(case, timeout=timeout) for case in cases]

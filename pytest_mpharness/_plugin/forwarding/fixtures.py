@@ -27,10 +27,12 @@ from ..._controller.rank_handle import RankHandle
 from ..._controller.supervisor import Listener
 from ..._model.failure_summary import Details
 from ..._protocol import pickling
+from ..._protocol.machine_bound import REMOTE
 from ..._protocol.messages import Request
 from ..._protocol.pickling import PackError, PickledValues
 from ..._protocol.preparations import Preparations
 from ..._protocol.remote_errors import RemoteError
+from ..._rank import remote_host
 from ..._rank.connection import ControllerConnection
 from ..._system import environment, resource_limits
 from ..._util.records import light_dataclass
@@ -209,10 +211,11 @@ class FixtureProvider:
         """Pickle the changes, the values and the shared tensor parameters together, or raise ``PackError``.
 
         ``ranks_description`` is the word that messages put before "ranks". The start method that is passed on
-        is always "spawn", because "fork" would turn the pickling off.
+        is never "fork", because that would turn the pickling off.
         """
         plan, item = self._plan, self._item
-        preparations = self._preparations("spawn")
+        method = REMOTE if self._start_method == REMOTE else "spawn"
+        preparations = self._preparations(method)
         packer = ChangePacker(plan, ranks_description)
         changes = packer.pack(held, [plan.definition(fixture) for fixture in values], unloadable)
         # The labels name a value in error messages. `FixturePayload.unpack` relies only on the order.
@@ -224,7 +227,7 @@ class FixtureProvider:
             labelled[f"the parameter {name!r}"] = item.callspec.params[name]
         pickled = PickledValues.pack(
             labelled,
-            "spawn",
+            method,
             compat.conftests(item),
             packer.reduce,
             share_tensors=False,
@@ -282,10 +285,9 @@ class FixtureProvider:
             raise
         except PackError as error:
             advice = self._advice(error, [fixture], "")
-            reason = (
-                f"{error.label} cannot be sent to ranks that already run: {error.explanation}.\n"
-                f"{advice} Or make it an argument of the test, which fork ranks inherit."
-            )
+            reason = f"{error.label} cannot be sent to ranks that already run: {error.explanation}.\n{advice}"
+            if self._start_method != REMOTE:
+                reason += " Or make it an argument of the test, which fork ranks inherit."
             rank.reply(request, FixtureOutcome("fail", reason))
         except pytest.FixtureLookupError as error:
             rank.reply(request, FixtureOutcome("fail", str(error.formatrepr())))
@@ -401,6 +403,7 @@ class FixtureProxies:
     def before_set_up(self, definition: Definition) -> None:
         """Switch to the controller's base temporary folder before a fixture such as ``tmp_path_factory``."""
         if definition.argname in _TEMP_FACTORIES:
+            remote_host.require_temporary_folder(self._connection.start_message)
             base_temp, _ = self._connection.ask(WantBaseTemp())
             compat.use_base_temp(self.plan.item.config, base_temp)
 
@@ -458,6 +461,7 @@ class FixtureProxies:
         environment.change(new_environ)
         self._applied_environ = set(reply.environ.items())
         resource_limits.apply(reply.changed_limits)
+        remote_host.check_paths_in(reply.payload.pickled, self._connection.start_message)
         values = reply.payload.unpack(self._changes, self.plan.item)
         if not values:
             # A patch could not be unpickled and has become a tripwire. The next reply will leave it out.

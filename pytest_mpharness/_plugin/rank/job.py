@@ -12,6 +12,7 @@ from __future__ import annotations
 import pytest
 
 from ..._protocol import pickling
+from ..._rank import remote_host
 from ..._rank.connection import ControllerConnection
 from ..._util.records import light_dataclass
 from .. import compat, pytest_version
@@ -51,6 +52,7 @@ class TestJob:
             _runners[connection] = rank_hooks.activate(self.runner_config, item, connection)
         runner = _runners[connection]
         with connection.interruptible():
+            remote_host.check_paths_in(self.payload.pickled, connection.start_message)
             values = self.payload.unpack(runner.changes, item)
         runner.run(self.runner_config, item, values)
 

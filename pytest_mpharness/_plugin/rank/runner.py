@@ -27,10 +27,10 @@ import pytest
 from ... import _system as system
 from ..._model.options import Options
 from ..._protocol.remote_errors import RemoteError
-from ..._rank import debugger, interpreter, torch_distributed
+from ..._rank import debugger, interpreter, mpi, torch_distributed
 from ..._rank.connection import ControllerConnection
 from ..._util.records import light_dataclass
-from .. import compat, late_markers
+from .. import compat, late_markers, notes
 from ..common import RANK, project_code
 from ..driver_run import RUN, DriverRun
 from ..fixture_placement import Fixture, FixturePlan, PlacementOptions
@@ -347,6 +347,7 @@ class ItemRunner:
             finally:
                 if when == "teardown":
                     self._trip_log.end_test()
+                    self._note_mpi_without_launcher()
                     rank_data.send(item, connection)
 
         with compat.logging_to(self._log_handler):
@@ -393,6 +394,16 @@ class ItemRunner:
                 connection.failed(error, at=ended_at, stage="body" if error is self._body_error else None)
             else:
                 connection.skipped()
+
+    def _note_mpi_without_launcher(self) -> None:
+        start_message = self._connection.start_message
+        if start_message.remote is None and start_message.size > 1 and mpi.is_loaded():
+            text = (
+                f"The ranks of {self._item.nodeid.partition('::')[0]} have loaded mpi4py.MPI, but have no "
+                "launcher. So each is an MPI world of its own, whose collectives test nothing. "
+                'Use @pytest.mark.mp(launcher="mpiexec") or --mp-launcher=mpiexec.'
+            )
+            self._connection.send(notes.Note(text))
 
     def _debug(self, call: pytest.CallInfo[Any], report: pytest.TestReport) -> None:
         """Debug a failure under ``--pdb``. If the user quits the debugger, ask to end the whole session."""

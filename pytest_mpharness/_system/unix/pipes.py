@@ -87,6 +87,10 @@ class DuplexPipe:
     def close(self) -> None:
         self._socket.close()
 
+    def stop_sending(self) -> None:
+        """Let the other end see the end of the data. Unlike ``close``, this is safe beside a reader."""
+        self._socket.shutdown(socket.SHUT_WR)
+
     def leave_open(self) -> None:
         """Keep the pipe open until the process ends, even after Python has destroyed this object."""
         self._socket.detach()

@@ -1,0 +1,63 @@
+"""Checks that the hosts of a launcher's job have the controller's files, before any rank starts.
+
+A host with an older checkout would run other code than the report shows. A host with a temporary folder of
+its own would give its ranks another ``tmp_path`` than their peers have. Either could make a test pass
+wrongly.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Sequence
+from io import FileIO
+
+from ... import _host as host
+from ... import _system as system
+from ..._protocol.launcher_messages import AgentCall
+from ..._rank.remote_host import describe_unseen_folder
+from ..._system import checksums, resource_limits
+from ..._util.unpatched import os
+from .remote_process import RemoteProcess, call_all
+
+_ADVICE = "Every host needs the same checkout at the same path, for example on a shared file system."
+
+
+def check_hosts(processes: Sequence[RemoteProcess], cwd: str, source_files: Sequence[str]) -> None:
+    """Raise ValueError if a host lacks the folder or a file. Record each one's limits and unseen folder."""
+    for process, limits in call_all(
+        (each, AgentCall(resource_limits.current, ())) for each in processes
+    ).items():
+        process.limits = limits
+    one_per_host = [process for process in processes if process.place.local_rank == 0]
+    _find_unseen_folders(processes)
+    for process, exists in call_all(
+        (each, AgentCall(system.exists, (cwd,))) for each in one_per_host
+    ).items():
+        if not exists and process.unseen_folder and cwd.startswith(process.unseen_folder):
+            raise ValueError(describe_unseen_folder(process.place.host, process.unseen_folder))
+        if not exists:
+            raise ValueError(f"the host {process.place.host} has no folder {cwd}. {_ADVICE}")
+
+    own = checksums.of_files(source_files)
+    call = AgentCall(checksums.of_files, (source_files,))
+    for process, theirs in call_all((each, call) for each in one_per_host).items():
+        for path in source_files:
+            if own[path] is not None and theirs[path] != own[path]:
+                problem = "has no file" if theirs[path] is None else "has another version of"
+                raise ValueError(f"the host {process.place.host} {problem} {path}. {_ADVICE}")
+
+
+def _find_unseen_folders(processes: Sequence[RemoteProcess]) -> None:
+    """Find out which ranks cannot see the folder of ``tmp_path``. Another folder may have the same path."""
+    folder = host.current.temporary_root()
+    if folder is None:
+        return
+    probe = os.path.join(folder, f".mpharness-{os.urandom(8).hex()}")
+    FileIO(probe, "x").close()
+    try:
+        results = call_all((process, AgentCall(system.exists, (probe,))) for process in processes)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(probe)
+    for process, exists in results.items():
+        process.unseen_folder = None if exists else folder

@@ -1,0 +1,270 @@
+"""The main loop of the relay, which a controller starts for each group that has the option ``launcher``.
+
+The relay runs the launcher, accepts the connections of the agents that the launcher starts, and joins each
+agent to the files that the controller has opened for its rank. To the supervisor, a remote rank therefore
+looks like a local one.
+
+It is a process of its own because the controller has no threads, and may be busy or suspended for any length
+of time. The relay keeps answering the agents meanwhile, and strangers who connect cost the controller
+nothing.
+
+Runs in: the relay.
+May import: ``_util``, ``_system`` and ``_protocol``.
+"""
+
+from __future__ import annotations
+
+import sys
+
+assert sys.platform != "win32"
+
+import contextlib
+import json
+import os
+import pickle
+import resource
+import signal
+import socket
+import subprocess
+import threading
+from collections.abc import Callable, Sequence
+from functools import partial
+from io import FileIO
+from multiprocessing import AuthenticationError
+from queue import SimpleQueue
+from typing import NoReturn
+
+from . import _system as system
+from ._protocol import tunnel
+from ._protocol.channel import Channel
+from ._protocol.launcher_messages import (
+    SECRET_VARIABLES,
+    AgentConnected,
+    AgentInfo,
+    AttachAgent,
+    AttachRank,
+    Ending,
+    Finish,
+    LauncherEnded,
+    RunLauncher,
+)
+from ._protocol.network import NetworkConnection, NetworkError
+from ._protocol.tunnel import Kind, Sink
+from ._system import process_tags
+from ._system.children import ChildFiles
+from ._system.signal_names import describe_exit
+
+# Besides one for each agent, this many connections may be proving the secret at once. A further one pushes
+# out the oldest, so that silent strangers cannot keep an agent out.
+_SPARE_HANDSHAKES = 200
+_STOP_TIMEOUT = 2.0  # A launcher has this many seconds to exit after SIGTERM.
+
+
+def main() -> NoReturn:
+    """Serve the controller until it sends ``Finish`` or dies. The arguments are two of its descriptors."""
+    channel_fd, listener_fd = (system.processes.inherit(int(number)) for number in sys.argv[2:])
+    for number in system.signals.TO_RESET:
+        signal.signal(number, signal.SIG_DFL)
+    system.signals.unblock_all()
+    system.signalling.set_controller(os.getppid())
+    channel = Channel(system.pipes.DuplexPipe(channel_fd))
+    with contextlib.suppress(EOFError):
+        received = channel.receive(wait=True)
+        assert received is not None
+        assert isinstance(received[0], RunLauncher)
+        _Relay(channel, received[0]).run(socket.socket(fileno=listener_fd))
+    os._exit(0)
+
+
+def _in_thread(function: Callable[..., object], *args: object) -> threading.Thread:
+    thread = threading.Thread(target=function, args=args, daemon=True)
+    thread.start()
+    return thread
+
+
+class _Relay:
+    """Runs the launcher, and admits its agents."""
+
+    def __init__(self, channel: Channel, launch: RunLauncher) -> None:
+        self._channel = channel
+        self._launch = launch
+        self._lock = threading.RLock()  # This guards the channel and the attributes below.
+        self._handshakes: list[NetworkConnection] = []
+        self._agents: list[_AgentConnection] = []
+        self._is_finishing = False
+        self._has_stopped_launcher = False
+
+    def run(self, listener: socket.socket) -> None:
+        process_tags.tag_self(self._launch.tag)
+        try:
+            launcher = subprocess.Popen(
+                self._launch.argv, env=self._launch.environ, cwd=self._launch.cwd, preexec_fn=os.setpgrp
+            )
+        except OSError as error:
+            self._tell(LauncherEnded(127, error=error.strerror or str(error)))
+            return
+        system.signalling.add_started(launcher.pid, leads_group=True)
+        # Each rank takes eight descriptors. The launcher has started, and so keeps the user's limit.
+        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with contextlib.suppress(ValueError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+        waiter = _in_thread(self._wait_for_launcher, launcher)
+        _in_thread(self._accept, listener)
+        seconds = self._serve_controller()
+        with self._lock:
+            self._is_finishing = True
+            for agent in self._agents:
+                agent.disconnect("the launch is over")
+        waiter.join(seconds)
+        if waiter.is_alive():
+            # SIGTERM lets an engine cancel its job. The controller kills whatever is left afterwards.
+            self._has_stopped_launcher = True
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                system.signalling.send_signal(launcher.pid, signal.SIGTERM, to_group=True)
+            waiter.join(_STOP_TIMEOUT)
+
+    def _serve_controller(self) -> float:
+        """Attach agents until the launch is over, and return the seconds that the launcher has to exit."""
+        with contextlib.suppress(EOFError):
+            while True:
+                received = self._channel.receive(wait=True)
+                assert received is not None
+                message, fds = received
+                if isinstance(message, Finish):
+                    return message.seconds
+                if isinstance(message, AttachAgent):
+                    self._agents[message.number].attach(fds)
+                elif isinstance(message, AttachRank):
+                    self._agents[message.number].attach_rank(ChildFiles.from_fds(fds))
+        return 0
+
+    def _tell(self, message: object) -> None:
+        with self._lock, contextlib.suppress(ConnectionError):
+            self._channel.send(message)
+
+    def _wait_for_launcher(self, launcher: subprocess.Popen[bytes]) -> None:
+        code = launcher.wait()
+        with self._lock:
+            for agent in self._agents:
+                agent.disconnect(f"the launcher {describe_exit(code)}")
+            self._is_finishing = True
+            self._tell(LauncherEnded(code, self._has_stopped_launcher))
+
+    def _accept(self, listener: socket.socket) -> None:
+        listener.setblocking(True)
+        while True:
+            try:
+                connection = NetworkConnection(listener.accept()[0])
+                with self._lock:
+                    self._handshakes.append(connection)
+                    is_full = len(self._handshakes) > self._launch.nprocs + _SPARE_HANDSHAKES
+                _in_thread(self._admit, connection)
+            except (OSError, RuntimeError):  # A flood has used up the descriptors or the threads.
+                is_full = True
+                threading.Event().wait(system.TICK)
+            with self._lock:
+                if is_full and self._handshakes:
+                    self._handshakes.pop(0).shut_down()
+
+    def _admit(self, connection: NetworkConnection) -> None:
+        """Serve the connection if it comes from an agent, and otherwise drop it."""
+        try:
+            connection.authenticate(self._launch.environ[SECRET_VARIABLES[0]].encode(), is_relay=True)
+            _, hello = connection.receive()
+        except (AuthenticationError, NetworkError):
+            connection.shut_down()
+            hello = b""
+        with self._lock:
+            if connection not in self._handshakes:
+                return  # It has been pushed out. An agent then connects again.
+            self._handshakes.remove(connection)
+            if not hello:
+                return
+            connection.send(Kind.HELLO)
+            fields = json.loads(hello)  # Another version of the harness may send other fields.
+            agent = _AgentConnection(connection)
+            self._agents.append(agent)
+            self._tell(AgentConnected(len(self._agents) - 1, AgentInfo(*map(fields.get, AgentInfo._fields))))
+            if self._is_finishing:
+                agent.disconnect("the launcher has ended")
+        agent.receive()
+
+
+class _AgentConnection:
+    """Joins one agent to the controller's files for its rank."""
+
+    def __init__(self, connection: NetworkConnection) -> None:
+        self._connection = connection
+        self._reason = ""  # why the relay has disconnected the agent
+        self._sinks: dict[int, Sink] = {}
+        self._is_attached = threading.Event()
+        self._rank_sinks: dict[int, Sink] = {}
+        self._has_rank = threading.Event()
+        for kind in (Kind.STDOUT, Kind.STDERR, Kind.STACKS, Kind.MESSAGES):
+            self._sinks[kind] = partial(self._deliver_for_rank, kind)
+        # Writing to the rank's channel blocks while the controller is not reading it, for example because it
+        # is waiting for the agent's reply to a call. So those writes, and what must follow them, are queued.
+        self._queue: SimpleQueue[Callable[[], object]] = SimpleQueue()
+        self._ending_pipe: FileIO
+
+    def attach(self, fds: Sequence[int]) -> None:
+        calls = Channel(system.pipes.DuplexPipe(fds[0]))
+        self._ending_pipe = FileIO(fds[1], "w")
+        self._sinks[Kind.CALLS] = tunnel.channel_sink(calls)
+        self._sinks[Kind.ENDING] = self._queued(lambda data, _: self._report_ending(data))
+        self._sinks[Kind.WAKE] = _wake_controller
+        _in_thread(tunnel.send_from, self._connection, {Kind.CALLS: calls})
+        _in_thread(self._run_queue)
+        self._is_attached.set()
+
+    def attach_rank(self, files: ChildFiles) -> None:
+        files.parent_death_pipe.close()  # The agent has a pipe of its own for the rank.
+        messages = Channel(files.channel)
+        self._rank_sinks[Kind.STDOUT] = tunnel.file_sink(files.stdout)
+        self._rank_sinks[Kind.STDERR] = tunnel.file_sink(files.stderr)
+        self._rank_sinks[Kind.STACKS] = tunnel.file_sink(files.stacks)
+        self._rank_sinks[Kind.MESSAGES] = self._queued(tunnel.channel_sink(messages))
+        self._has_rank.set()
+        _in_thread(tunnel.send_from, self._connection, {Kind.MESSAGES: messages})
+
+    def receive(self) -> None:
+        """Deliver what the agent sends. When the connection ends, report its rank as lost."""
+        try:
+            tunnel.receive_into(self._connection, self._sinks)
+        except NetworkError as error:
+            reason = self._reason or f"its agent {error}"
+        except Exception as error:
+            reason = f"the relay has failed: {error!r}"
+        self._connection.shut_down()
+        ending = Ending(None, system.now(), reason)
+        self._is_attached.wait()
+        self._sinks[Kind.CALLS](b"", [])
+        self._sinks[Kind.ENDING](pickle.dumps(ending), [])
+
+    def disconnect(self, reason: str) -> None:
+        """Close the connection, which makes the agent kill what is left of its rank, and exit."""
+        self._reason = self._reason or reason
+        self._connection.shut_down()
+
+    def _deliver_for_rank(self, kind: Kind, data: bytes, files: list[FileIO]) -> None:
+        self._has_rank.wait()  # The controller's `StartRank` may have overtaken its `AttachRank`.
+        self._rank_sinks[kind](data, files)
+
+    def _report_ending(self, ending: bytes) -> None:
+        """Pass on the rank's first ending. The controller takes a readable pipe for the end of the rank."""
+        if not self._ending_pipe.closed:
+            with contextlib.suppress(BrokenPipeError), self._ending_pipe:
+                self._ending_pipe.write(ending)
+
+    def _queued(self, sink: Sink) -> Sink:
+        return lambda data, files: self._queue.put(partial(sink, data, files))
+
+    def _run_queue(self) -> None:
+        while True:
+            self._queue.get()()
+
+
+def _wake_controller(data: bytes, _: object) -> None:
+    if data:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            system.signalling.send_signal(os.getppid(), system.signals.ALARM)
