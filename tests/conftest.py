@@ -29,9 +29,9 @@ import pytest_mpharness as mph
 mph.get_context().assert_dead([])
 
 pytest_plugins = ["postgresql_server", "thinning"]
-# guarantees/test_without_posix.py runs the tests in portable/. Those in third_party/ need extra packages, and
-# have their own tox environments.
-collect_ignore = ["portable", "third_party"]
+# guarantees/test_without_posix.py runs the tests in portable/. Those in mpi/ and third_party/ need extra
+# packages, and have their own tox environments.
+collect_ignore = ["mpi", "portable", "third_party"]
 
 # Project.write puts this at the top of every Python file. Some tests assert line numbers that include it.
 HEADER = """\
@@ -57,6 +57,15 @@ def _reset_terminal_signals():
         signal.signal(number, signal.SIG_DFL)
 
 
+def unshare(*flags):
+    """Return a command that runs its arguments in new namespaces, or skip the test if there are none."""
+    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
+    prefix = ["unshare", *as_root, *flags]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
+        pytest.skip(f"`unshare {flags[0]}` does not work here")
+    return prefix
+
+
 class Project:
     """A temporary user project, with methods that run pytest or Python on it in a subprocess."""
 
@@ -72,15 +81,16 @@ class Project:
         Tests that mock a pid need this, so that a stray signal cannot reach other processes on the machine.
         A shell is pid 1 of the namespace, unless ``as_pid_1`` gives that pid to pytest itself.
         """
-        as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-        prefix = ["unshare", *as_root, "--pid", "--fork", "--mount-proc", "--kill-child"]
-        if not shutil.which("unshare") or subprocess.run([*prefix, "true"]).returncode:
-            pytest.skip("no pid namespaces here")
+        prefix = unshare("--pid", "--fork", "--mount-proc", "--kill-child")
         if as_pid_1:
             self._namespace_command = prefix
         else:
             # The "exit" stops the shell from replacing itself with pytest.
             self._namespace_command = [*prefix, "sh", "-c", '"$@"; exit $?', "sh"]
+
+    def use_own_network(self):
+        """Make ``run`` start pytest in a network namespace, for programs that listen on every address."""
+        self._namespace_command = [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
     def write(self, source, name="test_it.py"):
         """Write the dedented source to a file of the project. A Python file starts with ``HEADER``."""

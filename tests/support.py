@@ -19,6 +19,9 @@ from pytest_mpharness import _system as system
 METHODS = ["fork", "spawn", "forkserver"]
 # The timeout, in seconds, for waits that should succeed. Only a failing test waits this long.
 WAIT_TIMEOUT = 60
+# This launcher needs no engine. It starts its processes on this machine, and numbers them as mpiexec does.
+_START_EACH = 'n=$1; shift; for i in $(seq 0 $((n - 1))); do PMI_RANK=$i PMI_SIZE=$n "$@" & done; wait'
+SHELL_LAUNCHER = ["sh", "-c", _START_EACH, "sh", "${nprocs}"]
 
 
 def in_controller():

@@ -19,7 +19,7 @@ jobs:
         include:
           - { os: ubuntu-latest, python: "3.14", envs: "lint,docs,installs" }
           - { os: ubuntu-latest, python: "3.11", envs: "torch,jax" }
-          - { os: ubuntu-latest, python: "3.11", envs: "third-party,postgresql" }
+          - { os: ubuntu-latest, python: "3.11", envs: "third-party,postgresql,mpi" }
           - { os: ubuntu-latest, python: "3.10", envs: "py310-pytest84,py310-pytestlatest" }
           - { os: ubuntu-latest, python: "3.11", envs: "py311-pytest84,py311-pytestlatest" }
           - { os: ubuntu-latest, python: "3.12", envs: "py312-pytest84,py312-pytestlatest" }
@@ -40,5 +40,8 @@ jobs:
           python-version: ${{ matrix.python }}
       - if: contains(matrix.envs, 'postgresql')
         run: echo "MPH_POSTGRESQL_BIN=$(pg_config --bindir)" >> "$GITHUB_ENV"
+      # The tests with two hosts need user namespaces.
+      - if: runner.os == 'Linux'
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: python -m pip install tox
       - run: python -m tox -e "${{ matrix.envs }}"

@@ -33,13 +33,25 @@ class Findings:
     def __init__(self, ranks: Sequence[RankHandle], leak_policy: str) -> None:
         self._ranks = ranks
         self._leak_policy = leak_policy
+        self._has_shown_launcher_error = False
+        self._has_reported_launcher = False
         self._has_reported_leaks = False
         self._has_warned_of_children = False
 
-    def report(self, *, may_raise: bool) -> None:
-        """Report what is new. Unless ``may_raise``, neither a leak nor a warning raises an exception."""
+    def show_launcher_error(self) -> ProcessStartException | None:
+        """Return the failure of a launcher whose ranks have ended, for a caller that waits for the group."""
+        error = self._launcher_error()
+        self._has_shown_launcher_error = error is not None
+        return error
+
+    def report(self, *, may_raise: bool, is_observed: bool) -> None:
+        """Report what is new. Unless ``may_raise``, neither a leak nor a warning raises an exception.
+
+        ``is_observed`` says that it was the user who waited for the group, and not a hook.
+        """
         try:
-            self._report_launcher(may_raise)
+            if not (is_observed and self._has_shown_launcher_error):
+                self._report_launcher(may_raise)
             self._report_leaks(may_raise)
         except Exception:
             may_raise = False
@@ -49,15 +61,22 @@ class Findings:
             self._warn_of_children(may_raise)
 
     def _report_launcher(self, may_raise: bool) -> None:
-        for rank in self._ranks:
-            problem, rank.launcher_problem = rank.launcher_problem, None
-            if problem and may_raise:
-                error = ProcessStartException(problem, 0, None)
-                error.outcomes = [each.record.outcome() for each in self._ranks]
-                raise error
-            if problem:
-                with warning_guard(may_raise):
-                    host.current.warn(problem)
+        error = self._launcher_error()
+        if error is None or self._has_reported_launcher:
+            return
+        self._has_reported_launcher = True
+        if may_raise:
+            raise error
+        with warning_guard(may_raise):
+            host.current.warn(str(error))
+
+    def _launcher_error(self) -> ProcessStartException | None:
+        problem = next((rank.launcher_problem for rank in self._ranks if rank.launcher_problem), None)
+        if problem is None:
+            return None
+        error = ProcessStartException(problem, 0, None)
+        error.outcomes = [rank.record.outcome() for rank in self._ranks]
+        return error
 
     def _report_leaks(self, may_raise: bool) -> None:
         """Warn about leaked processes, or raise if ``leaks="fail"``."""

@@ -179,9 +179,8 @@ class Group:
         if not self.supervisor.all_ended():
             return "running"
         has_leaked = self.options.leaks == "fail" and any(rank.leaks for rank in self.ranks)
-        if any(rank.launcher_problem for rank in self.ranks):
-            self._has_failed_to_start = True
-        if self._has_failed_to_start or has_leaked or self.failures():
+        has_bad_launcher = any(rank.launcher_problem for rank in self.ranks)
+        if self._has_failed_to_start or has_bad_launcher or has_leaked or self.failures():
             return "failed"
         return "cancelled" if self._stopped_early() else "succeeded"
 
@@ -300,7 +299,7 @@ class Group:
         Call it after ``close()``; later calls do nothing. Pass ``may_raise=False`` when another failure is
         being reported, so that these do not replace it.
         """
-        self._findings.report(may_raise=may_raise)
+        self._findings.report(may_raise=may_raise, is_observed=self.observed)
         if self._has_skipped():
             verdicts = filter(None, map(self._verdict, self.ranks))
             note_effects_of_skip(
@@ -340,7 +339,7 @@ class Group:
         """Return the group's failure as an exception, or None. Call this after all ranks have ended."""
         failures = self.failures()
         if not failures:
-            return None
+            return self._findings.show_launcher_error()
         stderr_tail = self.ranks[failures[0].record.rank].stderr.tail()
         error = FailureSummary(self.records, failures, self.timeout).exception(stderr_tail, self.log_note())
         error._may_retry = self.has_only_timed_out()

@@ -331,6 +331,10 @@ class RankHandle:
         is_spared_the_wait = self.is_finalizing_mpi and record.stop_reason not in STUCK_REASONS
         if is_spared_the_wait and record.result is not None and -(exit_code or 0) in record.signals:
             exit_code = record.result.exit_code
+        if self.remote is not None and record.fault and "called MPI_Abort" in self.stderr.tail():
+            # The engine has ended all ranks at once, so only this message shows which of them is the cause.
+            record.fault = f"it called MPI_Abort, and {record.fault}"
+            record.first_sign_at = record.entered_at
         record.exit_code, record.ended_at = exit_code, at
         if self.process is not None and self.remote is None:
             system.signalling.forget_started(self.process.pid)

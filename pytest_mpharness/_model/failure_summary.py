@@ -71,7 +71,7 @@ class SimilarFailures:
 
 def name_records(records: Sequence[RankRecord]) -> str:
     """Return a phrase that names the ranks, with the role of the first or with their hosts."""
-    hosts = list(dict.fromkeys(record.host for record in records if record.host))
+    hosts = sorted({record.host for record in records if record.host})
     if len(hosts) > _MAX_LISTED_HOSTS:
         hosts[_MAX_LISTED_HOSTS:] = [f"and {len(hosts) - _MAX_LISTED_HOSTS} more hosts"]
     detail = f"on {', '.join(hosts)}" if hosts else records[0].role

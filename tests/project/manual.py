@@ -20,6 +20,7 @@ CHECKOUT = Path(__file__).parents[2]
 CONFIG_FILES = {"ini": "pytest.ini", "toml": "pyproject.toml"}
 # The optional packages, each with the text that shows that a page's examples need it.
 EXTRAS = {
+    "mpi4py": "from mpi4py",
     "torch": "import torch\n",
     "jax": "import jax\n",
     "django": "from django",
@@ -30,6 +31,7 @@ VARYING = {
     r"[-_=]{3,}": "--",
     r"\d+\.\d+": "0.0",
     r"pid \d+": "pid 0",
+    r"\(on [\w.-]+\)": "(on a host)",
     r'File "[^"]*/': 'File "',
     r"\s+": " ",
 }

@@ -15,7 +15,7 @@ if __name__ == "__main__":
     except Exception:
         import platform
 
-        host = f"{platform.node()}, which has Python {platform.python_version()}"
-        print(f"mpharness: the agent cannot be loaded on {host}:", file=sys.stderr)
+        problem = f"Python {platform.python_version()} cannot load the agent"
+        print(f"mpharness: on {platform.node()}, {problem}:", file=sys.stderr)
         raise
     agent.main(sys.argv[1], int(sys.argv[2]))

@@ -8,6 +8,7 @@ from __future__ import annotations
 import _socket as socket  # Tests and plugins patch `socket`, but not the C module behind it.
 import contextlib
 import math
+import re
 import shlex
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,7 +34,7 @@ from ..._system.signal_names import SIGKILL, describe_exit
 from ..._util import unpatched
 from ..._util.unpatched import os
 from .. import interrupts, watchdog
-from ..output import Stream
+from ..output import Search, Stream
 from . import host_tasks, placement
 from .host_checks import check_hosts
 from .remote_process import RemoteProcess
@@ -52,7 +53,10 @@ _ANY_ADDRESS = ("0.0.0.0", "::")
 _EXIT_TIMEOUT = 10.0
 _EXIT_TIMEOUT_AFTER_FAILURE = 1.0
 _RELAY_EXIT_TIMEOUT = 3.0  # The relay needs this many more seconds to stop a launcher that has not exited.
-_SECONDS_BEFORE_MESSAGE = 10.0  # After waiting this long for the launcher, tell the user so.
+# After waiting this long for the launcher, tell the user so: in the summary, and while the wait goes on.
+_SECONDS_BEFORE_NOTE = 2.0
+_SECONDS_BEFORE_MESSAGE = 10.0
+_OUTPUT_POLL_INTERVAL = 0.2
 _OUTPUT_LINES = 40  # A report shows this many lines of the launcher's output.
 
 
@@ -136,11 +140,15 @@ class LauncherJob:
         """Wait for the agents for as long as the group's timeout."""
         nprocs, timeout = self._options.nprocs, self._options.timeout
         package_checksum = checksums.of_package()
+        # An engine need not end its job when one process fails to start, so look for that in its output.
+        python = re.escape(system.processes.python()[0])
+        signs = f"mpharness: on |can't open file .*agent_script|{python}\\b.*(No such file|not found)"
+        failed_agents = Search(self._output, re.compile(signs))
         started_at = system.now()
         give_up_at = started_at + (timeout or math.inf)
         tell_user_at = started_at + _SECONDS_BEFORE_MESSAGE
         while len(self._agents) < nprocs:
-            message = self._receive(min(give_up_at, tell_user_at))
+            message = self._receive(min(give_up_at, system.now() + _OUTPUT_POLL_INTERVAL))
             started = f"{len(self._agents) or 'none'} of {nprocs} processes"
             if isinstance(message, AgentConnected):
                 placement.check_software(message.info, checksums.PYTHON, package_checksum)
@@ -150,11 +158,16 @@ class LauncherJob:
                     f"the launcher {self._command[0]!r} cannot be run: {self._ending.error}. "
                     "Install it, or give its full path."
                 )
+            elif failed_agents.find():
+                raise ValueError(
+                    "the launcher could not start one of its processes, and its output says why. Every host "
+                    "needs the same Python and the same version of this package, at the same paths."
+                )
             elif self._ending is not None:
                 raise ValueError(
                     f"the launcher {describe_exit(self._ending.exit_code)} when {started} had reached the "
                     "controller. It must run the command that the harness appends, once for each rank, and "
-                    "wait for it. Every host needs Python, this package and the tests at the same paths."
+                    "wait for it."
                 )
             elif self._channel is None:
                 raise ValueError("the relay, which runs the launcher, has died.")
@@ -166,6 +179,12 @@ class LauncherJob:
             elif system.now() >= tell_user_at:
                 tell_user_at = math.inf
                 self._tell_user_of_wait(started)
+        if system.now() > started_at + _SECONDS_BEFORE_NOTE:
+            host.current.note(
+                f"{self._command[0]} has taken more than {_SECONDS_BEFORE_NOTE:g} s to start the "
+                "processes of a launch, as it does in a scheduler's queue. That wait is not part of the "
+                "ranks' timeout. --mp-durations shows it for each group."
+            )
 
     def start_ranks(
         self, starts: Sequence[StartRank], all_files: Sequence[ChildFiles]

@@ -1,0 +1,105 @@
+"""Tests mpi4py under a real ``mpiexec``, on one host."""
+
+import pytest
+from project import manual
+
+# Each module starts MPI in the controller too, as it is imported.
+HEADER = """
+        from mpi4py import MPI
+
+        pytestmark = pytest.mark.mp(launcher="mpiexec", timeout=30)
+        world = MPI.COMM_WORLD
+"""
+
+
+@pytest.fixture(autouse=True)
+def own_network(project):
+    project.use_own_network()
+
+
+def test_the_true_cause_is_reported(project):
+    result = project.run(f"""{HEADER}
+        def test_assert(mp_rank):
+            assert [mp_rank] == [0]
+            world.barrier()
+
+        def test_crash(mp_rank):
+            die_of(signal.SIGSEGV) if mp_rank else world.barrier()
+
+        def test_abort(mp_rank):
+            world.barrier()
+            world.Abort(3) if mp_rank else block()
+
+        @pytest.mark.mp(launcher=["sh", "-c", '"$@" & "$@" & wait', "sh"])
+        def test_wrong_engine():
+            assert world.allreduce(1) == world.size
+    """)
+    result.assert_outcomes(failed=4)
+    result.stdout.re_match_lines(
+        [
+            r"FAILED .*test_assert - rank 1 \(on .*\): assert \[1\] == \[0\]",
+            r"FAILED .*test_crash - rank 1 \(on .*\): killed by SIGSEGV",
+            r"FAILED .*test_abort - rank 1 \(on .*\): (lost: it called MPI_Abort|exited with code 3)",
+            r"FAILED .*test_wrong_engine - .* of 2, but to MPI it is rank 0 of 1",
+        ]
+    )
+
+
+def test_no_rank_waits_in_finalize_for_a_peer_that_will_not_come(project):
+    result = project.run(f"""{HEADER}
+        @pytest.mark.mp(expect={{1: mph.Killed("SIGKILL")}})
+        def test_killed(mp_world):
+            if mp_world.rank == 1:
+                die_of(signal.SIGKILL)
+            assert mp_world.survivors().size == 1
+
+        @pytest.mark.mp(expect={{1: mph.Stopped()}})
+        def test_server(mp_rank):
+            if mp_rank == 1:
+                block()
+
+        @pytest.mark.mp(expect={{1: mph.Raises(KeyError)}})
+        def test_raises(mp_rank):
+            if mp_rank == 1:
+                raise KeyError
+
+        def test_skip(mp_rank):
+            pytest.skip("only here") if mp_rank else world.barrier()
+
+        @pytest.mark.xfail(strict=True)
+        def test_xfail(mp_rank):
+            assert mp_rank == 0
+            world.barrier()
+    """)
+    result.assert_outcomes(passed=3, skipped=1, xfailed=1)
+
+
+def test_reuse_keeps_the_job_until_a_rank_dies(project):
+    result = project.run(f"""{HEADER}
+        @pytest.mark.mp(reuse=True)
+        @pytest.mark.parametrize("number", range(5))
+        def test_it(mp_rank, number):
+            assert world.allreduce(number) == 2 * number
+            if mp_rank == 0:
+                note(os.getpid())
+            elif number == 2:
+                die_of(signal.SIGSEGV)
+    """)
+    result.assert_outcomes(passed=4, failed=1)
+    pids = project.read("notes").split()
+    assert pids[0] == pids[1] != pids[-2] == pids[-1]
+
+
+def test_mpi_without_a_launcher_gets_a_note(project):
+    result = project.run("""
+        @pytest.mark.mp
+        def test_it():
+            from mpi4py import MPI
+    """)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["- The ranks of test_it.py have loaded mpi4py.MPI, but have no launcher*"])
+
+
+@pytest.mark.parametrize("page", manual.pages(extra="mpi4py"))
+def test_manual_page_examples(page, project):
+    manual.check(page, project)
