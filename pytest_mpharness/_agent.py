@@ -37,7 +37,7 @@ from ._protocol.channel import Channel
 from ._protocol.launcher_messages import SECRET_VARIABLES, AgentCall, AgentInfo, AgentReply, Ending, StartRank
 from ._protocol.network import SILENCE_LIMIT, NetworkConnection, NetworkError
 from ._protocol.tunnel import Kind
-from ._system import checksums, children, process_tags
+from ._system import checksums, children, mpi_memory, process_tags
 from ._system.children import Child, ChildFiles
 from ._system.signal_names import SIGKILL
 from ._util import unpatched
@@ -141,6 +141,7 @@ class _Agent:
         self._parent = parent
         self._start: StartRank | None = None
         self._rank: Child | None = None  # This is None unless the rank is running.
+        self._mpi_memory: dict[bytes, int] = {}
         self._disconnection = ""  # what the relay has done, once the connection has ended
         self._calls, tunnel_calls = map(Channel, system.pipes.DuplexPipe.pair())
         own_end, rank_end = system.pipes.DuplexPipe.pair()
@@ -178,11 +179,13 @@ class _Agent:
             traceback.print_exc()
             os._exit(1)
         was_running = self._rank is not None
+        self._record_mpi_memory()
         if self._rank is not None:
             with contextlib.suppress(ProcessLookupError):
                 system.signalling.send_signal(self._rank.pid, SIGKILL, to_group=True)
         if self._start is not None:
             _clean_up(self._start)
+        mpi_memory.remove(self._mpi_memory)
         if has_lost_parent:
             self._report(
                 Ending(None, self._controller_time(), "the process that the launcher started was killed")
@@ -230,6 +233,8 @@ class _Agent:
                 value = self._start_rank(request)
             else:
                 assert isinstance(request, AgentCall)
+                if not request.wants_reply:  # This is a signal, which may end the rank.
+                    self._record_mpi_memory()
                 value = request.function(*request.args)
         except Exception as error:
             error_text = f"{type(error).__name__}: {error}"
@@ -252,6 +257,10 @@ class _Agent:
             if file not in self._parent_death_pipe:
                 file.close()
         return rank.pid
+
+    def _record_mpi_memory(self) -> None:
+        if self._rank is not None:
+            self._mpi_memory |= mpi_memory.segments_of(self._rank.pid)
 
     def _reap_rank(self) -> None:
         """If the rank has just ended, report how."""

@@ -1,5 +1,8 @@
 """Tests mpi4py under a real ``mpiexec``, on one host."""
 
+import os
+import re
+
 import pytest
 from project import manual
 
@@ -20,6 +23,8 @@ def own_network(project):
 def test_the_true_cause_is_reported(project):
     result = project.run(f"""{HEADER}
         def test_assert(mp_rank):
+            note("".join(line for line in open("/proc/self/maps") if "/dev/shm/mpich" in line))
+            world.barrier()
             assert [mp_rank] == [0]
             world.barrier()
 
@@ -43,6 +48,9 @@ def test_the_true_cause_is_reported(project):
             r"FAILED .*test_wrong_engine - .* of 2, but to MPI it is rank 0 of 1",
         ]
     )
+    shared_memory = re.findall(r"/dev/shm/\w+", project.read("notes"))
+    assert shared_memory
+    assert not any(map(os.path.exists, shared_memory))
 
 
 def test_no_rank_waits_in_finalize_for_a_peer_that_will_not_come(project):

@@ -63,6 +63,7 @@ class TwoHosts:
         for name, address in ADDRESSES.items():
             self.run_on(name, f"hostname {name} && mount --bind {names} /etc/hosts && ip link set lo up")
             self.run_on(name, "mount -t sysfs none /sys")  # MPICH looks for the network interfaces there.
+            self.run_on(name, "mount -t tmpfs none /dev/shm")
             self.run_on(name, f"ip address add {address}/24 dev cable && ip link set cable up")
         self._servers = set(tagged_processes(self._project.tag))
 

@@ -49,9 +49,10 @@ _RELAY_BOOT = (
 _AGENT_SCRIPT = os.path.join(os.path.dirname(__file__), "agent_script.py")
 _ANY_ADDRESS = ("0.0.0.0", "::")
 
-# A launcher has this many seconds to exit by itself, after ranks that have all succeeded and after others.
+# A launcher has this many seconds to exit by itself once its agents have been told to exit. It gets less if
+# an agent is lost or missing, because it may then wait for that agent forever.
 _EXIT_TIMEOUT = 10.0
-_EXIT_TIMEOUT_AFTER_FAILURE = 1.0
+_EXIT_TIMEOUT_WITHOUT_AN_AGENT = 1.0
 _RELAY_EXIT_TIMEOUT = 3.0  # The relay needs this many more seconds to stop a launcher that has not exited.
 # After waiting this long for the launcher, tell the user so: in the summary, and while the wait goes on.
 _SECONDS_BEFORE_NOTE = 2.0
@@ -215,7 +216,8 @@ class LauncherJob:
         if self._unreleased:
             return None
         have_succeeded = all(each.ending and each.ending.exit_code == 0 for each in self.processes)
-        self.close(_EXIT_TIMEOUT if have_succeeded else _EXIT_TIMEOUT_AFTER_FAILURE)
+        has_lost_an_agent = any(each.is_lost() for each in self.processes)
+        self.close(_EXIT_TIMEOUT_WITHOUT_AN_AGENT if has_lost_an_agent else _EXIT_TIMEOUT)
         ending = self._ending
         if len(self._agents) > self._options.nprocs:
             problem = placement.describe_wrong_size(len(self._agents), self._options.nprocs)
@@ -244,7 +246,7 @@ class LauncherJob:
     def close_unless_ranks_run(self) -> None:
         """End a job whose start has failed. If some ranks did start, releasing the last of them does that."""
         if not self._unreleased:
-            self.close(_EXIT_TIMEOUT_AFTER_FAILURE if self._agents else 0)
+            self.close(_EXIT_TIMEOUT_WITHOUT_AN_AGENT if self._agents else 0)
 
     def close(self, seconds: float) -> None:
         """Give the launcher ``seconds`` to exit, stop it, and kill what it has left on this machine."""
