@@ -32,26 +32,30 @@ def run_pytest(folder, count, *args, outcome="passed", expected=None):
         command, cwd=folder, env={**ENVIRON, "TESTS": str(count)}, capture_output=True, text=True
     )
     seconds = time.perf_counter() - start
-    if not re.search(rf"^{expected or count} {outcome}", run.stdout, re.MULTILINE):
+    if not re.search(rf"^(=+ )?{expected or count} {outcome}", run.stdout, re.MULTILINE):
         raise RuntimeError(f"not all tests have {outcome}:\n{run.stdout[-3000:]}{run.stderr[-3000:]}")
     return seconds
 
 
-def marginal(source, count, *args, outcome="passed", per=1, expected=None):
+def marginal(source, count, *args, outcome="passed", per=1, expected=None, results_per_test=1):
     """Return a measurement of the time that one more test adds to a run.
 
     It subtracts the time for one test from the time for ``count`` tests, which leaves out the cost of
     starting the session. The time per test is also divided by ``per``, for example to get the time per rank.
-    ``expected`` is that of ``run_pytest``.
+    ``expected`` is that of ``run_pytest``, and by default there are ``results_per_test`` results for each
+    test.
     """
 
     def measure(folder):
         file = folder / "test_it.py"
         if not file.exists():
             file.write_text(module_source(source))
-            run_pytest(folder, 1, *args, outcome=outcome)  # This untimed run compiles the file.
-        time_for_one = run_pytest(folder, 1, *args, outcome=outcome)
-        time_for_all = run_pytest(folder, count, *args, outcome=outcome, expected=expected)
+            # This untimed run compiles the file.
+            run_pytest(folder, 1, *args, outcome=outcome, expected=results_per_test)
+        time_for_one = run_pytest(folder, 1, *args, outcome=outcome, expected=results_per_test)
+        time_for_all = run_pytest(
+            folder, count, *args, outcome=outcome, expected=expected or count * results_per_test
+        )
         return (time_for_all - time_for_one) / (count - 1) / per
 
     return measure

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import suites
 from measures import marginal, script, whole, with_idle_processes
-from suites import bare, our_gloo, ours, torch_gloo
+from suites import bare, our_gloo, our_mpi, ours, torch_gloo
 
 
 class Case(NamedTuple):
@@ -30,6 +30,9 @@ NO_PLUGIN = ("-p", "no:mpharness")
 BARE_FORK = marginal(bare("fork"), 300, *NO_PLUGIN)
 DEFAULT = marginal(ours(), 300)
 GLOO = marginal(our_gloo(), 150)
+# pytest-isolate-mpi does not work under -q, and it counts each rank's result as a test.
+ISOLATE_MPI = marginal(suites.ISOLATE_MPI, 10, *NO_PLUGIN, "--verbosity=0", results_per_test=2)
+ONLY_OURS = ("-p", "no:pytest_isolate_mpi")
 
 CASES = {
     "fork": Case(marginal(ours(start_method="fork"), 300), BARE_FORK, "bare fork", 1.7),
@@ -76,6 +79,23 @@ CASES = {
         "without the flag",
         1 / 10,
         needs="torch",
+    ),
+    "mpiexec": Case(
+        marginal(our_mpi(), 10, *ONLY_OURS), ISOLATE_MPI, "pytest-isolate-mpi", 1, needs="pytest_isolate_mpi"
+    ),
+    "mpiexec-reuse": Case(
+        marginal(our_mpi(reuse=True), 300, *ONLY_OURS),
+        ISOLATE_MPI,
+        "pytest-isolate-mpi",
+        1 / 10,
+        needs="pytest_isolate_mpi",
+    ),
+    "mpiexec-40": Case(
+        marginal(ours(launcher="mpiexec", nprocs=40), 3, *ONLY_OURS, per=40),
+        marginal(ours(launcher="mpiexec", nprocs=4), 10, *ONLY_OURS, per=4),
+        "a rank of 4",
+        1,
+        needs="mpi4py",
     ),
     "parallel-start": Case(
         script(suites.SLOW_IMPORT, "parallel"),

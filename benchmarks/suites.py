@@ -152,6 +152,25 @@ for number in range(int(os.environ["TESTS"])):
     setattr(TestIt, f"test_{{number}}", body)
 """
 
+_ALLREDUCE = """
+    from mpi4py import MPI
+    assert MPI.COMM_WORLD.allreduce(1) == MPI.COMM_WORLD.size > 1
+"""
+
+
+def our_mpi(**options):
+    """Return a rank test that does one ``allreduce`` under ``mpiexec``."""
+    return f"""
+@pytest.mark.mp(launcher="mpiexec", **{options!r})
+@many
+def test_it(number):{_ALLREDUCE}"""
+
+
+ISOLATE_MPI = f"""
+@pytest.mark.mpi(ranks=2)
+@many
+def test_it(number, mpi_ranks):{_ALLREDUCE}"""
+
 # Rank 1 fails while rank 0 sleeps, so the launcher has to stop rank 0.
 _FAILURE = """
 import torch

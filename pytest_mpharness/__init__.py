@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ._controller.timers import TimeLimitExceeded
     from ._model.errors import (
         CollectiveError,
+        Details,
         ExpectationFailed,
         PeerLost,
         PeerRefused,
@@ -31,7 +32,6 @@ if TYPE_CHECKING:
         ProcessTimeoutException,
     )
     from ._model.expectations import Exits, Killed, Raises, Stopped
-    from ._model.failure_summary import Details
     from ._model.options import ENV_VAR_PARALLEL_START
     from ._model.outcomes import Outcome
     from ._plugin.fixture_options import per_rank, shared
@@ -90,7 +90,6 @@ __all__ = [
 
 # The module from which `__getattr__` imports each public name.
 _NAMES_BY_MODULE = {
-    "._model.failure_summary": ["Details"],
     "._rank.debugger": ["NoTerminal"],
     "._model.errors": [
         "ExpectationFailed",
@@ -100,6 +99,7 @@ _NAMES_BY_MODULE = {
         "ProcessStartException",
         "ProcessTimeoutException",
         "CollectiveError",
+        "Details",
         "PeerLost",
         "PeerRefused",
     ],

@@ -36,8 +36,8 @@ from .._controller.rank_environment import RankEnvironment
 from .._controller.rank_handle import RankHandle
 from .._controller.rank_starter import JobSpec, RankSpec, RankStarter
 from .._controller.supervisor import Supervisor
-from .._model.errors import ProcessException, ProcessRaisedException
-from .._model.failure_summary import Details, FailureSummary
+from .._model.errors import Details, ProcessException, ProcessRaisedException
+from .._model.failure_summary import FailureSummary
 from .._model.options import Options
 from .._model.verdicts import Failure, Rule
 from .._protocol.pickling import PickledValues

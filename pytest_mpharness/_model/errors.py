@@ -111,6 +111,22 @@ class CannotPickle(ProcessStartException, pickle.PicklingError, TypeError):
     """
 
 
+class Details(Exception):
+    """Carries extra text, such as a rank's traceback or stacks, as the ``__cause__`` of another exception.
+
+    The harness uses it where the other exception's message must stay as it is. Python prints an exception's
+    cause, so the text still appears in the traceback.
+
+    Args:
+        text: The text to show.
+    """
+
+    __module__ = "pytest_mpharness"
+
+    def __init__(self, text: str) -> None:
+        super().__init__(encodable(text))
+
+
 class CollectiveError(RuntimeError):
     """A collective cannot complete, for example because the ranks have made different calls."""
 

@@ -18,9 +18,10 @@ from collections.abc import Hashable, Mapping, Sequence
 from .._system.signal_names import signal_name
 from .._util.grouping import group_by, ranks_by_key
 from .._util.records import light_dataclass
-from .._util.text import encodable, first_line, name_ranks, name_with_role
+from .._util.text import first_line, name_ranks, name_with_role
 from .child_verdicts import STOP_AFTER, ChildProblem, describe_problems, first_failure, problem_texts
 from .errors import (
+    Details,
     ExpectationFailed,
     ProcessException,
     ProcessExitedException,
@@ -37,22 +38,6 @@ _MAX_LISTED_LEAKS = 20
 _MAX_LISTED_HOSTS = 4
 # In formatted stacks, the first match is the function of torch.distributed that the user's code has called.
 _TORCH_CALL = re.compile(r'distributed_c10d\.py", line \d+, in (\w+)')
-
-
-class Details(Exception):
-    """Carries extra text, such as a rank's traceback or stacks, as the ``__cause__`` of another exception.
-
-    The harness uses it where the other exception's message must stay as it is. Python prints an exception's
-    cause, so the text still appears in the traceback.
-
-    Args:
-        text: The text to show.
-    """
-
-    __module__ = "pytest_mpharness"
-
-    def __init__(self, text: str) -> None:
-        super().__init__(encodable(text))
 
 
 @light_dataclass

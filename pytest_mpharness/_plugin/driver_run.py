@@ -21,12 +21,7 @@ from typing import TYPE_CHECKING
 
 import pytest
 
-from .._api.context import Context
-from .._api.launcher import Launcher
 from .._controller.cleanup_scope import CleanupScope
-from .._controller.groups import Group
-from .._controller.launching import GroupScheduler
-from .._controller.output import LiveOutput
 from .._model.child_verdicts import problem_texts
 from .._model.errors import ProcessException
 from .._model.lost_connections import fold_output
@@ -34,9 +29,14 @@ from .._model.options import Options
 from .._util import unpatched
 from . import compat, notes, pytest_version
 from .common import IMPORT_ENVIRON, RANK, TEST_SCOPE, InvalidTest, reject
-from .driver_timeout import BodyLimit, SetUpLimit
 
+# Every new rank imports this module. Most launch nothing, so the code that launches is imported on demand.
 if TYPE_CHECKING:
+    from .._api.context import Context
+    from .._controller.groups import Group
+    from .._controller.launching import GroupScheduler
+    from .._controller.output import LiveOutput
+    from .driver_timeout import BodyLimit
     from .search_loop import SearchLoop
 
 __tracebackhide__ = True
@@ -99,7 +99,7 @@ class DriverRun:
             group.shrink_output()
 
     def set_up(self) -> None:
-        self._run_with_time_limit(self._original_setup, SetUpLimit)
+        self._run_with_time_limit(self._original_setup, is_set_up=True)
 
     def run_case(self) -> None:
         """Run the body for the current case, and raise the failure of any group that it did not join."""
@@ -107,7 +107,7 @@ class DriverRun:
         self._scope.mark_start_of_body()
         self._is_in_body = True
         try:
-            self._run_with_time_limit(self._original_runtest, BodyLimit)
+            self._run_with_time_limit(self._original_runtest, is_set_up=False)
         finally:
             self._is_in_body = False
         recorded = compat.unittest_errors(self.item)
@@ -137,6 +137,9 @@ class DriverRun:
 
     def context(self) -> Iterator[Context]:
         """Yield the value of the ``mp_context`` fixture, and afterwards clean up what it has launched."""
+        from .._api.context import Context
+        from .._api.launcher import Launcher
+
         scope = self._scope = CleanupScope()
         environ = self.item.config.stash.get(IMPORT_ENVIRON, None)
         yield Context(
@@ -268,11 +271,14 @@ class DriverRun:
     def case_name(self) -> str:
         return f"start_method={self.options.start_method}, nprocs={self.options.nprocs}"
 
-    def _run_with_time_limit(self, code: Callable[[], object], limit_class: type[BodyLimit]) -> None:
+    def _run_with_time_limit(self, code: Callable[[], object], *, is_set_up: bool) -> None:
         """Call ``code``, and raise ProcessException if the timeout or a child's failure interrupts it."""
         if not self._has_time_limit:
             code()
             return
+        from .driver_timeout import BodyLimit, SetUpLimit
+
+        limit_class = SetUpLimit if is_set_up else BodyLimit
         limit = limit_class(self.options, lambda: [self._scope, self.item.stash[TEST_SCOPE]])
         self._limit = limit
         try:

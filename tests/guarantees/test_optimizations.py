@@ -36,6 +36,15 @@ def test_a_spawn_rank_collects_one_file(project):
     assert project.read("notes").split() == ["other"]
 
 
+def test_a_spawn_rank_does_not_load_the_code_that_launches(project):
+    result = project.run("""
+        @pytest.mark.mp(start_method="spawn", nprocs=1)
+        def test_it():
+            assert harness_module("_controller.supervisor") not in sys.modules
+    """)
+    result.assert_outcomes(passed=1)
+
+
 def test_a_library_is_preloaded_once_for_many_modules(project, monkeypatch):
     monkeypatch.setenv("PYTHONHASHSEED", "1")  # With a fixed hash seed, a fork server has only one process.
     project.write("note('import')", "heavy.py")

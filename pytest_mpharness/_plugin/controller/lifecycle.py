@@ -27,6 +27,7 @@ from ..assert_rewriting import AssertRewriter
 from ..common import (
     CONTROLLER_FIXTURES,
     IMPORT_ENVIRON,
+    IS_RANK_SESSION,
     RANK,
     RANK_FIXTURES,
     RECORDER_NAME,
@@ -97,7 +98,9 @@ class Lifecycle:
         # test needs, and those patches must be recorded.
         if self._isolates or any(map(self._must_plan, session.items)):
             with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
-                planning().prepare_session(session)
+                if IS_RANK_SESSION not in session.config.stash:
+                    planning()  # Load the harness before a test can patch anything.
+                unpatched.import_part(f"{__package__}.session").prepare_session(session)
 
     def _must_plan(self, item: pytest.Item) -> bool:
         """Return whether the harness decides how this item runs."""

@@ -1,69 +1,39 @@
 """Decides at a test's set-up whether it is a driver test or a rank test, and creates its run.
 
-``lifecycle`` imports this module only in a session that has a test which uses the harness.
+``lifecycle`` imports this module only in a session that has a test which uses the harness. It also loads
+``context`` and ``driver_timeout``, which ``driver_run`` would otherwise import under a test's patches.
 """
 
 from __future__ import annotations
 
-import functools
 import threading
 import warnings
-from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 
 import pytest
 
+from ..._api import context  # noqa: F401
 from ..._api.launcher import reject_explore_with_retries
 from ..._controller import outer_job
 from ..._model.expectations import Stopped
 from ..._model.options import AVAILABLE_START_METHODS
 from ..._system import environment
 from ..._util import unpatched
-from .. import compat, late_markers, notes
-from ..common import EARLY_THREADS, IS_RANK_SESSION, RECORDER_NAME, reject, torch_base_class
+from .. import compat, driver_timeout, late_markers  # noqa: F401
+from ..common import reject, torch_base_class
 from ..driver_run import RUN, DriverRun, amend_reports
 from ..fixture_placement import FixturePlan, PlacementOptions
 from ..forwarding.patches import findings
-from ..forwarding.patches.recorder import RECORDER, Recorder
-from ..integrations import registry
+from ..forwarding.patches.recorder import RECORDER
 from ..markers import Markers, is_rank_test, read_markers
 from ..parametrize import cases_of
 from ..settings import Settings, settings_of
-from .post_mortem import PostMortemFilter
 from .rank_run import RankRun
 from .reuse import ReuseManager
+from .session import prepare_session
 
 __tracebackhide__ = True
-
-
-def prepare_session(session: pytest.Session) -> None:
-    """Register the plugins that are needed only if a test uses the harness. Later calls do nothing."""
-    config = session.config
-    if RECORDER in config.stash:
-        return
-    config.stash[RECORDER] = Recorder(config, functools.partial(registry.carried_state, config))
-    config.stash[EARLY_THREADS] = threading.enumerate()
-    registry.activate(config)
-    if IS_RANK_SESSION not in config.stash:
-        config.pluginmanager.register(config.stash[RECORDER], RECORDER_NAME)
-        if config.getoption("usepdb", False):
-            config.pluginmanager.register(PostMortemFilter(config), "mpharness-post-mortem")
-        if settings_of(config).isolate:
-            _note_items_that_cannot_be_isolated(session)
-
-
-def _note_items_that_cannot_be_isolated(session: pytest.Session) -> None:
-    counts = Counter(type(item).__name__ for item in session.items if not isinstance(item, pytest.Function))
-    if counts:
-        total = sum(counts.values())
-        items = "1 item ran" if total == 1 else f"{total} items ran"
-        kinds = ", ".join(f"{count} {kind}" for kind, count in counts.items())
-        notes.add(
-            session.config,
-            f"--mp-isolate: {items} in pytest's own process, because only test functions and TestCase "
-            f"methods can be isolated: {kinds}.",
-        )
 
 
 def plan_and_set_up(

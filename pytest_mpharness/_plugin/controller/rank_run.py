@@ -443,7 +443,7 @@ def _source_files(item: pytest.Function) -> list[str]:
 
 def _modules_to_preload(item: pytest.Function) -> list[str]:
     """Return the modules that a fork server imports for the ranks, even if preloading is off."""
-    modules = [TestJob.__module__]
+    modules = [TestJob.__module__, f"{__package__}.planning"]
     if "mp_torch" in item.fixturenames and importlib.util.find_spec("torch") is not None:
         modules.append("torch.distributed")
     return modules

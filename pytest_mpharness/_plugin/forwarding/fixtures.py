@@ -19,13 +19,11 @@ import sys
 import unittest
 from collections import deque
 from collections.abc import Callable, Collection, Container, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from ..._controller.rank_handle import RankHandle
-from ..._controller.supervisor import Listener
-from ..._model.failure_summary import Details
+from ..._model.errors import Details
 from ..._protocol import pickling
 from ..._protocol.machine_bound import REMOTE
 from ..._protocol.messages import Request
@@ -45,6 +43,10 @@ from . import properties
 from .patches import findings
 from .patches.applying import AppliedChanges, PackedChanges
 from .patches.packing import ChangePacker
+
+if TYPE_CHECKING:
+    from ..._controller.rank_handle import RankHandle
+    from ..._controller.supervisor import Listener
 
 __tracebackhide__ = True
 

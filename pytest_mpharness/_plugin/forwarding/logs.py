@@ -9,16 +9,19 @@ from __future__ import annotations
 
 import logging
 from io import FileIO
+from typing import TYPE_CHECKING
 
 import pytest
 
 from ..._controller.output import Stream
-from ..._controller.rank_handle import RankHandle
 from ..._rank.connection import ControllerConnection
 from ..._system import private_fds
 from ..._util.records import light_dataclass
 from .. import compat
 from ..plain_data import is_plain
+
+if TYPE_CHECKING:
+    from ..._controller.rank_handle import RankHandle
 
 
 @light_dataclass
