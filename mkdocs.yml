@@ -24,6 +24,8 @@ nav:
       - See a failure on a timeline: how-to/timeline.md
       - Test torch.distributed: how-to/torch-distributed.md
       - Test JAX: how-to/jax.md
+      - Test MPI code: how-to/mpi.md
+      - Run on several machines: how-to/several-machines.md
       - Share GPUs and cores: how-to/gpus.md
       - Test a server: how-to/servers.md
       - Test a Django project: how-to/django.md
@@ -50,6 +52,7 @@ nav:
       - reference/explore.md
       - reference/reuse.md
       - reference/roles.md
+      - reference/launchers.md
       - The executor: reference/executor.md
       - reference/logs.md
       - reference/glossary.md

@@ -43,7 +43,8 @@ from ._system.signal_names import SIGKILL
 from ._util import unpatched
 
 _CONNECT_TIMEOUT = 60  # An agent tries again for this many seconds if a flood keeps it out of the relay.
-_LAST_WORDS_TIMEOUT = 2.0  # A killed rank's output has this many seconds to reach the relay.
+_REPORT_TIMEOUT = 2.0  # A killed rank's output has this many seconds to reach the relay.
+_EXIT_TIMEOUT = 7.0  # An agent that has lost the relay has this many seconds to clean up.
 
 
 def main(address: str, port: int) -> NoReturn:
@@ -96,6 +97,16 @@ def _clean_up(start: StartRank) -> None:
         unpatched.shutil.rmtree(start.children_folder, ignore_errors=True)
 
 
+def _has_descendants(pid: int, tag: int) -> bool:
+    """Return whether an ended rank has left a process, other than a helper that ends by itself."""
+    has_group = system.processes.group_has_members(pid)
+    if not (has_group or process_tags.in_use({tag})):
+        return False
+    from ._system import process_tree
+
+    return not all(map(process_tree.is_helper, process_tree.members({tag}, {pid: tag} if has_group else {})))
+
+
 def _connect(address: str, port: int, secret: bytes) -> NetworkConnection:
     """Return a connection that the relay has admitted, or exit with a message."""
     where = f"the controller at {address}, port {port}"
@@ -125,6 +136,7 @@ def _own_info(connection: NetworkConnection) -> AgentInfo:
     return AgentInfo(
         socket.gethostname(),
         connection.own_address,
+        connection.peer_address,
         os.getpid(),
         checksums.PYTHON,
         checksums.of_package(),
@@ -142,37 +154,45 @@ class _Agent:
         self._start: StartRank | None = None
         self._rank: Child | None = None  # This is None unless the rank is running.
         self._mpi_memory: dict[bytes, int] = {}
+        self._has_disconnected = threading.Event()
         self._disconnection = ""  # what the relay has done, once the connection has ended
         self._calls, tunnel_calls = map(Channel, system.pipes.DuplexPipe.pair())
         own_end, rank_end = system.pipes.DuplexPipe.pair()
         messages = Channel(own_end)
-        sources: dict[Kind, Channel | FileIO] = {}
-        self._pipes = {}  # the write ends
-        for kind in (Kind.STDOUT, Kind.STDERR, Kind.STACKS, Kind.MESSAGES, Kind.WAKE, Kind.ENDING):
-            if kind == Kind.MESSAGES:
-                sources[kind] = messages
-            else:
-                read_end, self._pipes[kind] = system.pipes.pipe()
-                system.pipes.never_wait(read_end)
-                sources[kind] = read_end
-        sources[Kind.CALLS] = tunnel_calls
+        self._pipes: dict[Kind, FileIO] = {}  # the write ends
+        # The order of the sources is the order in which their data must arrive.
+        self._sources: dict[Kind, Channel | FileIO] = {
+            Kind.STDOUT: self._open_pipe(Kind.STDOUT),
+            Kind.STDERR: self._open_pipe(Kind.STDERR),
+            Kind.STACKS: self._open_pipe(Kind.STACKS),
+            Kind.MESSAGES: messages,
+            Kind.WAKE: self._open_pipe(Kind.WAKE),
+            Kind.ENDING: self._open_pipe(Kind.ENDING),
+            Kind.CALLS: tunnel_calls,
+        }
         system.pipes.never_wait(self._pipes[Kind.STACKS], self._pipes[Kind.WAKE])
         system.pipes.widen(self._pipes[Kind.STACKS])
         self._parent_death_pipe = system.pipes.pipe()
         rank_pipes = (self._pipes[kind] for kind in (Kind.STACKS, Kind.STDOUT, Kind.STDERR))
         self._child_files = ChildFiles(rank_end, self._parent_death_pipe[0], *rank_pipes)
-        self._sources = sources
         self._sinks: dict[int, tunnel.Sink] = {
             Kind.CALLS: tunnel.channel_sink(tunnel_calls),
             Kind.MESSAGES: tunnel.channel_sink(messages),
         }
 
+    def _open_pipe(self, kind: Kind) -> FileIO:
+        read_end, self._pipes[kind] = system.pipes.pipe()
+        system.pipes.never_wait(read_end)
+        return read_end
+
     def run(self) -> NoReturn:
         # The rank takes the agent for its controller, and signals it when it needs an answer.
         signal.signal(system.signals.ALARM, lambda *_: self._pipes[Kind.WAKE].write(b"!"))
-        receiver = threading.Thread(target=self._receive, daemon=True)
         with system.signals.blocked(system.signals.ALL):
-            receiver.start()
+            threading.Thread(target=self._receive, daemon=True).start()
+            threading.Thread(
+                target=tunnel.send_from, args=(self._connection, self._sources), daemon=True
+            ).start()
         try:
             has_lost_parent = self._serve()
         except BaseException:
@@ -190,7 +210,7 @@ class _Agent:
             self._report(
                 Ending(None, self._controller_time(), "the process that the launcher started was killed")
             )
-            receiver.join(_LAST_WORDS_TIMEOUT)
+            self._has_disconnected.wait(_REPORT_TIMEOUT)
         elif was_running:
             _give_up(f"the agent has killed its rank, because the controller {self._disconnection}.")
         os._exit(0)
@@ -202,10 +222,13 @@ class _Agent:
             self._disconnection = str(error)
         finally:
             self._sinks[Kind.CALLS](b"", [])
+            self._has_disconnected.set()
+            # The main thread now cleans up and exits. If it is stuck, leave that to the parent.
+            threading.Event().wait(_EXIT_TIMEOUT)
+            os._exit(1)
 
     def _serve(self) -> bool:
         """Serve until the connection ends or the parent dies, and return whether the parent has died."""
-        threading.Thread(target=tunnel.send_from, args=(self._connection, self._sources), daemon=True).start()
         while True:
             poller = select.poll()
             sentinel = self._rank.sentinel if self._rank else None
@@ -272,10 +295,7 @@ class _Agent:
         ended_at = self._controller_time()
         self._rank = None
         system.signalling.forget_started(rank.pid)
-        has_leaked = system.processes.group_has_members(rank.pid) or bool(
-            process_tags.in_use({self._start.tag})
-        )
-        self._report(Ending(code, ended_at, may_have_leaked=has_leaked))
+        self._report(Ending(code, ended_at, may_have_leaked=_has_descendants(rank.pid, self._start.tag)))
 
     def _report(self, ending: Ending) -> None:
         self._pipes[Kind.ENDING].write(pickle.dumps(ending))

@@ -19,6 +19,7 @@ import sys
 assert sys.platform != "win32"
 
 import contextlib
+import errno
 import json
 import os
 import pickle
@@ -57,6 +58,9 @@ from ._system.signal_names import describe_exit
 # Besides one for each agent, this many connections may be proving the secret at once. A further one pushes
 # out the oldest, so that silent strangers cannot keep an agent out.
 _SPARE_HANDSHAKES = 200
+# After the launcher's end, agents have this many seconds to send their ranks' output, which may give the
+# cause.
+_LAST_OUTPUT_TIMEOUT = 2.0
 _STOP_TIMEOUT = 2.0  # A launcher has this many seconds to exit after SIGTERM.
 
 
@@ -104,7 +108,7 @@ class _Relay:
             self._tell(LauncherEnded(127, error=error.strerror or str(error)))
             return
         system.signalling.add_started(launcher.pid, leads_group=True)
-        # Each rank takes eight descriptors. The launcher has started, and so keeps the user's limit.
+        # Each rank takes seven descriptors. The launcher has started, and so keeps the user's limit.
         _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError):
             resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
@@ -115,6 +119,7 @@ class _Relay:
             self._is_finishing = True
             for agent in self._agents:
                 agent.disconnect("the launch is over")
+                agent.has_rank_ended.set()
         waiter.join(seconds)
         if waiter.is_alive():
             # SIGTERM lets an engine cancel its job. The controller kills whatever is left afterwards.
@@ -145,22 +150,31 @@ class _Relay:
     def _wait_for_launcher(self, launcher: subprocess.Popen[bytes]) -> None:
         code = launcher.wait()
         with self._lock:
-            for agent in self._agents:
-                agent.disconnect(f"the launcher {describe_exit(code)}")
+            agents = [] if self._is_finishing else list(self._agents)
+            for agent in agents:
+                agent.reason = agent.reason or f"the launcher {describe_exit(code)}"
             self._is_finishing = True
             self._tell(LauncherEnded(code, self._has_stopped_launcher))
+        give_up_at = system.now() + _LAST_OUTPUT_TIMEOUT
+        for agent in agents:
+            agent.has_rank_ended.wait(max(0, give_up_at - system.now()))
+            agent.disconnect("")
 
     def _accept(self, listener: socket.socket) -> None:
         listener.setblocking(True)
         while True:
             try:
-                connection = NetworkConnection(listener.accept()[0])
+                sock, _ = listener.accept()
+                with sock:  # The connection takes the descriptor over, unless the stranger has already gone.
+                    connection = NetworkConnection(sock)
                 with self._lock:
                     self._handshakes.append(connection)
                     is_full = len(self._handshakes) > self._launch.nprocs + _SPARE_HANDSHAKES
                 _in_thread(self._admit, connection)
-            except (OSError, RuntimeError):  # A flood has used up the descriptors or the threads.
-                is_full = True
+            except (OSError, RuntimeError) as error:
+                if getattr(error, "errno", None) in (errno.ENOTCONN, errno.ECONNABORTED, errno.EINVAL):
+                    continue
+                is_full = True  # A flood has used up the descriptors or the threads.
                 threading.Event().wait(system.TICK)
             with self._lock:
                 if is_full and self._handshakes:
@@ -195,7 +209,8 @@ class _AgentConnection:
 
     def __init__(self, connection: NetworkConnection) -> None:
         self._connection = connection
-        self._reason = ""  # why the relay has disconnected the agent
+        self.reason = ""  # why the relay disconnects the agent
+        self.has_rank_ended = threading.Event()
         self._sinks: dict[int, Sink] = {}
         self._is_attached = threading.Event()
         self._rank_sinks: dict[int, Sink] = {}
@@ -213,7 +228,7 @@ class _AgentConnection:
         self._sinks[Kind.CALLS] = tunnel.channel_sink(calls)
         self._sinks[Kind.ENDING] = self._queued(lambda data, _: self._report_ending(data))
         self._sinks[Kind.WAKE] = _wake_controller
-        _in_thread(tunnel.send_from, self._connection, {Kind.CALLS: calls})
+        _in_thread(self._send_calls, calls)
         _in_thread(self._run_queue)
         self._is_attached.set()
 
@@ -232,29 +247,36 @@ class _AgentConnection:
         try:
             tunnel.receive_into(self._connection, self._sinks)
         except NetworkError as error:
-            reason = self._reason or f"its agent {error}"
+            reason = f"its agent {error}"
         except Exception as error:
             reason = f"the relay has failed: {error!r}"
         self._connection.shut_down()
         ending = Ending(None, system.now(), reason)
+        self.has_rank_ended.set()
         self._is_attached.wait()
         self._sinks[Kind.CALLS](b"", [])
         self._sinks[Kind.ENDING](pickle.dumps(ending), [])
 
     def disconnect(self, reason: str) -> None:
         """Close the connection, which makes the agent kill what is left of its rank, and exit."""
-        self._reason = self._reason or reason
+        self.reason = self.reason or reason
         self._connection.shut_down()
+
+    def _send_calls(self, calls: Channel) -> None:
+        tunnel.send_from(self._connection, {Kind.CALLS: calls})
+        self.disconnect("its agent is stuck, for example on a network file system")
 
     def _deliver_for_rank(self, kind: Kind, data: bytes, files: list[FileIO]) -> None:
         self._has_rank.wait()  # The controller's `StartRank` may have overtaken its `AttachRank`.
         self._rank_sinks[kind](data, files)
 
-    def _report_ending(self, ending: bytes) -> None:
+    def _report_ending(self, data: bytes) -> None:
         """Pass on the rank's first ending. The controller takes a readable pipe for the end of the rank."""
         if not self._ending_pipe.closed:
+            ending = pickle.loads(data)
             with contextlib.suppress(BrokenPipeError), self._ending_pipe:
-                self._ending_pipe.write(ending)
+                self._ending_pipe.write(pickle.dumps(ending._replace(reason=self.reason or ending.reason)))
+            self.has_rank_ended.set()
 
     def _queued(self, sink: Sink) -> Sink:
         return lambda data, files: self._queue.put(partial(sink, data, files))

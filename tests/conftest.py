@@ -73,7 +73,7 @@ class Project:
         self.pytester = pytester
         self.path = pytester.path
         self.tag = tag  # This is the value of MPH_TEST_TAG in the project's processes.
-        self._namespace_command = []  # If it is not empty, run() starts pytest through this command.
+        self.namespace_command = []  # If it is not empty, run() starts pytest through this command.
 
     def use_own_pid_namespace(self, *, as_pid_1=False):
         """Make ``run`` start pytest in a new pid namespace, or skip the test if that is not possible.
@@ -83,14 +83,14 @@ class Project:
         """
         prefix = unshare("--pid", "--fork", "--mount-proc", "--kill-child")
         if as_pid_1:
-            self._namespace_command = prefix
+            self.namespace_command = prefix
         else:
             # The "exit" stops the shell from replacing itself with pytest.
-            self._namespace_command = [*prefix, "sh", "-c", '"$@"; exit $?', "sh"]
+            self.namespace_command = [*prefix, "sh", "-c", '"$@"; exit $?', "sh"]
 
     def use_own_network(self):
         """Make ``run`` start pytest in a network namespace, for programs that listen on every address."""
-        self._namespace_command = [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
+        self.namespace_command = [*unshare("--net"), "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 
     def write(self, source, name="test_it.py"):
         """Write the dedented source to a file of the project. A Python file starts with ``HEADER``."""
@@ -106,9 +106,9 @@ class Project:
         """
         if source is not None:
             self.write(source)
-        if self._namespace_command:
+        if self.namespace_command:
             basetemp = f"--basetemp={self.path / 'temp'}"
-            command = [*self._namespace_command, sys.executable, "-mpytest", basetemp]
+            command = [*self.namespace_command, sys.executable, "-mpytest", basetemp]
             result = self.pytester.run(*command, "-rA", *args, timeout=3 * WAIT_TIMEOUT)
         else:
             result = self.pytester.runpytest_subprocess("-rA", *args, timeout=3 * WAIT_TIMEOUT)

@@ -48,6 +48,7 @@ __tracebackhide__ = True
 # This many ranks are forked in one go. The number is small because the controller holds twice as many
 # descriptors for a rank while it is being started.
 _BATCH_SIZE = 4
+_REMOTE_BATCH_SIZE = 16  # Each batch of a launcher's ranks also costs a round trip to their agents.
 
 # These texts are appended to the message when a rank cannot be started.
 _DISK_ADVICE = ". A rank's output goes to the temporary folder: free it, or set TMPDIR"
@@ -187,12 +188,13 @@ class RankStarter:
                     job.start()
                     job.wait_for_agents(job_spec.source_files)
                 self.group.restart_clock()
-                envs = {
-                    index: self._environment_for(index, rank_env, remote=process)
-                    for index, process in enumerate(job.processes)
-                }
-                starts = [env.start_request() for env in envs.values()]
-                self._create_ranks(envs, job_spec, partial(job.start_ranks, starts))
+                for first in range(0, options.nprocs, _REMOTE_BATCH_SIZE):
+                    batch = enumerate(job.processes[first : first + _REMOTE_BATCH_SIZE], first)
+                    envs = {
+                        index: self._environment_for(index, rank_env, remote=each) for index, each in batch
+                    }
+                    starts = {index: env.start_request() for index, env in envs.items()}
+                    self._create_ranks(envs, job_spec, partial(job.start_ranks, starts))
         except (ValueError, ProcessStartException) as error:
             job.close_unless_ranks_run()
             raise ProcessStartException(f"{error}\n\n{job.report()}", 0, None) from None

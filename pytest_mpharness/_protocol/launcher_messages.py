@@ -32,6 +32,7 @@ class AgentInfo(NamedTuple):
 
     host: str
     address: str  # the address from which the agent has reached the relay
+    relay_address: str  # the address at which it has reached the relay
     pid: int
     python: str  # such as "cpython 3.12"
     package_checksum: int

@@ -45,6 +45,7 @@ class NetworkConnection:
         # `Connection` reads the descriptor directly, so Python's own timeout for sockets would not apply.
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("ll", SILENCE_LIMIT, 0))
         self.own_address: str = sock.getsockname()[0]
+        self.peer_address: str = sock.getpeername()[0]
         self.clock_offset = 0.0  # Adding this to a time of this end gives the same time at the other end.
         self._connection = Connection(sock.detach())
         self._send_lock = threading.Lock()

@@ -9,6 +9,10 @@ Runs in the relay and in agents.
 
 from __future__ import annotations
 
+import sys
+
+assert sys.platform != "win32"
+
 import contextlib
 import enum
 import os
@@ -48,6 +52,14 @@ def send_from(connection: NetworkConnection, sources: Mapping[Kind, Channel | Fi
     Whatever was written to a source before something was written to a later one is also sent before it. A
     rank's output therefore arrives before its result, and its result before its end.
     """
+    try:
+        _send_until_closed(connection, sources)
+    except BaseException:
+        connection.shut_down()  # Heartbeats would otherwise keep the other end waiting.
+        raise
+
+
+def _send_until_closed(connection: NetworkConnection, sources: Mapping[Kind, Channel | FileIO]) -> None:
     with selectors.PollSelector() as selector:
         for source in sources.values():
             selector.register(source, selectors.EVENT_READ)

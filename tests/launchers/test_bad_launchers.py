@@ -83,8 +83,8 @@ def test_a_host_with_another_version_of_the_package(tmp_path):
     assert "has another version of pytest-mpharness" in failure_of(shell(script), nprocs=1)
 
 
-def agent(host="a", address="10.0.0.1", pid=2, python="cpython 3.12", **environ):
-    return AgentInfo(host, address, pid, python, 0, "/tmp", environ)
+def agent(host="a", address="10.0.0.1", pid=2, python="cpython 3.12", relay="10.0.0.1", **environ):
+    return AgentInfo(host, address, relay, pid, python, 0, "/tmp", environ)
 
 
 def test_a_host_with_another_python():
@@ -104,6 +104,12 @@ def test_without_numbers_a_host_gets_consecutive_ranks():
         0,
         2,
     ]
+
+
+def test_a_rank_beside_pytest_gets_an_address_that_other_hosts_can_reach():
+    agents = [agent(address="127.0.0.1", relay="127.0.1.1"), agent("b", "10.0.0.2")]
+    assert [each.address for each in placement.with_public_addresses(agents)] == ["10.0.0.1", "10.0.0.2"]
+    assert placement.with_public_addresses(agents[:1]) == agents[:1]
 
 
 def test_hosts_with_one_name_are_told_apart():

@@ -11,9 +11,10 @@ from multiprocessing import shared_memory
 
 import psutil
 import pytest
-from support import SHELL_LAUNCHER, WAIT_TIMEOUT, block, die_of, kinds, leak_daemon
+from support import SHELL_LAUNCHER, WAIT_TIMEOUT, block, die_of, is_alive, kinds, leak_daemon
 
 import pytest_mpharness as mph
+from pytest_mpharness._controller.launchers import remote_process
 
 HOST = socket.gethostname()
 launched = pytest.mark.mp(launcher=SHELL_LAUNCHER)
@@ -104,9 +105,19 @@ def test_a_killed_helper_is_named_and_leaves_nothing(mp_context, generation, rea
     with pytest.raises(mph.ProcessException, match=rf"rank 0 \(on {HOST}\): lost: ({reason})"):
         group.join()
     mp_context.assert_dead([daemon, *(helper.pid for helper in helpers)])
-    assert not psutil.wait_procs([psutil.Process(pid) for pid in group.pids() if psutil.pid_exists(pid)], 20)[
-        1
-    ]
+    assert not any(map(is_alive, group.pids()))
+
+
+@pytest.mark.mp(launcher=SHELL_LAUNCHER, nprocs=1)
+def test_an_agent_that_is_stuck_does_not_hang_the_test(mp_context, tmp_path, monkeypatch):
+    group = mp_context.start_processes(block, join=False)
+    monkeypatch.setattr(remote_process, "_REPLY_TIMEOUT", 0.2)
+    os.mkfifo(tmp_path / "fifo")
+    with pytest.raises(OSError, match="does not answer"):
+        group._group.ranks[0].remote.call(os.open, tmp_path / "fifo", os.O_RDONLY)
+    with pytest.raises(mph.ProcessException, match="lost: its agent is stuck"):
+        group.join()
+    assert not any(map(is_alive, group.pids()))
 
 
 def test_a_pool_keeps_its_job():

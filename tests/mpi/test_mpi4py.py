@@ -2,9 +2,11 @@
 
 import os
 import re
+import sys
 
 import pytest
 from project import manual
+from support import WAIT_TIMEOUT
 
 # Each module starts MPI in the controller too, as it is imported.
 HEADER = """
@@ -106,6 +108,25 @@ def test_mpi_without_a_launcher_gets_a_note(project):
     """)
     result.assert_outcomes(passed=1)
     result.stdout.fnmatch_lines(["- The ranks of test_it.py have loaded mpi4py.MPI, but have no launcher*"])
+
+
+def test_under_an_outer_mpiexec_each_copy_of_pytest_has_a_world_of_its_own(project):
+    project.write(f"""{HEADER}
+        def test_it(mp_rank):
+            assert world.allgather(mp_rank) == [0, 1]
+    """)
+    command = [
+        *project.namespace_command,
+        "mpiexec",
+        "-n",
+        "2",
+        sys.executable,
+        "-mpytest",
+        "-pno:cacheprovider",
+    ]
+    output = project.pytester.run(*command, timeout=3 * WAIT_TIMEOUT).stdout.str()
+    assert output.count("1 passed") == 2
+    assert "mpiexec has started pytest 2 times" in output
 
 
 @pytest.mark.parametrize("page", manual.pages(extra="mpi4py"))

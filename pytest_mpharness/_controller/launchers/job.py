@@ -128,7 +128,7 @@ class LauncherJob:
         """Wait for an agent for each rank, check that its host has these files, and fill ``processes``."""
         self._wait_for_connections()
         order = placement.in_rank_order(self._agents)
-        agents = [self._agents[number] for number in order]
+        agents = placement.with_public_addresses([self._agents[number] for number in order])
         for number, agent, place in zip(order, agents, placement.places(agents), strict=True):
             process = RemoteProcess(self, agent, place)
             self.processes.append(process)
@@ -188,15 +188,17 @@ class LauncherJob:
             )
 
     def start_ranks(
-        self, starts: Sequence[StartRank], all_files: Sequence[ChildFiles]
+        self, starts: Mapping[int, StartRank], all_files: Sequence[ChildFiles]
     ) -> Iterator[RemoteProcess]:
-        """Have each agent start its rank, and yield the processes. Given ``starts``, it is a ``Starter``."""
-        for process, files, start in zip(self.processes, all_files, starts, strict=False):
+        """Have the agents start these ranks, and yield the processes. With ``starts``, it is a Starter."""
+        requests = {}
+        for (rank, start), files in zip(starts.items(), all_files, strict=False):
+            process = self.processes[rank]
             self._send(AttachRank(self._agent_numbers[process]), files.fds())
             process.tag = start.tag
-            process.request(start)
-        for process in self.processes[: len(all_files)]:
-            process.pid = process.result()
+            requests[process] = process.request(start)
+        for process, request in requests.items():
+            process.pid = process.result(request)
             self._unreleased.add(process)
             yield process
 
@@ -216,11 +218,13 @@ class LauncherJob:
         if self._unreleased:
             return None
         have_succeeded = all(each.ending and each.ending.exit_code == 0 for each in self.processes)
-        has_lost_an_agent = any(each.is_lost() for each in self.processes)
-        self.close(_EXIT_TIMEOUT_WITHOUT_AN_AGENT if has_lost_an_agent else _EXIT_TIMEOUT)
+        lost = [each for each in self.processes if each.is_lost()]
+        self.close(_EXIT_TIMEOUT_WITHOUT_AN_AGENT if lost else _EXIT_TIMEOUT)
         ending = self._ending
         if len(self._agents) > self._options.nprocs:
             problem = placement.describe_wrong_size(len(self._agents), self._options.nprocs)
+        elif have_succeeded and lost:
+            problem = f"the agent on {lost[0].place.host} was lost before it had checked its rank's children."
         elif (
             have_succeeded
             and not self._options.expect
@@ -258,7 +262,7 @@ class LauncherJob:
                     self._receive(give_up_at)
         finally:
             for process in self.processes:
-                process.close_channel()
+                process.close_all()
             private_fds.close(self._channel, self._listener)
             self._channel = self._listener = None
             self._kill_relay()

@@ -86,6 +86,19 @@ def in_rank_order(agents: Sequence[AgentInfo]) -> list[int]:
     return sorted(positions, key=lambda position: int(numbers[position]))
 
 
+def with_public_addresses(agents: Sequence[AgentInfo]) -> list[AgentInfo]:
+    """Replace the loopback address of the agents beside the relay, if other hosts know it by another."""
+    public = next((agent.relay_address for agent in agents if not _is_loopback(agent.relay_address)), None)
+    return [
+        agent._replace(address=public) if public and _is_loopback(agent.address) else agent
+        for agent in agents
+    ]
+
+
+def _is_loopback(address: str) -> bool:
+    return address.startswith("127.") or address == "::1"
+
+
 def places(agents: Sequence[AgentInfo]) -> list[Place]:
     """Return the place of each agent. The agents are in the order of their ranks."""
     sizes = Counter(map(_host_key, agents))

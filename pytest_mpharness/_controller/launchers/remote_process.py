@@ -1,8 +1,8 @@
 """``RemoteProcess``, the controller's handle on a rank that an agent runs.
 
 The rank's pid means nothing on this machine. So whatever the controller would do with a pid, such as sending
-a signal or looking for descendants, it asks the agent to do. Waiting for a reply cannot hang, because the
-relay closes the channel when it loses the agent.
+a signal or looking for descendants, it asks the agent to do. Waiting for a reply cannot hang: the relay
+closes the channel when it loses the agent, and an agent that is stuck is given up after ``_REPLY_TIMEOUT``.
 """
 
 from __future__ import annotations
@@ -26,6 +26,9 @@ from . import host_tasks
 from .placement import Place
 
 T = TypeVar("T")
+
+_REPLY_TIMEOUT = 30.0
+_POLL_INTERVAL = 0.05
 
 
 class Job(Protocol):
@@ -72,7 +75,11 @@ class RemoteProcess:
         self.sentinel: FileIO | None = None
         self._calls: Channel | None = None
         self._lock = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
-        self._unread_replies = 0
+        # An agent answers in order. A signal handler or another thread may read a reply before its caller
+        # does.
+        self._request_count = 0
+        self._reply_count = 0
+        self._replies: dict[int, AgentReply] = {}
 
     def open(self, stack: contextlib.ExitStack) -> list[int]:
         """Create the channel and the sentinel, and return the relay's ends, which close with ``stack``."""
@@ -98,18 +105,21 @@ class RemoteProcess:
         return self.ending.exit_code
 
     def wake_reaper(self) -> None:
-        """Do nothing. An agent that is suspended sends no heartbeats, and so counts as lost."""
+        """Check that the agent, which must report the rank's end, still answers. If not, the rank is lost."""
+        with contextlib.suppress(AgentError):
+            self.call(bool)
 
     def close(self) -> None:
         private_fds.close(self.sentinel)
 
-    def close_channel(self) -> None:
-        with self._lock:
-            private_fds.close(self.sentinel, self._calls)
-            self._calls = None
+    def close_all(self) -> None:
+        """Close the channel to the agent too. ``close`` leaves it open, for the search for leaks."""
+        self.close()
+        self._close_calls()
 
     def is_lost(self) -> bool:
-        return self.ending is not None and self.ending.exit_code is None
+        """Return whether the agent has gone, or has stopped answering."""
+        return self._calls is None or (self.ending is not None and self.ending.exit_code is None)
 
     @property
     def may_have_leaked(self) -> bool:
@@ -127,36 +137,52 @@ class RemoteProcess:
 
     def call(self, function: Callable[..., T], *args: object) -> T:
         """Have the agent call a function, and return the result. Raise AgentError."""
-        with self._lock:
-            self.request(AgentCall(function, args))
-            result: T = self.result()
-            return result
+        result: T = self.result(self.request(AgentCall(function, args)))
+        return result
 
-    def request(self, request: AgentCall | StartRank) -> None:
-        """Send a request without waiting for it. ``result`` does that."""
+    def request(self, request: AgentCall | StartRank) -> int:
+        """Send a request without waiting for it, and return the number to pass to ``result``."""
         with interrupts.held(), self._lock:
-            self._unread_replies += 1
             self._send(request)
+            self._request_count += 1
+            return self._request_count
 
-    def result(self) -> Any:
-        """Wait for the reply to the latest request, and return its value. Raise AgentError."""
-        reply = None
-        with self._lock, contextlib.suppress(EOFError, BrokenChannel):
-            # Ctrl-C may have interrupted the wait for an earlier reply, which is skipped here.
-            while self._calls is not None and self._unread_replies:
-                reply = None
-                self._calls.pipe.has_news(system.LONGEST_WAIT)
-                with interrupts.held():
-                    received = self._calls.receive(wait=False)
-                    if received is not None:
-                        reply = received[0]
-                        self._unread_replies -= 1
-        if not isinstance(reply, AgentReply):
-            raise AgentError(f"the agent on {self.place.host} has gone")
+    def result(self, number: int) -> Any:
+        """Wait for the reply to a request, and return its value. Raise AgentError."""
+        # Count the waits, so that the time for which Ctrl-Z suspends the controller is left out.
+        for _ in range(round(_REPLY_TIMEOUT / _POLL_INTERVAL)):
+            self._read_replies()
+            calls = self._calls
+            if number in self._replies or calls is None:
+                break
+            with contextlib.suppress(ValueError):  # Another thread may have closed the channel.
+                calls.pipe.has_news(_POLL_INTERVAL)
+        if number not in self._replies:
+            self._close_calls()  # This makes the relay report the rank as lost.
+            raise AgentError(f"the agent on {self.place.host} has gone, or does not answer")
+        reply = self._replies.pop(number)
         self.clock_offset = reply.clock_offset
         if reply.error is not None:
             raise AgentError(f"on {self.place.host}: {reply.error}")
         return reply.value
+
+    def _read_replies(self) -> None:
+        with interrupts.held(), self._lock:
+            try:
+                while self._calls is not None:
+                    received = self._calls.receive(wait=False)
+                    if received is None:
+                        return
+                    assert isinstance(received[0], AgentReply)
+                    self._reply_count += 1
+                    self._replies[self._reply_count] = received[0]
+            except (EOFError, BrokenChannel):
+                self._close_calls()
+
+    def _close_calls(self) -> None:
+        with self._lock:
+            private_fds.close(self._calls)
+            self._calls = None
 
     def _send(self, request: AgentCall | StartRank) -> None:
         with self._lock, contextlib.suppress(ConnectionError):
@@ -173,14 +199,9 @@ def call_for_trees(
 
 def call_all(calls: Iterable[tuple[RemoteProcess, AgentCall]]) -> dict[RemoteProcess, Any]:
     """Have the agents work at the same time, and return their results. Those that fail are left out."""
-    processes = []
+    numbers = {process: process.request(call) for process, call in calls}
     results = {}
-    with contextlib.ExitStack() as stack:
-        for process, call in calls:
-            stack.enter_context(process._lock)
-            process.request(call)
-            processes.append(process)
-        for process in processes:
-            with contextlib.suppress(AgentError):
-                results[process] = process.result()
+    for process, number in numbers.items():
+        with contextlib.suppress(AgentError):
+            results[process] = process.result(number)
     return results
