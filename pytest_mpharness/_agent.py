@@ -88,11 +88,12 @@ def _wait_for_agent(pid: int, channel: Channel) -> NoReturn:
 
 
 def _clean_up(start: StartRank) -> None:
-    """Kill the rank and its descendants, and remove the folder in which those report."""
+    """Kill the rank and its descendants, and remove their files."""
     if process_tags.in_use({start.tag}):
         from ._system import process_tree
 
         process_tree.kill_tagged({start.tag})
+    mpi_memory.remove_listed(start.children_folder + mpi_memory.SUFFIX)
     if os.path.isdir(start.children_folder):
         unpatched.shutil.rmtree(start.children_folder, ignore_errors=True)
 
@@ -153,7 +154,6 @@ class _Agent:
         self._parent = parent
         self._start: StartRank | None = None
         self._rank: Child | None = None  # This is None unless the rank is running.
-        self._mpi_memory: dict[bytes, int] = {}
         self._has_disconnected = threading.Event()
         self._disconnection = ""  # what the relay has done, once the connection has ended
         self._calls, tunnel_calls = map(Channel, system.pipes.DuplexPipe.pair())
@@ -199,13 +199,11 @@ class _Agent:
             traceback.print_exc()
             os._exit(1)
         was_running = self._rank is not None
-        self._record_mpi_memory()
         if self._rank is not None:
             with contextlib.suppress(ProcessLookupError):
                 system.signalling.send_signal(self._rank.pid, SIGKILL, to_group=True)
         if self._start is not None:
             _clean_up(self._start)
-        mpi_memory.remove(self._mpi_memory)
         if has_lost_parent:
             self._report(
                 Ending(None, self._controller_time(), "the process that the launcher started was killed")
@@ -256,8 +254,6 @@ class _Agent:
                 value = self._start_rank(request)
             else:
                 assert isinstance(request, AgentCall)
-                if not request.wants_reply:  # This is a signal, which may end the rank.
-                    self._record_mpi_memory()
                 value = request.function(*request.args)
         except Exception as error:
             error_text = f"{type(error).__name__}: {error}"
@@ -280,10 +276,6 @@ class _Agent:
             if file not in self._parent_death_pipe:
                 file.close()
         return rank.pid
-
-    def _record_mpi_memory(self) -> None:
-        if self._rank is not None:
-            self._mpi_memory |= mpi_memory.segments_of(self._rank.pid)
 
     def _reap_rank(self) -> None:
         """If the rank has just ended, report how."""

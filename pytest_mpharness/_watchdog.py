@@ -28,7 +28,7 @@ import signal
 import struct
 
 from . import _system as system
-from ._system import process_tags
+from ._system import mpi_memory, process_tags
 from ._util import unpatched
 from ._util.unpatched import os, select
 
@@ -116,7 +116,9 @@ def _remove_folders(parent: str, prefix: str) -> None:
     """Remove the folders in ``parent`` whose names start with ``prefix``, and ignore any errors."""
     with contextlib.suppress(OSError):
         for name in os.listdir(parent):
-            if name.startswith(prefix):
+            if name.startswith(prefix) and name.endswith(mpi_memory.SUFFIX):
+                mpi_memory.remove_listed(os.path.join(parent, name))
+            elif name.startswith(prefix):
                 unpatched.shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
 
 

@@ -51,7 +51,7 @@ class PersistentRanks:
         if self._latest is None or len(self._idle) < self._latest.options.nprocs:
             return False
         records = self._latest.records
-        if any(record.stop_reason is not None for record in records):
+        if any(record.stop_reason is not None or record.has_finalized_mpi for record in records):
             return False
         have_returned = all(record.result and record.result.kind == "returned" for record in records)
         if not (have_returned or all(record.has_skipped for record in records)):

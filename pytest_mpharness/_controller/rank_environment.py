@@ -117,7 +117,11 @@ class RankEnvironment:
         """
         environ = updated({**self.environ, **remote.engine_variables}, self._late_environ())
         limits = {**remote.limits, "umask": self.limits["umask"]}
-        return replace(self, environ=environ, limits=limits, remote=remote)
+        moved = replace(self, environ=environ, limits=limits, remote=remote)
+        if self.threads is not None and _THREADS_VARIABLE in remote.engine_variables:
+            environ[_THREADS_VARIABLE] = remote.engine_variables[_THREADS_VARIABLE]  # The user has set it.
+            return replace(moved, threads=None)
+        return moved
 
     def for_rank(self, rank: int, nprocs: int, rendezvous: Rendezvous | None) -> RankEnvironment:
         """Return a copy that includes the variables of one rank."""

@@ -41,6 +41,7 @@ from .._protocol.messages import (
     StageChanged,
     StopReply,
     Unhandled,
+    WrongMpiWorld,
 )
 from .._protocol.remote_errors import RemoteError
 from .._protocol.stacks import format_stacks
@@ -262,6 +263,10 @@ class RankHandle:
             self.is_finalizing_mpi = True
         elif isinstance(message, JobDone):
             self.is_job_done = True
+            record.has_finalized_mpi = message.has_finalized_mpi
+        elif isinstance(message, WrongMpiWorld):
+            record.fault = message.text
+            record.is_in_wrong_mpi_world = True
         else:
             if isinstance(message, Request):
                 message.files.extend(private_fds.adopt(FileIO(fd)) for fd in fds)

@@ -101,7 +101,8 @@ class StopRoutine:
     ) -> None:
         """Repeat the request until a reply or ``give_up_at`` comes. Then send the stop signal if needed."""
         if rank.is_finalizing_mpi and rank.record.stop_reason not in STUCK_REASONS:
-            self.kill(rank)  # The rank has nothing left to clean up, and may be waiting for a peer in vain.
+            # The rank has nothing left to clean up, and may be waiting for a peer in vain.
+            _schedule(rank, self.kill, system.now())
             return
         reply = rank.stop_reply
         now = system.now()

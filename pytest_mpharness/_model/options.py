@@ -364,12 +364,17 @@ def _paths(value: Any) -> tuple[str, ...]:
 
 
 def _launcher(value: Any) -> tuple[str, ...] | None:
-    usage = 'Give "mpiexec", "srun" or a command: a list such as ["mpirun", "-n", "${nprocs}"].'
+    usage = (
+        'Give "mpiexec", "srun" or a command: a list such as ["mpirun", "-n", "${nprocs}"] or, in a flag '
+        "or an ini key, words such as 'mpirun -n ${nprocs}'."
+    )
     if value is None:
         return None
     if isinstance(value, str):
         if value not in _LAUNCHERS:
-            raise ValueError(f"there is no such launcher, or its command has an unclosed quote. {usage}")
+            has_quotes = "'" in value or '"' in value
+            problem = "a quote or a bracket is not closed" if has_quotes else "there is no such launcher"
+            raise ValueError(f"{problem}. {usage}")
         return _LAUNCHERS[value]
     if not isinstance(value, list | tuple) or not value:
         raise TypeError(f"that is not a launcher. {usage}")

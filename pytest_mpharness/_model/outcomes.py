@@ -111,6 +111,8 @@ class RankRecord:
             a signal.
         signals: All signals of that kind that the harness has sent.
         fault: Why the harness could not start the rank, or has lost track of it.
+        is_in_wrong_mpi_world: Whether ``fault`` says that MPI's world is not the rank's group instead.
+        has_finalized_mpi: Whether this is a persistent rank that has finalised MPI.
         stacks: The Python stacks that the rank dumped at a crash or a timeout.
         processes: The state of the rank and its descendants at a timeout.
         stack_advice: A line that says how to get more stacks than ``processes`` has.
@@ -154,6 +156,8 @@ class RankRecord:
     signalled_at: float | None = None
     signals: set[int] = field(default_factory=set)
     fault: str | None = None
+    is_in_wrong_mpi_world: bool = False
+    has_finalized_mpi: bool = False
     stacks: str = ""
     processes: Sequence[ProcessSnapshot] = ()
     stack_advice: str = ""

@@ -313,6 +313,8 @@ def _describe_ending(record: RankRecord) -> str:
     """Return the phrase for ``describe``, without the details that only a command has."""
     kind = record.kind
     where = " while it waited for its next job" if record.has_died_idle else _STAGE_PHRASES[record.failed_in]
+    if record.is_in_wrong_mpi_world:
+        return f"was in the wrong MPI world: {record.fault}"
     if record.fault:
         return f"{'could not start' if kind == 'start_failed' else 'was lost'}: {record.fault}"
     if kind == "timed_out" and record.stuck_because:

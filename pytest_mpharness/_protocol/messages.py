@@ -171,11 +171,19 @@ class FinalizingMpi:
     """
 
 
-class JobDone:
+class WrongMpiWorld(NamedTuple):
+    """The last message of a launcher's rank, which has found that MPI's world is not its group."""
+
+    text: str
+
+
+class JobDone(NamedTuple):
     """A persistent rank's message that it has finished its job, and is waiting for the next one.
 
     The controller treats it as if the process had exited with the code in its ``JobResult``.
     """
+
+    has_finalized_mpi: bool  # MPI cannot be initialised again, so the next job needs new ranks.
 
 
 @light_dataclass

@@ -35,6 +35,7 @@ from .._protocol.messages import (
     StageChanged,
     StartJob,
     StopReply,
+    WrongMpiWorld,
 )
 from .._protocol.remote_errors import RemoteError
 from .._system import children
@@ -97,7 +98,6 @@ class ControllerConnection:
         self._stop_seen = False  # Whether a stop request has arrived, so that a further one needs no reply.
         self._stop_pending = False  # Whether to raise the stop's exception as soon as that is allowed.
         self._interruptible = False
-        self._has_reported_mpi = False
 
     @property
     def rank(self) -> int:
@@ -131,6 +131,8 @@ class ControllerConnection:
         system.signals.set_handler(system.signals.STOP_REQUEST, self._on_stop_request)
         system.signals.dump_stacks_on_request(self._stacks)
         faulthandler.enable(self._stacks)
+        if start_message.remote is not None:
+            sys.meta_path.insert(0, mpi.ImportWatcher(self.check_mpi))
 
     def close(self) -> None:
         """Close the connection in a forked child of the rank, which must not send the rank's messages."""
@@ -171,7 +173,7 @@ class ControllerConnection:
             # Ignore any stop request that arrives while the rank is idle.
             self._stop_seen = True
             self._stop_pending = False
-            self.send(JobDone())
+            self.send(JobDone(has_finalized_mpi=mpi.is_finalized()))
             self.start_message, fds = self._wait_for_message(lambda message: isinstance(message, StartJob))
         self.stage = "load"
         self.result = None
@@ -299,24 +301,20 @@ class ControllerConnection:
         )
 
     def _finish(self, result: JobResult) -> None:
-        if self.start_message.remote is not None and self.result is None:
-            result = self._checked_against_mpi(result)
+        self.check_mpi()
         if self.interrupted:
             # The target has caught the stop's exception. It still counts as stopped.
             self.unwound()
         else:
             self._send_result(result)
 
-    def _checked_against_mpi(self, result: JobResult) -> JobResult:
-        """Turn a success into a failure if MPI's world is not the group. A failure gets that as a hint."""
-        problem = mpi.describe_wrong_world(self.rank, self.start_message.size)
-        if problem is None or self._has_reported_mpi:
-            return result
-        self._has_reported_mpi = True
-        if not result.success:
-            print(f"mpharness: {problem}", file=sys.stderr)
-            return result
-        return JobResult("raised", "body", result.at, 1, error=RemoteError.capture(RuntimeError(problem)))
+    def check_mpi(self) -> None:
+        """End a launcher's rank at once if MPI's world is not its group. No expectation can excuse that."""
+        if current is self and self.start_message.remote is not None:
+            problem = mpi.inspect_world(self.start_message)
+            if problem is not None:
+                self.send(WrongMpiWorld(problem))
+                os._exit(1)
 
     def _send_result(self, result: JobResult) -> None:
         """Send the job's result, unless one has already been sent."""

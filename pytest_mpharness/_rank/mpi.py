@@ -1,9 +1,24 @@
-"""Looks at the state of mpi4py in a rank, without importing it."""
+"""Watches mpi4py in a rank, without importing it.
+
+With a launcher that belongs to another MPI library, each rank is a world of its own, in which every
+collective succeeds. So a launcher's rank checks ``COMM_WORLD`` at each moment when it may be new or about to
+go: after the import of ``mpi4py.MPI``, before ``MPI.Finalize``, and before the rank reports its result.
+"""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import sys
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
 from typing import Any
+
+from .._protocol.messages import StartJob
+from .._system import mpi_memory
+from .._util.unpatched import os
+
+_NAME = "mpi4py.MPI"
 
 
 def is_loaded() -> bool:
@@ -16,20 +31,58 @@ def is_active() -> bool:
     return mpi is not None and mpi.Is_initialized() and not mpi.Is_finalized()
 
 
-def describe_wrong_world(rank: int, size: int) -> str | None:
-    """Return an error message if ``COMM_WORLD`` is not the group. Its collectives would then test nothing."""
+def is_finalized() -> bool:
+    mpi = _module()
+    return mpi is not None and mpi.Is_finalized()
+
+
+def inspect_world(start_message: StartJob) -> str | None:
+    """If MPI is active, prepare for its end, and return an error message unless its world is the group."""
     if not is_active():
         return None
+    mpi_memory.list_own(start_message.children_folder + mpi_memory.SUFFIX)
+    # MPI has read these by now. A child that saw them would try to take this rank's place, and would abort.
+    os.unsetenv("PMI_FD")
+    os.unsetenv("PMI_PORT")
     world = _module().COMM_WORLD
+    rank, size = start_message.rank, start_message.size
     if (world.rank, world.size) == (rank, size):
         return None
     return (
-        f"this is rank {rank} of {size}, but to MPI it is rank {world.rank} of {world.size}. Use the mpiexec "
-        "of the MPI library that mpi4py has loaded, or give srun the --mpi option for that library."
+        f"to MPI it is rank {world.rank} of {world.size}, and not {rank} of {size}. "
+        "Use the mpiexec of the MPI library that mpi4py has loaded, or give srun the --mpi option for it"
     )
+
+
+class ImportWatcher:
+    """An import finder that calls ``check`` after ``mpi4py.MPI`` has loaded, and before its ``Finalize``."""
+
+    def __init__(self, check: Callable[[], object]) -> None:
+        self._check = check
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name != _NAME:
+            return None
+        sys.meta_path.remove(self)
+        spec = importlib.util.find_spec(name)
+        if spec is not None and spec.loader is not None:
+            vars(spec.loader)["exec_module"] = functools.partial(self._load, spec.loader.exec_module)
+        return spec
+
+    def _load(self, exec_module: Callable[[Any], object], module: Any) -> None:
+        exec_module(module)
+        finalize = module.Finalize
+
+        @functools.wraps(finalize)
+        def check_and_finalize() -> None:
+            self._check()
+            finalize()
+
+        module.Finalize = check_and_finalize
+        self._check()
 
 
 def _module() -> Any:
     """Return ``mpi4py.MPI``, or None if it has not been imported or is a mock."""
-    module = sys.modules.get("mpi4py.MPI")
+    module = sys.modules.get(_NAME)
     return module if type(module) is type(sys) and hasattr(module, "Is_finalized") else None

@@ -45,6 +45,7 @@ def test_the_format(mp_context, tmp_path, request):
         "role": "../a b",
         "replica": 0,
         "pid": group[0].pid,
+        "host": None,
         "outcome": {"kind": "exited", "exit_code": 3, "signal_name": None, "error": "no"},
         "files": {"stdout": "rank-0-a_b/stdout.log", "stderr": "rank-0-a_b/stderr.log"},
     }

@@ -54,6 +54,10 @@ def test_a_launcher_that_is_missing():
     assert "the launcher 'no-such-engine' cannot be run: No such file" in failure_of(["no-such-engine"])
 
 
+def test_a_relative_path_starts_at_the_projects_folder(pytestconfig, tmp_path):
+    assert f"'{pytestconfig.rootpath}/no/engine' cannot be run" in failure_of(["./no/engine"], cwd=tmp_path)
+
+
 def test_a_launcher_that_starts_nothing_ends_at_the_timeout():
     message = failure_of(shell("sleep 600"), timeout=0.5)
     assert "has started none of 2 processes within the timeout of 0.5 s" in message

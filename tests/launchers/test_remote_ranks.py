@@ -219,12 +219,20 @@ def test_nothing_outlives_pytest(project, number):
 def test_variables_come_from_the_test_then_the_launcher_then_pytest(mp_context, monkeypatch):
     def variables(rank):
         nested = mph.start_processes(lambda rank: os.environ.get("PMI_RANK"), start_method="fork").results
-        return [os.environ.get(name) for name in ("FIRST", "SECOND", "THIRD")], nested
+        return [os.environ.get(name) for name in ("FIRST", "SECOND", "THIRD", "OMP_NUM_THREADS")], nested
 
     monkeypatch.setenv("THIRD", "test")
-    launcher = ["env", "-u", "THIRD", "FIRST=launcher", "SECOND=launcher", *SHELL_LAUNCHER]
-    group = mp_context.start_processes(variables, launcher=launcher)
-    assert group.results == [(["option", "launcher", "test"], [None])]
+    launcher = [
+        "env",
+        "-u",
+        "THIRD",
+        "FIRST=launcher",
+        "SECOND=launcher",
+        "OMP_NUM_THREADS=4",
+        *SHELL_LAUNCHER,
+    ]
+    group = mp_context.start_processes(variables, launcher=launcher, threads=1)
+    assert group.results == [(["option", "launcher", "test", "4"], [None])]
 
 
 def test_xdist_workers_on_other_hosts_run_rank_tests(project):

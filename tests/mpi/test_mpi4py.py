@@ -25,21 +25,20 @@ def own_network(project):
 def test_the_true_cause_is_reported(project):
     result = project.run(f"""{HEADER}
         def test_assert(mp_rank):
-            note("".join(line for line in open("/proc/self/maps") if "/dev/shm/mpich" in line))
-            world.barrier()
             assert [mp_rank] == [0]
             world.barrier()
 
         def test_crash(mp_rank):
             die_of(signal.SIGSEGV) if mp_rank else world.barrier()
 
+        @pytest.mark.mp(nprocs=1)
+        def test_crash_alone():
+            note(Path("/proc/self/maps").read_text())
+            die_of(signal.SIGKILL)
+
         def test_abort(mp_rank):
             world.barrier()
             world.Abort(3) if mp_rank else block()
-
-        @pytest.mark.mp(launcher=["sh", "-c", '"$@" & "$@" & wait', "sh"])
-        def test_wrong_engine():
-            assert world.allreduce(1) == world.size
     """)
     result.assert_outcomes(failed=4)
     result.stdout.re_match_lines(
@@ -47,12 +46,49 @@ def test_the_true_cause_is_reported(project):
             r"FAILED .*test_assert - rank 1 \(on .*\): assert \[1\] == \[0\]",
             r"FAILED .*test_crash - rank 1 \(on .*\): killed by SIGSEGV",
             r"FAILED .*test_abort - rank 1 \(on .*\): (lost: it called MPI_Abort|exited with code 3)",
-            r"FAILED .*test_wrong_engine - .* of 2, but to MPI it is rank 0 of 1",
         ]
     )
-    shared_memory = re.findall(r"/dev/shm/\w+", project.read("notes"))
+    shared_memory = re.findall(r"/dev/shm/mpich\w+", project.read("notes"))
     assert shared_memory
     assert not any(map(os.path.exists, shared_memory))
+
+
+def test_nothing_excuses_a_launcher_of_another_library(project):
+    result = project.run("""
+        pytestmark = pytest.mark.mp(launcher=["sh", "-c", '"$@" & "$@" & wait', "sh"])
+
+        def start_by_hand():
+            import mpi4py
+            mpi4py.rc.initialize = False
+            from mpi4py import MPI
+            MPI.Init()
+            return MPI
+
+        @pytest.mark.mp(expect=mph.Exits(1))
+        def test_import():
+            from mpi4py import MPI
+            sys.exit(1)
+
+        def test_finalize(): start_by_hand().Finalize()
+        def test_skip(): pytest.skip(f"the size is {start_by_hand().COMM_WORLD.size}")
+    """)
+    result.assert_outcomes(failed=3)
+    result.stdout.re_match_lines(
+        [r"FAILED .* in the wrong MPI world: to MPI it is rank 0 of 1, and not \d of 2"] * 3
+    )
+
+
+def test_a_child_that_imports_mpi4py_is_a_world_of_its_own(project):
+    result = project.run(f"""{HEADER}
+        def size(): return world.size
+
+        def test_it():
+            with multiprocessing.get_context("spawn").Pool(1) as pool:
+                assert pool.apply(size) == 1
+                pool.close()
+                pool.join()
+    """)
+    result.assert_outcomes(passed=1)
 
 
 def test_no_rank_waits_in_finalize_for_a_peer_that_will_not_come(project):
@@ -98,6 +134,17 @@ def test_reuse_keeps_the_job_until_a_rank_dies(project):
     result.assert_outcomes(passed=4, failed=1)
     pids = project.read("notes").split()
     assert pids[0] == pids[1] != pids[-2] == pids[-1]
+
+
+def test_ranks_that_have_finalised_mpi_are_not_reused(project):
+    result = project.run(f"""{HEADER}
+        @pytest.mark.mp(reuse=True)
+        @pytest.mark.parametrize("number", range(2))
+        def test_it(number):
+            assert world.allreduce(1) == 2
+            MPI.Finalize()
+    """)
+    result.assert_outcomes(passed=2)
 
 
 def test_mpi_without_a_launcher_gets_a_note(project):

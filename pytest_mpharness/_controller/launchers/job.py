@@ -76,6 +76,7 @@ class LauncherJob:
         engine_variables = dict.fromkeys([*placement.RANK_VARIABLES, *placement.SIZE_VARIABLES.values()])
         self.environ = environment.updated(environ, engine_variables)
         self._command = [part.replace("${nprocs}", str(options.nprocs)) for part in options.launcher]
+        self._program = _find_program(self._command[0], self.environ)
         self._options = options
         self._cwd = cwd
         self._secret = os.urandom(32).hex()
@@ -84,6 +85,7 @@ class LauncherJob:
         self._agent_numbers: dict[RemoteProcess, int] = {}
         self._unreleased: set[RemoteProcess] = set()
         self._ending: LauncherEnded | None = None
+        self._has_started = False
         self._master_port = 0
         self._listener: socket.socket | None = None
         self._channel: Channel | None = None
@@ -119,10 +121,11 @@ class LauncherJob:
 
         bound_address, port, *_ = listener.getsockname()
         agent_command = [python, "-S", _AGENT_SCRIPT, _reachable(bound_address), str(port)]
-        argv = [_find_program(self._command[0], self.environ), *self._command[1:], *agent_command]
+        argv = [self._program, *self._command[1:], *agent_command]
         secrets = dict.fromkeys(SECRET_VARIABLES, self._secret)
         environ = {**self.environ, **process_tags.variables(self._tag), **secrets}
         self._send(RunLauncher(argv, environ, self._cwd, self._options.nprocs, self._tag))
+        self._has_started = True
 
     def wait_for_agents(self, source_files: Sequence[str]) -> None:
         """Wait for an agent for each rank, check that its host has these files, and fill ``processes``."""
@@ -143,7 +146,7 @@ class LauncherJob:
         package_checksum = checksums.of_package()
         # An engine need not end its job when one process fails to start, so look for that in its output.
         python = re.escape(system.processes.python()[0])
-        signs = f"mpharness: on |can't open file .*agent_script|{python}\\b.*(No such file|not found)"
+        signs = f"mpharness: on |can't open file .*agent_script|{python}(: not found|: No such| .No such)"
         failed_agents = Search(self._output, re.compile(signs))
         started_at = system.now()
         give_up_at = started_at + (timeout or math.inf)
@@ -156,7 +159,7 @@ class LauncherJob:
                 placement.check_size(message.info, nprocs)
             elif self._ending is not None and self._ending.error:
                 raise ValueError(
-                    f"the launcher {self._command[0]!r} cannot be run: {self._ending.error}. "
+                    f"the launcher {self._program!r} cannot be run: {self._ending.error}. "
                     "Install it, or give its full path."
                 )
             elif failed_agents.find():
@@ -241,8 +244,9 @@ class LauncherJob:
     def report(self) -> str:
         """Return the launcher's command, how it has ended and the end of its output."""
         ending = self._ending
-        has_ended = ending is not None and not (ending.was_stopped or ending.error)
-        how = f", which {describe_exit(ending.exit_code)}" if ending and has_ended else ""
+        if not self._has_started or (ending and ending.error):
+            return f"The launcher was `{shlex.join(self._command)}`, and has not run."
+        how = f", which {describe_exit(ending.exit_code)}" if ending and not ending.was_stopped else ""
         output = self._last_lines(_OUTPUT_LINES)
         text = f"The launcher was `{shlex.join(self._command)}`{how}."
         return f"{text} Its output ends:\n{output}" if output else f"{text} It has printed nothing."
@@ -349,7 +353,11 @@ def _reachable(address: str) -> str:
 
 
 def _find_program(program: str, environ: Mapping[str, str]) -> str:
-    """Look on the PATH, and then beside Python, where pip puts an engine. Return the name if both fail."""
+    """Return the path to run. A relative one starts at the project's folder, whatever a test has done.
+
+    A name is looked up on the PATH, and then beside Python, where pip puts an engine.
+    """
+    if os.sep in program:
+        return os.path.abspath(os.path.join(host.current.project_root(), program))
     folders = [environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
-    found = None if os.sep in program else unpatched.shutil.which(program, path=os.pathsep.join(folders))
-    return found or program
+    return unpatched.shutil.which(program, path=os.pathsep.join(folders)) or program
