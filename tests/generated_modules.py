@@ -102,7 +102,8 @@ def surroundings(request, monkeypatch):
     pathlib.Path("folder/second").unlink(missing_ok=True)
     if request.node.callspec.params["number"] == 2:
         monkeypatch.setenv("SET_BY_FIXTURE", "yes")
-        monkeypatch.setenv("TMPDIR", os.path.abspath("folder"))
+        # This is not the folder that modules list, where they could see the trial file of a peer's tempfile.
+        monkeypatch.setenv("TMPDIR", os.path.abspath("temporary"))
         pathlib.Path("folder/second").touch()
     pathlib.Path("settings").write_text(str(request.node.callspec.params["number"]))
 """
@@ -142,6 +143,7 @@ def generate(folder, seed, modules, *, with_torch=False):
     files = {
         "settings": "0",
         "folder/first": "",
+        "temporary/first": "",
         "conftest.py": CONFTEST,
         "site-packages/observing.py": f"WITH_TORCH = {with_torch}\n{SUPPORT}",
         "site-packages/mode_reader.py": MODE_READER,

@@ -176,7 +176,9 @@ class BodyLimit(TimeLimit):
             and self._began_at < group.launched_at
             and system.now() < stopped_by
         )
-        has_timed_out = group.observed and any(record.stop_reason == "timeout" for record in group.records)
+        # `join` waits in several steps, and a later poll may come between two of them.
+        is_known_to_test = group.observed or self._awaited_groups is not None
+        has_timed_out = is_known_to_test and any(record.stop_reason == "timeout" for record in group.records)
         return expires_with_test and (group.launching or group.supervisor.has_waiters() or has_timed_out)
 
     def _record_failures(self, group: Group, failures: Sequence[Failure], suffix: str) -> None:

@@ -311,3 +311,14 @@ def test_a_mocked_platform_changes_nothing(project):
         def test_b(mp_context): block()
     """)
     result.assert_outcomes(passed=1, failed=1)
+
+
+def test_the_tests_limit_waits_for_a_timed_out_join_that_is_busy_between_its_waits(project):
+    project.write("def pytest_mp_group_finished(): threading.Event().wait(0.3)", "conftest.py")
+    result = project.run("""
+        @pytest.mark.mp(timeout=1, start_method="fork", nprocs=1)
+        def test_it(mp_context):
+            with pytest.raises(mph.ProcessTimeoutException):
+                mp_context.start_processes(block)
+    """)
+    result.assert_outcomes(passed=1)
