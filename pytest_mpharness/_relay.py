@@ -40,6 +40,7 @@ from ._protocol import tunnel
 from ._protocol.channel import Channel
 from ._protocol.launcher_messages import (
     SECRET_VARIABLES,
+    STOP_MARK,
     AgentConnected,
     AgentInfo,
     AttachAgent,
@@ -124,6 +125,7 @@ class _Relay:
         if waiter.is_alive():
             # SIGTERM lets an engine cancel its job. The controller kills whatever is left afterwards.
             self._has_stopped_launcher = True
+            print(STOP_MARK, file=sys.stderr, flush=True)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 system.signalling.send_signal(launcher.pid, signal.SIGTERM, to_group=True)
             waiter.join(_STOP_TIMEOUT)
@@ -251,7 +253,8 @@ class _AgentConnection:
         except Exception as error:
             reason = f"the relay has failed: {error!r}"
         self._connection.shut_down()
-        ending = Ending(None, system.now(), reason)
+        self.reason = self.reason or reason  # Closing the channel for calls must not bring up another.
+        ending = Ending(None, system.now(), self.reason)
         self.has_rank_ended.set()
         self._is_attached.wait()
         self._sinks[Kind.CALLS](b"", [])

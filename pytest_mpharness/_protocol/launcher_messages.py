@@ -15,6 +15,8 @@ from typing import Any, NamedTuple
 # The launcher passes the secret to the agents in these variables. Open MPI passes a variable on to other
 # hosts only if its name starts with OMPI_.
 SECRET_VARIABLES = ("MP_LAUNCH_SECRET", "OMPI_MP_LAUNCH_SECRET")
+# The relay adds this to the launcher's output before it stops the launcher. Reports leave out what follows.
+STOP_MARK = "[the harness stops the launcher]"
 
 
 class RunLauncher(NamedTuple):

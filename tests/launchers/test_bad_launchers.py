@@ -59,16 +59,17 @@ def test_a_relative_path_starts_at_the_projects_folder(pytestconfig, tmp_path):
 
 
 def test_a_launcher_that_starts_nothing_ends_at_the_timeout():
-    message = failure_of(shell("sleep 600"), timeout=0.5)
+    message = failure_of(shell("trap 'echo $((6 * 7)) complaints' TERM; sleep 600"), timeout=0.5)
+    assert "42 complaints" not in message
     assert "has started none of 2 processes within the timeout of 0.5 s" in message
     assert "scheduler's queue" in message
 
 
 def test_the_wait_in_a_queue_is_not_part_of_the_timeout(project):
     result = project.run("""
-        @pytest.mark.mp(timeout=1)
+        @pytest.mark.mp(timeout=5)
         def test_it(mp_context):
-            launcher = ["sh", "-c", 'sleep 2.1; exec "$@"', "sh"]
+            launcher = ["sh", "-c", 'sleep 5.1; exec "$@"', "sh"]
             group = mp_context.start_processes(abs, nprocs=1, launcher=launcher, timeout=60, join=False)
             group.cancel()
     """)

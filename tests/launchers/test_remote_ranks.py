@@ -164,7 +164,7 @@ def test_a_rank_test_runs_once_and_is_reported_as_usual(project):
             print("said by", mp_rank)
             assert [pick(mp_rank)] == [0]
 
-        @pytest.mark.mp(timeout=3, nprocs=1, reuse=False)
+        @pytest.mark.mp(timeout=8, nprocs=1, reuse=False)
         def test_hang():
             child = multiprocessing.get_context("fork").Process(target=block)
             child.start()

@@ -19,6 +19,7 @@ from ..._model.options import Options
 from ..._protocol.channel import Channel
 from ..._protocol.launcher_messages import (
     SECRET_VARIABLES,
+    STOP_MARK,
     AgentConnected,
     AgentInfo,
     AttachAgent,
@@ -318,7 +319,7 @@ class LauncherJob:
 
     def _last_lines(self, count: int) -> str:
         # Asked to be verbose, an engine prints the environment.
-        text = self._output.excerpt().replace(self._secret, "<secret>")
+        text = self._output.excerpt().replace(self._secret, "<secret>").partition(STOP_MARK)[0]
         return "\n".join(text.strip("\n").splitlines()[-count:])
 
     def _tell_user_of_wait(self, started: str) -> None:
