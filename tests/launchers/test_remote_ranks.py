@@ -159,10 +159,12 @@ def test_a_rank_test_runs_once_and_is_reported_as_usual(project):
             assert not [name for name in os.environ if "LAUNCH_SECRET" in name]
             note(os.getpid())
 
-        def test_second(mp_rank):
+        def test_second(mp_world):
             note(os.getpid())
-            print("said by", mp_rank)
-            assert [pick(mp_rank)] == [0]
+            print("said by", mp_world.rank)
+            picked = pick(mp_world.rank)
+            mp_world.barrier()
+            assert [picked] == [0]
 
         @pytest.mark.mp(timeout=8, nprocs=1, reuse=False)
         def test_hang():

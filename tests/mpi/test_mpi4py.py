@@ -126,9 +126,9 @@ def test_reuse_keeps_the_job_until_a_rank_dies(project):
         @pytest.mark.parametrize("number", range(5))
         def test_it(mp_rank, number):
             assert world.allreduce(number) == 2 * number
-            if mp_rank == 0:
+            if mp_rank == 1:
                 note(os.getpid())
-            elif number == 2:
+            if (mp_rank, number) == (1, 2):
                 die_of(signal.SIGSEGV)
     """)
     result.assert_outcomes(passed=4, failed=1)
