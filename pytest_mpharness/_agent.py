@@ -37,9 +37,9 @@ from ._protocol.channel import Channel
 from ._protocol.launcher_messages import SECRET_VARIABLES, AgentCall, AgentInfo, AgentReply, Ending, StartRank
 from ._protocol.network import SILENCE_LIMIT, NetworkConnection, NetworkError
 from ._protocol.tunnel import Kind
-from ._system import checksums, children, mpi_memory, process_tags
+from ._system import checksums, children, leftovers, mpi_memory, process_tags
 from ._system.children import Child, ChildFiles
-from ._system.signal_names import SIGKILL
+from ._system.signal_names import SIGKILL, describe_exit
 from ._util import unpatched
 
 _CONNECT_TIMEOUT = 60  # An agent tries again for this many seconds if a flood keeps it out of the relay.
@@ -48,11 +48,10 @@ _EXIT_TIMEOUT = 7.0  # An agent that has lost the relay has this many seconds to
 
 
 def main(address: str, port: int) -> NoReturn:
-    for number in system.signals.TO_RESET:
-        signal.signal(number, signal.SIG_DFL)
-    system.signals.unblock_all()
-    secrets = [os.environ.pop(name, "") for name in SECRET_VARIABLES]
-    if not any(secrets):
+    children.reset_signals()
+    # Each variable holds the same secret, or is missing if the launcher has not handed it on.
+    secret = max([os.environ.pop(name, "") for name in SECRET_VARIABLES])
+    if not secret:
         _give_up(
             f"the variable {SECRET_VARIABLES[0]} is not set. Make the launcher hand it on to its processes."
         )
@@ -64,7 +63,7 @@ def main(address: str, port: int) -> NoReturn:
         _wait_for_agent(pid, Channel(parent_end))
     parent_end.close()
     os.setsid()  # An engine kills a whole process group, and the agent must survive that to clean up.
-    _Agent(_connect(address, port, max(secrets).encode()), Channel(agent_end)).run()
+    _Agent(_connect(address, port, secret.encode()), Channel(agent_end)).run()
 
 
 def _give_up(reason: str) -> NoReturn:
@@ -83,16 +82,13 @@ def _wait_for_agent(pid: int, channel: Channel) -> NoReturn:
         sys.path += start.sys_path
         _clean_up(start)
     if code < 0:
-        _give_up(f"the agent was killed by {signal.Signals(-code).name}.")
+        _give_up(f"the agent {describe_exit(code)}.")
     os._exit(code)
 
 
 def _clean_up(start: StartRank) -> None:
     """Kill the rank and its descendants, and remove their files."""
-    if process_tags.in_use({start.tag}):
-        from ._system import process_tree
-
-        process_tree.kill_tagged({start.tag})
+    leftovers.kill_tagged({start.tag})
     mpi_memory.remove_listed(start.children_folder + mpi_memory.SUFFIX)
     if os.path.isdir(start.children_folder):
         unpatched.shutil.rmtree(start.children_folder, ignore_errors=True)

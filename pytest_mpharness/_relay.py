@@ -52,7 +52,7 @@ from ._protocol.launcher_messages import (
 )
 from ._protocol.network import NetworkConnection, NetworkError
 from ._protocol.tunnel import Kind, Sink
-from ._system import process_tags
+from ._system import children, process_tags
 from ._system.children import ChildFiles
 from ._system.signal_names import describe_exit
 
@@ -68,9 +68,7 @@ _STOP_TIMEOUT = 2.0  # A launcher has this many seconds to exit after SIGTERM.
 def main() -> NoReturn:
     """Serve the controller until it sends ``Finish`` or dies. The arguments are two of its descriptors."""
     channel_fd, listener_fd = (system.processes.inherit(int(number)) for number in sys.argv[2:])
-    for number in system.signals.TO_RESET:
-        signal.signal(number, signal.SIG_DFL)
-    system.signals.unblock_all()
+    children.reset_signals()
     system.signalling.set_controller(os.getppid())
     channel = Channel(system.pipes.DuplexPipe(channel_fd))
     with contextlib.suppress(EOFError):
@@ -253,7 +251,8 @@ class _AgentConnection:
         except Exception as error:
             reason = f"the relay has failed: {error!r}"
         self._connection.shut_down()
-        self.reason = self.reason or reason  # Closing the channel for calls must not bring up another.
+        # Record the reason now. Closing the channel below makes `_send_calls` offer a misleading one.
+        self.reason = self.reason or reason
         ending = Ending(None, system.now(), self.reason)
         self.has_rank_ended.set()
         self._is_attached.wait()

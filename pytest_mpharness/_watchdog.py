@@ -28,7 +28,7 @@ import signal
 import struct
 
 from . import _system as system
-from ._system import mpi_memory, process_tags
+from ._system import leftovers, mpi_memory, process_tags
 from ._util import unpatched
 from ._util.unpatched import os, select
 
@@ -63,7 +63,7 @@ def main() -> None:
     try:
         _serve(controller, xdist_parent, alarm_signal, own_tags)
     finally:
-        _kill_tagged(own_tags)
+        leftovers.kill_tagged(own_tags)
         parent_folder, prefix = os.path.split(sys.argv[3])
         _remove_folders(parent_folder, prefix)
     os._exit(0)
@@ -91,7 +91,7 @@ def _serve(controller: int, xdist_parent: int, alarm_signal: int, own_tags: rang
                 # only five seconds later.
                 xdist_parent = 0
                 system.signalling.send_signal(controller, signal.SIGINT)
-                _kill_tagged(own_tags)
+                leftovers.kill_tagged(own_tags)
             elif system.processes.is_suspended(controller):
                 suspended_seconds = system.now() - wait_began
                 os.lseek(COUNTER_FD, round(1000 * suspended_seconds), os.SEEK_CUR)
@@ -120,12 +120,3 @@ def _remove_folders(parent: str, prefix: str) -> None:
                 mpi_memory.remove_listed(os.path.join(parent, name))
             elif name.startswith(prefix):
                 unpatched.shutil.rmtree(os.path.join(parent, name), ignore_errors=True)
-
-
-def _kill_tagged(own_tags: range) -> None:
-    """Kill the processes that carry one of these tags, and their descendants."""
-    # Usually there are none. Checking that first saves the import of psutil on Linux.
-    if process_tags.in_use(own_tags):
-        from ._system import process_tree
-
-        process_tree.kill_tagged(own_tags)

@@ -85,6 +85,9 @@ def assert_no_orphans(group: Group, within: float) -> None:
         host.current.warn(f"assert_no_orphans has checked nothing: no rank has ended within {within:g} s.")
     deadline = system.now() + within
     ended = [rank for rank in group.ranks if not rank.running]
+    # Waiting for known processes costs less than the repeated search below, which also finds newer ones.
+    local = [rank for rank in leaks.may_have_leaked(ended) if rank.remote is None]
+    process_tree.wait(leaks.descendants(local), deadline, open_groups.poll)
 
     def describe_alive() -> list[str]:
         return [

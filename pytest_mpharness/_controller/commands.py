@@ -16,7 +16,7 @@ from io import FileIO
 
 from .. import _system as system
 from .._model.outcomes import RankRecord
-from .._system import affinity, private_fds, process_tags
+from .._system import affinity, children, private_fds, process_tags
 from .._system.children import Child, ChildFiles
 from .._util import unpatched
 from .._util.records import light_dataclass
@@ -78,9 +78,7 @@ def start(
         """Set up the new process before ``exec``, so that this is done before the program has children."""
         process_tags.tag_process(0, rank_env.tag)
         affinity.pin(cpus)
-        for number in system.signals.TO_RESET:
-            system.signals.set_handler(number, system.signals.DEFAULT)
-        system.signals.unblock_all()
+        children.reset_signals()
 
     argv = list(command.argv)
     program = _find_program(command.argv[0], rank_env)

@@ -24,7 +24,7 @@ from .._model.failure_summary import child_exception
 from .._model.options import Options
 from .._protocol.coverage import CoverageData, current_merger
 from .._rank import child_hooks
-from .._system import process_tags
+from .._system import leftovers
 from .._system.children import Lost
 from . import interrupts, leaks, timers, watchdog
 from .child_monitor import ChildMonitor
@@ -122,10 +122,7 @@ class ContextChildren:
                     supervisor.run_until(supervisor.all_ended)
         finally:
             supervisor.close()
-            if process_tags.in_use({self.tag}):
-                from .._system import process_tree
-
-                process_tree.kill_tagged({self.tag})
+            leftovers.kill_tagged({self.tag})
             for process in self.processes:
                 with contextlib.suppress(ValueError):
                     process.join()

@@ -33,8 +33,8 @@ class Findings:
     def __init__(self, ranks: Sequence[RankHandle], leak_policy: str) -> None:
         self._ranks = ranks
         self._leak_policy = leak_policy
-        self._has_shown_launcher_error = False
-        self._has_reported_launcher = False
+        self._has_shown_launcher_error = False  # by `show_launcher_error`
+        self._has_reported_launcher = False  # by `report`, as an exception or a warning
         self._has_reported_leaks = False
         self._has_warned_of_children = False
 

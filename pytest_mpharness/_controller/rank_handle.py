@@ -333,8 +333,11 @@ class RankHandle:
         if exit_code and exit_code == system.processes.ABORT_CODE and b"error: Aborted" in self._stack_dump:
             exit_code = -signal.SIGABRT
         record = self.record
-        is_spared_the_wait = self.is_finalizing_mpi and record.stop_reason not in STUCK_REASONS
-        if is_spared_the_wait and record.result is not None and -(exit_code or 0) in record.signals:
+        # MPI_Finalize waits for all ranks, so the harness kills a finished rank whose peer will never call
+        # it. Such a rank keeps the exit code that it has announced.
+        was_waiting_for_peers = self.is_finalizing_mpi and record.stop_reason not in STUCK_REASONS
+        was_killed_by_harness = exit_code is not None and -exit_code in record.signals
+        if was_waiting_for_peers and was_killed_by_harness and record.result is not None:
             exit_code = record.result.exit_code
         if self.remote is not None and record.fault and "called MPI_Abort" in self.stderr.tail():
             # The engine has ended all ranks at once, so only this message shows which of them is the cause.

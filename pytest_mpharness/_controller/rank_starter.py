@@ -196,7 +196,7 @@ class RankStarter:
                     starts = {index: env.start_request() for index, env in envs.items()}
                     self._create_ranks(envs, job_spec, partial(job.start_ranks, starts))
         except (ValueError, ProcessStartException) as error:
-            job.close_unless_ranks_run()
+            job.close_unless_ranks_run()  # The report needs the launcher's exit code and last output.
             raise ProcessStartException(f"{error}\n\n{job.report()}", 0, None) from None
         finally:
             job.close_unless_ranks_run()

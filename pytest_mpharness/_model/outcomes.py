@@ -111,7 +111,7 @@ class RankRecord:
             a signal.
         signals: All signals of that kind that the harness has sent.
         fault: Why the harness could not start the rank, or has lost track of it.
-        is_in_wrong_mpi_world: Whether ``fault`` says that MPI's world is not the rank's group instead.
+        is_in_wrong_mpi_world: Whether the reason for ``fault`` is that MPI's world is not the rank's group.
         has_finalized_mpi: Whether this is a persistent rank that has finalised MPI.
         stacks: The Python stacks that the rank dumped at a crash or a timeout.
         processes: The state of the rank and its descendants at a timeout.

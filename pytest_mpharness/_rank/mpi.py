@@ -1,8 +1,8 @@
 """Watches mpi4py in a rank, without importing it.
 
 With a launcher that belongs to another MPI library, each rank is a world of its own, in which every
-collective succeeds. So a launcher's rank checks ``COMM_WORLD`` at each moment when it may be new or about to
-go: after the import of ``mpi4py.MPI``, before ``MPI.Finalize``, and before the rank reports its result.
+collective succeeds. So a launcher's rank checks ``COMM_WORLD`` after the import of ``mpi4py.MPI``, before
+``MPI.Finalize``, and before it reports its result.
 """
 
 from __future__ import annotations
@@ -37,7 +37,10 @@ def is_finalized() -> bool:
 
 
 def inspect_world(start_message: StartJob) -> str | None:
-    """If MPI is active, prepare for its end, and return an error message unless its world is the group."""
+    """Return an error message if MPI is active and its world is not the rank's group.
+
+    If MPI is active, also list its shared memory for later removal, and hide its engine from children.
+    """
     if not is_active():
         return None
     mpi_memory.list_own(start_message.children_folder + mpi_memory.SUFFIX)

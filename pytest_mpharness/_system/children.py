@@ -175,3 +175,10 @@ def flush_streams() -> None:
     for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
         with contextlib.suppress(AttributeError, OSError, ValueError):
             stream.flush()  # type: ignore[union-attr]
+
+
+def reset_signals() -> None:
+    """In a new process, undo the ignoring and blocking of signals that it has inherited."""
+    for number in system.signals.TO_RESET:
+        system.signals.set_handler(number, system.signals.DEFAULT)
+    system.signals.unblock_all()

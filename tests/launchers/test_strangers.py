@@ -27,10 +27,13 @@ class Trap:
 
 
 def is_dropped(sock):
-    """Read until the other end closes the connection."""
-    with contextlib.suppress(ConnectionResetError):
-        while sock.recv(1024):
-            pass
+    """Return whether the other end closes the connection before the socket's timeout."""
+    try:
+        with contextlib.suppress(ConnectionResetError):
+            while sock.recv(1024):
+                pass
+    except TimeoutError:
+        return False
     return True
 
 

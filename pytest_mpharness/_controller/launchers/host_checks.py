@@ -13,34 +13,28 @@ from io import FileIO
 
 from ... import _host as host
 from ... import _system as system
-from ..._protocol.launcher_messages import AgentCall
 from ..._rank.remote_host import describe_unseen_folder
 from ..._system import checksums, resource_limits
 from ..._util.unpatched import os
-from .remote_process import RemoteProcess, call_all
+from .remote_process import RemoteProcess, call_on_each
 
 _ADVICE = "Every host needs the same checkout at the same path, for example on a shared file system."
 
 
 def check_hosts(processes: Sequence[RemoteProcess], cwd: str, source_files: Sequence[str]) -> None:
     """Raise ValueError if a host lacks the folder or a file. Record each one's limits and unseen folder."""
-    for process, limits in call_all(
-        (each, AgentCall(resource_limits.current, ())) for each in processes
-    ).items():
+    for process, limits in call_on_each(processes, resource_limits.current).items():
         process.limits = limits
     one_per_host = [process for process in processes if process.place.local_rank == 0]
     _find_unseen_folders(processes)
-    for process, exists in call_all(
-        (each, AgentCall(system.exists, (cwd,))) for each in one_per_host
-    ).items():
+    for process, exists in call_on_each(one_per_host, system.exists, cwd).items():
         if not exists and process.unseen_folder and cwd.startswith(process.unseen_folder):
             raise ValueError(describe_unseen_folder(process.place.host, process.unseen_folder))
         if not exists:
             raise ValueError(f"the host {process.place.host} has no folder {cwd}. {_ADVICE}")
 
     own = checksums.of_files(source_files)
-    call = AgentCall(checksums.of_files, (source_files,))
-    for process, theirs in call_all((each, call) for each in one_per_host).items():
+    for process, theirs in call_on_each(one_per_host, checksums.of_files, source_files).items():
         for path in source_files:
             if own[path] is not None and theirs[path] != own[path]:
                 problem = "has no file" if theirs[path] is None else "has another version of"
@@ -55,7 +49,7 @@ def _find_unseen_folders(processes: Sequence[RemoteProcess]) -> None:
     probe = os.path.join(folder, f".mpharness-{os.urandom(8).hex()}")
     FileIO(probe, "x").close()
     try:
-        results = call_all((process, AgentCall(system.exists, (probe,))) for process in processes)
+        results = call_on_each(processes, system.exists, probe)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(probe)

@@ -29,7 +29,7 @@ from ..._protocol.launcher_messages import (
     RunLauncher,
     StartRank,
 )
-from ..._system import checksums, environment, private_fds, process_tags
+from ..._system import checksums, environment, leftovers, private_fds, process_tags
 from ..._system.children import Child, ChildFiles, Lost
 from ..._system.signal_names import SIGKILL, describe_exit
 from ..._util import unpatched
@@ -142,7 +142,7 @@ class LauncherJob:
         check_hosts(self.processes, self._cwd, source_files)
 
     def _wait_for_connections(self) -> None:
-        """Wait for the agents for as long as the group's timeout."""
+        """Wait until all agents have connected, but no longer than the group's timeout."""
         nprocs, timeout = self._options.nprocs, self._options.timeout
         package_checksum = checksums.of_package()
         # An engine need not end its job when one process fails to start, so look for that in its output.
@@ -194,7 +194,7 @@ class LauncherJob:
     def start_ranks(
         self, starts: Mapping[int, StartRank], all_files: Sequence[ChildFiles]
     ) -> Iterator[RemoteProcess]:
-        """Have the agents start these ranks, and yield the processes. With ``starts``, it is a Starter."""
+        """Have the agents start these ranks, and yield the processes."""
         requests = {}
         for (rank, start), files in zip(starts.items(), all_files, strict=False):
             process = self.processes[rank]
@@ -285,11 +285,7 @@ class LauncherJob:
         system.signalling.forget_started(relay.pid)
         relay.close()
         # The ranks' tags are included, in case both processes of an agent on this machine have been killed.
-        tags = {self._tag, *(process.tag for process in self.processes if process.tag)}
-        if process_tags.in_use(tags):
-            from ..._system import process_tree
-
-            process_tree.kill_tagged(tags)
+        leftovers.kill_tagged({self._tag, *(process.tag for process in self.processes if process.tag)})
 
     def _send(self, message: object, fds: Sequence[int] = ()) -> None:
         if self._channel is not None:
@@ -297,7 +293,7 @@ class LauncherJob:
                 self._channel.send(message, fds)
 
     def _receive(self, until: float) -> object:
-        """Record and return the relay's next message. Return None at the time ``until`` or at its end."""
+        """Record and return the relay's next message, or None if ``until`` passes or the relay is gone."""
         while self._channel is not None:
             try:
                 received = self._channel.receive(wait=False)

@@ -107,7 +107,7 @@ class RemoteProcess:
     def wake_reaper(self) -> None:
         """Check that the agent, which must report the rank's end, still answers. If not, the rank is lost."""
         with contextlib.suppress(AgentError):
-            self.call(bool)
+            self.call(bool)  # Any function would do, because only the reply matters.
 
     def close(self) -> None:
         private_fds.close(self.sentinel)
@@ -195,6 +195,13 @@ def call_for_trees(
 ) -> dict[RemoteProcess, T]:
     """Have each agent call the function with the pid and the tag of its rank."""
     return call_all((process, AgentCall(function, (process.pid, process.tag))) for process in processes)
+
+
+def call_on_each(
+    processes: Iterable[RemoteProcess], function: Callable[..., object], *args: object
+) -> dict[RemoteProcess, Any]:
+    """Have each process's agent make the same call, and return the results as ``call_all`` does."""
+    return call_all((process, AgentCall(function, args)) for process in processes)
 
 
 def call_all(calls: Iterable[tuple[RemoteProcess, AgentCall]]) -> dict[RemoteProcess, Any]:
