@@ -113,7 +113,7 @@ def snapshot(
     """
     processes = {}
     parents = {}
-    for pid in sorted(pids):
+    for pid in pids:
         with contextlib.suppress(psutil.Error):
             process = psutil.Process(pid)
             parents[pid] = process.ppid()
@@ -135,11 +135,11 @@ def snapshot(
     dumps, advice = py_spy.dump(sorted(for_py_spy, key=has_stack.__contains__)) if for_py_spy else ({}, "")
 
     children: dict[int | None, list[int]] = {}
-    for pid in processes:
-        parent = parents[pid]
+    for process in process_tree.oldest_first(processes.values()):
+        parent = parents[process.pid]
         while parent in parents and parent not in processes:  # Skip helpers, such as a fork server.
             parent = parents[parent]
-        children.setdefault(parent if parent in processes else None, []).append(pid)
+        children.setdefault(parent if parent in processes else None, []).append(process.pid)
 
     def tree(pid: int) -> ProcessSnapshot:
         dump = dumps.get(pid, py_spy.Dump("", ""))

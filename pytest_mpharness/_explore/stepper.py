@@ -151,6 +151,6 @@ def _kill(rank: RankThreads) -> None:
     if rank.handle.children is not None:
         rank.handle.children.record_signal_to_all()
     pids = frozenset(rank.pids)
-    for pid in sorted(pids):
+    for pid in rank.oldest_first(pids):
         with contextlib.suppress(ProcessLookupError):
             system.signalling.send_signal(pid, SIGKILL, has_our_tag=pids.__contains__)

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from .._controller.rank_handle import RankHandle
 from .._protocol.scheduling import CallsAreHeld, Question
-from .._system import linux_proc
+from .._system import linux_proc, pid_counter
 from .._system.linux_proc import BlockingCall, ThreadStatus
 from .._system.linux_seccomp import HeldCall, Listener
 from .steps import Actor, Point, Step
@@ -78,6 +78,9 @@ class RankThreads:
     """The threads of one rank and of its descendants, which share one listener.
 
     Attributes:
+        threads: The threads by id. ``scan`` puts them in the order in which they were started, so that a run
+        does
+            not depend on the ids that the kernel happens to assign.
         pipes: What the rank has said about the pipes that it had at the start.
         may_have_changed: Whether a thread has run since the last ``scan``, and so may have started another.
         may_have_sockets: Whether the rank has had a socket through which other programs could reach it.
@@ -120,16 +123,20 @@ class RankThreads:
                 new_children = set(linux_proc.children(pid, tid)) - seen
                 seen |= new_children
                 to_visit += new_children
-        self.threads = found
+        self.threads = {tid: found[tid] for tid in self.oldest_first(found)}
         self.pids = {thread.pid for thread in found.values()}
         self.processes_with_timers &= self.pids
         self.may_have_changed = any(thread.call is None for thread in found.values())
+
+    def oldest_first(self, ids: Iterable[int]) -> list[int]:
+        """Return the ids of some of these threads or processes in the order in which they were started."""
+        return sorted(ids, key=lambda each: pid_counter.position(each, self.pid))
 
     def name_actors(self, pid_names: dict[int, str]) -> None:
         """Give an actor to each thread that is held for the first time, and add new pids to ``pid_names``."""
         pid_names[self.pid] = f"<pid{self.number}>"
         new = [thread for thread in self.threads.values() if thread.actor is None and thread.call is not None]
-        for thread in sorted(new, key=lambda thread: thread.tid):
+        for thread in new:
             if thread.tid == self.pid:
                 thread.actor = Actor(self.number)
             else:

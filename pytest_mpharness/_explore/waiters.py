@@ -32,7 +32,7 @@ class Waiters:
         """Let one thread try again, and return False if all have tried. Only a signal can wake a sleeper."""
         kinds = ("wait", "sleep") if with_sleepers else ("wait",)
         for rank in ranks:
-            for _, thread in sorted(rank.threads.items()):
+            for thread in rank.threads.values():
                 question = thread.question
                 if question is not None and question.kind in kinds and thread not in self._have_tried:
                     self._have_tried.add(thread)

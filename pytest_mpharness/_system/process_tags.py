@@ -17,7 +17,6 @@ kernel has assigned since the rank started, so ``in_use_since`` reads only those
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 import threading
 from collections.abc import Container, Iterator
@@ -26,7 +25,7 @@ from typing import Any
 
 from .. import _system as system
 from .._util.unpatched import os
-from . import environment
+from . import environment, pid_counter
 
 _VARIABLE = "MP_HARNESS_MARK"
 # These limits can hold a tag, in order of preference. Each has the label of its line in /proc/PID/limits.
@@ -178,8 +177,8 @@ def in_use_since(wanted: Container[int], first_pid: int, moment: float) -> set[i
     """
     found = set()
     if limit is not None:
-        with contextlib.suppress(_RecentPidsUnknown):
-            for pid in _pids_since(first_pid, moment):
+        with contextlib.suppress(pid_counter.RecentPidsUnknown):
+            for pid in pid_counter.pids_since(first_pid, moment):
                 try:
                     tag = tag_of(pid)
                 except ProcessLookupError:
@@ -225,53 +224,3 @@ def _tag_in_child() -> None:
 
 
 system.at_fork(after_in_child=_tag_in_child)
-
-
-# Trying more recent pids than this would take longer than listing all processes.
-_MAX_RECENT_PIDS = 512
-# No kernel creates this many processes and threads in a second. Each takes at least 10 µs, and creation
-# shares one lock, so more than five CPUs do not make it faster.
-_MAX_PIDS_PER_SECOND = min(os.cpu_count() or 5, 5) * 100_000
-
-
-class _RecentPidsUnknown(Exception):
-    """The recent pids cannot be determined, or there are too many to try one by one."""
-
-
-def _pids_since(first: int, moment: float) -> Iterator[int]:
-    """Yield ``first``, which was assigned after the time ``moment``, and every pid assigned since then.
-
-    Some of these pids belong to threads, or to processes that have ended. Raise _RecentPidsUnknown if there
-    are too many, or if the kernel's pid counter may have wrapped around.
-    """
-    start = first
-    while True:
-        last = _number("ns_last_pid")
-        # If the counter has gone backwards, it has wrapped around.
-        is_in_range = max(first, start - 1) <= last < first + _MAX_RECENT_PIDS
-        if not is_in_range or system.now() > moment + _shortest_lap():
-            raise _RecentPidsUnknown
-        if last < start:
-            return
-        # One of these processes may fork and end before the caller looks at it, as a daemon does. The next
-        # round then yields its child.
-        yield from range(start, last + 1)
-        start = last + 1
-
-
-@functools.cache
-def _shortest_lap() -> float:
-    """Return the fewest seconds in which the kernel's pid counter could go through all pids once."""
-    return _number("pid_max") / _MAX_PIDS_PER_SECOND
-
-
-def _number(name: str) -> int:
-    """Return the number in the file ``/proc/sys/kernel/<name>``, or raise _RecentPidsUnknown."""
-    try:
-        fd = os.open(f"/proc/sys/kernel/{name}", os.O_RDONLY)
-        try:
-            return int(os.read(fd, 32))
-        finally:
-            os.close(fd)
-    except (OSError, ValueError):
-        raise _RecentPidsUnknown from None

@@ -12,14 +12,14 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Container, Mapping
+from collections.abc import Callable, Collection, Container, Iterable, Mapping
 from typing import NamedTuple
 
 from .. import _system as system
 from .._util.callbacks import noop
 from .._util.text import first_line
 from .._util.unpatched import psutil
-from . import process_tags, stack_files
+from . import pid_counter, process_tags, stack_files
 from .signal_names import SIGKILL
 
 # This maps each process to the tag of the rank in whose process tree it is.
@@ -102,8 +102,7 @@ def _scan(wanted: Container[int], groups: Mapping[int, int]) -> tuple[Members, s
                 if child.create_time() >= parent.create_time() and lives(child):
                     found[child] = found[parent]
                     alive.append(child)
-    alive.sort(key=lambda process: process.pid)
-    living_members = {process: found[process] for process in alive}
+    living_members = {process: found[process] for process in oldest_first(alive)}
     living_pids = {process.pid for process in living_members}
     return living_members, tagged_pids - living_pids
 
@@ -230,7 +229,7 @@ def kill(find: Callable[[], Members]) -> list[KilledProcess]:
         if not to_kill and system.now() >= start + _HELPER_TIMEOUT:
             to_kill = [process for process in found if _WATCHDOG not in _command_line(process)]
         # Kill the youngest first, because send_signal recognises some children only through their parents.
-        for process in sorted(to_kill, key=_start_order, reverse=True):
+        for process in reversed(oldest_first(to_kill)):
             try:
                 if process.is_running():  # This is False if the pid has been reused.
                     has_our_tag = functools.partial(_has_tag, found[process])
@@ -248,12 +247,20 @@ def kill_tagged(wanted: Container[int]) -> None:
     kill(lambda: members(wanted, {}))
 
 
-def _start_order(process: psutil.Process) -> tuple[float, int]:
-    """Return a key that sorts processes from the oldest to the youngest."""
+def oldest_first(processes: Iterable[psutil.Process]) -> list[psutil.Process]:
+    """Return the processes in the order in which they were started."""
+    # Linux records start times in steps of 10 ms. Within such a step, the pids give the order.
+    next_pid = pid_counter.next_pid()
+    return sorted(
+        processes, key=lambda process: (_start_time(process), pid_counter.position(process.pid, next_pid))
+    )
+
+
+def _start_time(process: psutil.Process) -> float:
     try:
-        return process.create_time(), process.pid
+        return process.create_time()
     except psutil.Error:
-        return 0, process.pid
+        return 0
 
 
 def _has_tag(tag: int, pid: int) -> bool:

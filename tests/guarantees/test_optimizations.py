@@ -10,7 +10,7 @@ import pytest
 from support import harness_module, is_alive, leak_daemon
 
 from pytest_mpharness import _system as system
-from pytest_mpharness._system import environment, process_tags
+from pytest_mpharness._system import environment, pid_counter, process_tags
 
 
 def test_a_session_of_plain_tests_loads_little_and_rewrites_none_of_it(project, monkeypatch):
@@ -90,7 +90,7 @@ def use_up_pids(count):
 @pytest.mark.mp(start_method="fork", nprocs=1, leaks="ignore")
 @pytest.mark.parametrize("pids_between", [0, 600])
 def test_a_daemon_is_found_among_new_pids_or_among_all(mp_context, monkeypatch, pids_between):
-    monkeypatch.setattr(process_tags, "_shortest_lap", lambda: 1e9)
+    monkeypatch.setattr(pid_counter, "_shortest_lap", lambda: 1e9)
     with mp_context.start_processes(lambda rank: use_up_pids(pids_between) or leak_daemon()) as group:
         assert is_alive(group.results[0])
     assert not is_alive(group.results[0])
@@ -110,8 +110,8 @@ def test_a_daemon_is_found_among_new_pids_or_among_all(mp_context, monkeypatch, 
 )
 def test_new_pids_are_trusted_only_where_none_can_be_missing(monkeypatch, lasts, age, pids):
     readings = iter(lasts)
-    monkeypatch.setattr(process_tags, "_number", lambda name: next(readings))
-    monkeypatch.setattr(process_tags, "_shortest_lap", lambda: 1e6)
+    monkeypatch.setattr(pid_counter, "_number", lambda name: next(readings))
+    monkeypatch.setattr(pid_counter, "_shortest_lap", lambda: 1e6)
     monkeypatch.setattr(process_tags, "tag_of", lambda pid: pid)
     monkeypatch.setattr(process_tags, "in_use", lambda wanted: None)
     assert process_tags.in_use_since(range(10000), 100, system.now() - age) == (
