@@ -32,7 +32,7 @@ def test_threads(mp_context, monkeypatch):
         return mp_context.start_processes(lambda rank: torch.get_num_threads(), **options).results
 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    assert threads() == [1, 1]
+    assert threads(start_method="forkserver") == [1, 1]
     assert threads(start_method="fork", threads=3) == [3, 3]
 
 
