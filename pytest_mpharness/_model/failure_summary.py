@@ -56,11 +56,18 @@ class SimilarFailures:
 
 def name_records(records: Sequence[RankRecord]) -> str:
     """Return a phrase that names the ranks, with the role of the first or with their hosts."""
+    if records[0].role:
+        return name_with_role((record.rank for record in records), records[0].role)
+    return name_with_hosts(records)
+
+
+def name_with_hosts(records: Sequence[RankRecord]) -> str:
+    """Return a phrase that names the ranks, with their hosts if a launcher has started them."""
     hosts = sorted({record.host for record in records if record.host})
     if len(hosts) > _MAX_LISTED_HOSTS:
         hosts[_MAX_LISTED_HOSTS:] = [f"and {len(hosts) - _MAX_LISTED_HOSTS} more hosts"]
-    detail = f"on {', '.join(hosts)}" if hosts else records[0].role
-    return name_with_role((record.rank for record in records), detail)
+    name = name_ranks(record.rank for record in records)
+    return f"{name} (on {', '.join(hosts)})" if hosts else name
 
 
 def _similarity_key(failure: Failure) -> Hashable:
@@ -118,16 +125,14 @@ class FailureSummary:
         later = {rank for similar in rest for rank in similar.ranks}
         if lead.first.record.kind == "timed_out":
             # Name all ranks that timed out together, even though their stacks may differ.
-            timed_out = [record.rank for record in self._records if record.kind == "timed_out"]
-            later.difference_update(timed_out)
+            timed_out = [record for record in self._records if record.kind == "timed_out"]
+            later.difference_update(record.rank for record in timed_out)
+            late = f"{name_with_hosts(timed_out)} of {size} did not end"
             stuck_because = lead.first.record.stuck_because
             if stuck_because:
-                parts = [f"{name_ranks(timed_out)} of {size} did not end: {stuck_because.reason}"]
+                parts = [f"{late}: {stuck_because.reason}"]
             else:
-                late = (
-                    f"{name_ranks(timed_out)} of {size} did not end within the timeout of {self._timeout:g} s"
-                )
-                parts = [late + self._different_torch_calls()]
+                parts = [f"{late} within the timeout of {self._timeout:g} s{self._different_torch_calls()}"]
         elif len(lead.ranks) > 1:
             parts = [f"{lead.name} of {size} failed alike, rank {lead.ranks[0]} first"]
         else:

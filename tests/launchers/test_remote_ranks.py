@@ -202,6 +202,17 @@ def test_a_rank_test_runs_once_and_is_reported_as_usual(project):
     assert not (project.path / "injected").exists()
 
 
+@pytest.mark.skipif(pytest.version_tuple < (9,), reason="subtests are new in pytest 9")
+def test_the_count_of_failed_subtests_names_the_host(project):
+    result = project.run("""
+        @pytest.mark.mp(launcher=SHELL_LAUNCHER)
+        def test_it(subtests, mp_rank):
+            with subtests.test():
+                assert mp_rank == 0
+    """)
+    result.stdout.fnmatch_lines([f"FAILED * - rank 1 (on {HOST}): contains 1 failed subtest"])
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT], ids=["SIGKILL", "SIGINT"])
 def test_nothing_outlives_pytest(project, number):
     project.write("""

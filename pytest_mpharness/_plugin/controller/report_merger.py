@@ -8,20 +8,25 @@ only once.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import pytest
 
 from ..._model.child_verdicts import problem_texts
 from ..._model.errors import ProcessException, ProcessStartException
-from ..._model.failure_summary import FailureSummary, SimilarFailures, describe_stopped_teardown, name_records
+from ..._model.failure_summary import (
+    FailureSummary,
+    SimilarFailures,
+    describe_stopped_teardown,
+    name_with_hosts,
+)
 from ..._model.outcomes import RankRecord
 from ..._model.verdicts import Failure
 from ..._protocol.remote_errors import RemoteError
 from ..._util.grouping import group_across_ranks, group_by
 from ..._util.records import light_dataclass
-from ..._util.text import first_line, name_ranks
+from ..._util.text import first_line
 from .. import compat
 from ..forwarding.phases import PhaseReport, is_strict_xpass
 
@@ -113,7 +118,7 @@ class ReportMerger:
         ]
         if unfinished:
             message = (
-                f"{name_ranks(unfinished)}: stopped during the test, because another rank's teardown failed"
+                f"{self._name(unfinished)}: stopped during the test, because another rank's teardown failed"
             )
             return MergedResult("call", "failed", message)
 
@@ -163,12 +168,12 @@ class ReportMerger:
             record.rank: [record.stacks] for record in self.records if record.kind == "timed_out"
         }
         stacks = [
-            f"Python stack of {name_ranks(ranks)} (most recent call last):\n{text}"
+            f"Python stack of {self._name(ranks)} (most recent call last):\n{text}"
             for text, ranks in group_across_ranks(stacks_by_rank, key=str)
             if text
         ]
         if stacks_by_rank:
-            preface = f"{name_ranks(stacks_by_rank)} of {len(self.records)} still ran"
+            preface = f"{self._name(stacks_by_rank)} of {len(self.records)} still ran"
         else:
             preface = "all ranks had ended"
         composed = compat.compose_failure(preface, "\n\n".join([reason, *stacks]), reason, self.location, ())
@@ -185,10 +190,10 @@ class ReportMerger:
         has_failed = verdict is not None and verdict.outcome == "failed"
         if verdict is not None and has_failed and summary[:100] in str(verdict.longrepr):
             return MergedResult(verdict.when, "failed", verdict.longrepr)
-        preface = f"{name_ranks(ranks)} of {len(self.records)} used a patch that only the controller has"
+        preface = f"{self._name(ranks)} of {len(self.records)} used a patch that only the controller has"
         sections = [("a later failure", str(verdict.longrepr))] if verdict is not None and has_failed else []
         composed = compat.compose_failure(
-            preface, message, f"{name_ranks(ranks)}: {summary}", self.location, sections
+            preface, message, f"{self._name(ranks)}: {summary}", self.location, sections
         )
         return MergedResult("call", "failed", composed)
 
@@ -200,11 +205,14 @@ class ReportMerger:
         composed = compat.compose_failure(preface, str(error), summary, self.location, ())
         return MergedResult("call", "failed", composed, error=error)
 
+    def _name(self, ranks: Iterable[int]) -> str:
+        return name_with_hosts([self.records[rank] for rank in ranks])
+
     def _failed_subtests(self, failed: Mapping[int, Sequence[PhaseReport]]) -> MergedResult:
         """Return a failure that only counts the failed subtests, since each has a report of its own."""
         count = max(map(len, failed.values()))
-        message = f"{name_ranks(failed)}: contains {count} failed subtest{'s' if count > 1 else ''}"
-        preface = f"{name_ranks(failed)} of {len(self.records)} failed"
+        message = f"{self._name(failed)}: contains {count} failed subtest{'s' if count > 1 else ''}"
+        preface = f"{self._name(failed)} of {len(self.records)} failed"
         return MergedResult(
             "call", "failed", compat.compose_failure(preface, message, message, self.location, ())
         )
@@ -269,10 +277,10 @@ class ReportMerger:
             distinct.append((text, first_phase, {rank for rank, _ in same_message}))
         text, lead, ranks = distinct[0]
         where = " in teardown" if lead.when == "teardown" else ""
-        preface = f"{name_ranks(ranks)} of {len(self.records)} failed{where}"
-        message = f"{name_records([self.records[rank] for rank in sorted(ranks)])}: {text}"
+        preface = f"{self._name(ranks)} of {len(self.records)} failed{where}"
+        message = f"{self._name(ranks)}: {text}"
         sections = [
-            (f"{name_ranks(other_ranks)} also failed", str(other.longrepr))
+            (f"{self._name(other_ranks)} also failed", str(other.longrepr))
             for _, other, other_ranks in distinct[1:]
         ]
         composed = compat.compose_failure(preface, lead.longrepr, message, self.location, sections)
