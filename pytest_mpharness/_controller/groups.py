@@ -24,7 +24,7 @@ from .._model.expectations import Stopped
 from .._model.failure_summary import FailureSummary, group_exception
 from .._model.options import Options
 from .._model.outcomes import RankRecord, StopReason
-from .._model.verdicts import Failure, Rule, follows_from_skip, judge
+from .._model.verdicts import Failure, Rule, follows_from_skip, judge, root_cause_first
 from .._system.signal_names import signal_name
 from .._util.callbacks import noop
 from .._util.text import name_ranks
@@ -185,14 +185,10 @@ class Group:
         return "cancelled" if self._stopped_early() else "succeeded"
 
     def failures(self) -> list[Failure]:
-        """Return the failures so far, with the root cause first.
-
-        They are sorted by time, except that skips, and failures which only follow from another rank's, come
-        last. A crash that follows from a skip is left out.
-        """
+        """Return the failures so far, with the root cause first, but no crash that follows from a skip."""
         verdicts = [self._verdict(rank) for rank in self.ranks]
         found = [each for each in verdicts if each is not None and not self._is_excused_crash(each)]
-        return sorted(found, key=lambda failure: (failure.is_secondary, failure.is_skip, failure.failed_at))
+        return root_cause_first(found)
 
     def _is_excused_crash(self, failure: Failure) -> bool:
         return self._has_skipped() and follows_from_skip(failure, self.records)

@@ -188,6 +188,23 @@ def judge(record: RankRecord, rule: Rule, stderr_matches: StderrMatcher) -> Fail
     return Failure(record, None, child)
 
 
+def root_cause_first(failures: Sequence[Failure]) -> list[Failure]:
+    """Sort failures by time, but put skips last, and so too the failures that only follow from another.
+
+    If one rank has hung before the end of its body, the ranks that have hung after theirs also come last. A
+    teardown or an exit often waits for all peers, as ``MPI_Finalize`` does.
+    """
+    timed_out = [
+        each.record for each in failures if each.record.kind == "timed_out" and not each.is_secondary
+    ]
+    after_body = {record.rank for record in timed_out if record.failed_in in ("teardown", "exit")}
+    waiting = after_body if len(after_body) < len(timed_out) else set()
+    return sorted(
+        failures,
+        key=lambda each: (each.is_secondary or each.record.rank in waiting, each.is_skip, each.failed_at),
+    )
+
+
 def _is_due_to_injected_fault(record: RankRecord) -> bool:
     """Return whether a search has killed the rank or filled its disk, and it has ended accordingly."""
     result = record.result

@@ -1,5 +1,6 @@
 """Tests that a hang ends at the timeout, and that the report shows where the code was stuck."""
 
+import atexit
 import os
 import signal
 import sys
@@ -79,6 +80,23 @@ def test_threads_with_identical_stacks_are_merged():
         "thread 2:",
     ]
     assert "main thread:" not in format_stacks(thread("work") * 100 + "...\n")
+
+
+@pytest.mark.mp(start_method="fork", kill_after=0.1)
+def test_a_hang_in_the_body_is_reported_before_a_peers_hang_on_its_way_out(mp_context):
+    def hang():
+        print("here")
+        block()
+
+    def work(rank):
+        if rank == 1:
+            hang()
+        atexit.register(hang)
+
+    group = mp_context.start_processes(work, join=False)
+    for process in group.processes:
+        process.wait_for_output("here")
+    assert expire(group).startswith("rank 1: timed out after 1 s\n")
 
 
 @pytest.mark.mp(start_method="spawn", nprocs=1, kill_after=0.1)

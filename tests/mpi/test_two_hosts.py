@@ -37,7 +37,7 @@ def test_one_world_and_one_report_across_hosts(hosts):
 
         # The clock of "far" is 5,000 s ahead, which must make it neither late nor second.
         @pytest.mark.mp(grace_period=30)
-        def test_order(mp_world, request):
+        def test_order(mp_world):
             if mp_world.rank == 1:
                 raise KeyError("the cause")
             mp_world.barrier()
@@ -57,9 +57,11 @@ def test_one_world_and_one_report_across_hosts(hosts):
         [
             "rank 1 (on far) of 2 failed first; rank 0 failed later",
             "  rank 1: pid * (sleep 600) on far",
+            "ranks 0-1 (on far, near) of 2 did not end within the timeout of 8 s",
             "rank 1 (on far): timed out after 8 s",
             "* in test_hang",
             "  - sleep 600, pid *",
+            "FAILED test_it.py::test_hang - rank 1 (on far): timed out after 8 s",
         ]
     )
 
