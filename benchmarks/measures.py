@@ -24,7 +24,7 @@ def run_pytest(folder, count, *args, outcome="passed", expected=None):
     """Run pytest in ``folder`` with ``count`` tests in each file, and return the elapsed seconds.
 
     Raise RuntimeError unless pytest's summary shows ``expected`` tests with the given ``outcome``, which is a
-    regular expression. ``expected`` defaults to ``count``.
+    regular expression, and no error. ``expected`` defaults to ``count``.
     """
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--basetemp=temp", *args]
     start = time.perf_counter()
@@ -32,7 +32,8 @@ def run_pytest(folder, count, *args, outcome="passed", expected=None):
         command, cwd=folder, env={**ENVIRON, "TESTS": str(count)}, capture_output=True, text=True
     )
     seconds = time.perf_counter() - start
-    if not re.search(rf"^(=+ )?{expected or count} {outcome}", run.stdout, re.MULTILINE):
+    summary = re.search(rf"^(=+ )?{expected or count} {outcome}.*", run.stdout, re.MULTILINE)
+    if summary is None or "error" in summary.group():
         raise RuntimeError(f"not all tests have {outcome}:\n{run.stdout[-3000:]}{run.stderr[-3000:]}")
     return seconds
 

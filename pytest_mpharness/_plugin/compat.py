@@ -541,13 +541,20 @@ def warn_of_unhandled_exceptions(config: pytest.Config) -> None:
             stack.callback(collect_thread_exception, config)
 
 
-def wrap_finalizers(item: Any, wrap: Callable[[Callable[[], object]], Callable[[], object]]) -> None:
-    """Apply ``wrap`` to each finalizer of the nodes that are set up, and of the item's fixtures."""
+def wrap_finalizers(item: Any, run: Callable[[Callable[[], object]], object]) -> None:
+    """Make pytest call ``run(finalizer)`` for each finalizer of the set-up nodes and the item's fixtures.
+
+    A wide fixture's finalizers outlast the test, and are left alone if an earlier test has wrapped them.
+    """
+
+    def wrapped(finalizer: Callable[[], object]) -> Callable[[], object]:
+        return finalizer if getattr(finalizer, "func", None) == run else functools.partial(run, finalizer)
+
     finalizer_lists = [finalizers for finalizers, _ in item.session._setupstate.stack.values()]
     if item._request:
         finalizer_lists += [definition._finalizers for definition in item._request._fixture_defs.values()]
     for finalizers in finalizer_lists:
-        finalizers[:] = [wrap(finalizer) for finalizer in finalizers]
+        finalizers[:] = map(wrapped, finalizers)
 
 
 # Capture, logs and the debugger

@@ -276,3 +276,29 @@ def test_reused_ranks_end_when_pytest_is_interrupted_or_killed(project, number):
 def test_reuse_is_rejected_as_an_option_of_a_launch():
     with pytest.raises(TypeError, match="use RankPool"):
         mph.start_processes(abs, reuse=True)
+
+
+def test_the_stack_of_a_wide_teardown_does_not_grow_with_the_number_of_tests(project):
+    result = project.run_all(
+        """
+        import inspect
+
+        pytestmark = pytest.mark.mp(reuse=True, nprocs=1, start_method="fork")
+
+        @pytest.fixture(scope="class")
+        def wide(mp_rank):
+            yield
+            note(len(inspect.stack(0)))
+
+        class TestFew:
+            @pytest.mark.parametrize("number", range(2))
+            def test_it(self, wide, number): pass
+
+        class TestMany:
+            @pytest.mark.parametrize("number", range(10))
+            def test_it(self, wide, number): pass
+        """
+    )
+    result.assert_outcomes(passed=12)
+    after_few, after_many = project.read("notes").split()
+    assert after_many == after_few

@@ -228,7 +228,7 @@ class ItemRunner:
                 connection.enter("body")
             self._run_phase("call")
         connection.enter("teardown")
-        compat.wrap_finalizers(item, lambda finalizer: functools.partial(self._run_finalizer, finalizer))
+        compat.wrap_finalizers(item, self._run_finalizer)
         # pytest keeps nextitem and its parents set up, and accepts a module or class in place of an item.
         self._run_phase("teardown", nextitem=KeepSetUp.node(self._runner_config.keep, item))
 
