@@ -1,9 +1,9 @@
 """The main loop of an agent, the process that a launcher starts for each rank.
 
 The agent connects to the relay, starts the real rank as its child, and passes on the rank's messages, output
-and stacks. The controller therefore learns the rank's true exit status, which an engine would blur. The agent
-stays until the whole group has ended, because an engine kills the other processes of a job as soon as one has
-gone.
+and stacks. The controller therefore learns each rank's exit status, where an engine reports only one for the
+whole job. The agent stays until the whole group has ended, because an engine kills the other processes of a
+job as soon as one has gone.
 
 The process that the launcher has started forks the agent at once, and then only waits for it. Each of the two
 kills the rank and its descendants if the other dies, and the agent also does so if it loses the relay.
@@ -26,6 +26,7 @@ import select
 import signal
 import socket
 import threading
+import time
 import traceback
 from io import FileIO
 from multiprocessing import AuthenticationError
@@ -42,14 +43,16 @@ from ._system.children import Child, ChildFiles
 from ._system.signal_names import SIGKILL, describe_exit
 from ._util import unpatched
 
-_CONNECT_TIMEOUT = 60  # An agent tries again for this many seconds if a flood keeps it out of the relay.
+_CONNECT_TIMEOUT = 60  # An agent tries again for this many seconds if a busy relay drops its connection.
 _REPORT_TIMEOUT = 2.0  # A killed rank's output has this many seconds to reach the relay.
 _EXIT_TIMEOUT = 7.0  # An agent that has lost the relay has this many seconds to clean up.
 
 
 def main(address: str, port: int) -> NoReturn:
+    """Fork the agent, which connects to the relay at this address. The parent only waits for it."""
     children.reset_signals()
-    # Each variable holds the same secret, or is missing if the launcher has not handed it on.
+    # The variables hold the same secret, but the launcher may not have handed all of them on. Remove them
+    # all, so that the rank does not inherit one, and keep a value that is not empty.
     secret = max([os.environ.pop(name, "") for name in SECRET_VARIABLES])
     if not secret:
         _give_up(
@@ -72,11 +75,13 @@ def _give_up(reason: str) -> NoReturn:
 
 
 def _wait_for_agent(pid: int, channel: Channel) -> NoReturn:
-    """Wait until the agent has ended, clean up if it could not, and exit as it has."""
+    """Wait until the agent has ended, clean up if it could not, and exit with its exit code."""
     start = None
     with contextlib.suppress(EOFError):
         while True:
-            start, _ = channel.receive(wait=True) or (None, None)
+            received = channel.receive(wait=True)
+            assert received is not None
+            start, _ = received
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     if code != 0 and isinstance(start, StartRank):
         sys.path += start.sys_path
@@ -151,7 +156,7 @@ class _Agent:
         self._start: StartRank | None = None
         self._rank: Child | None = None  # This is None unless the rank is running.
         self._has_disconnected = threading.Event()
-        self._disconnection = ""  # what the relay has done, once the connection has ended
+        self._disconnect_reason = ""  # the text of the NetworkError, once the connection has ended
         self._calls, tunnel_calls = map(Channel, system.pipes.DuplexPipe.pair())
         own_end, rank_end = system.pipes.DuplexPipe.pair()
         messages = Channel(own_end)
@@ -177,12 +182,14 @@ class _Agent:
         }
 
     def _open_pipe(self, kind: Kind) -> FileIO:
+        """Create a pipe, store its write end in ``_pipes``, and return its read end for the tunnel."""
         read_end, self._pipes[kind] = system.pipes.pipe()
         system.pipes.never_wait(read_end)
         return read_end
 
     def run(self) -> NoReturn:
-        # The rank takes the agent for its controller, and signals it when it needs an answer.
+        """Serve the controller, and then kill whatever is left of the rank and exit."""
+        # A rank signals its parent when it needs an answer from the controller. Pass that signal on.
         signal.signal(system.signals.ALARM, lambda *_: self._pipes[Kind.WAKE].write(b"!"))
         with system.signals.blocked(system.signals.ALL):
             threading.Thread(target=self._receive, daemon=True).start()
@@ -206,19 +213,20 @@ class _Agent:
             )
             self._has_disconnected.wait(_REPORT_TIMEOUT)
         elif was_running:
-            _give_up(f"the agent has killed its rank, because the controller {self._disconnection}.")
+            _give_up(f"the agent has killed its rank, because the controller {self._disconnect_reason}.")
         os._exit(0)
 
     def _receive(self) -> None:
+        """Deliver what the relay sends. When the connection ends, make sure that the agent exits."""
         try:
             tunnel.receive_into(self._connection, self._sinks)
         except NetworkError as error:
-            self._disconnection = str(error)
+            self._disconnect_reason = str(error)
         finally:
             self._sinks[Kind.CALLS](b"", [])
             self._has_disconnected.set()
             # The main thread now cleans up and exits. If it is stuck, leave that to the parent.
-            threading.Event().wait(_EXIT_TIMEOUT)
+            time.sleep(_EXIT_TIMEOUT)
             os._exit(1)
 
     def _serve(self) -> bool:
@@ -243,6 +251,7 @@ class _Agent:
                 return False
 
     def _handle(self, request: object) -> None:
+        """Carry out a ``StartRank`` or an ``AgentCall``, and send the reply if one is wanted."""
         value: object = None
         error_text = None
         try:

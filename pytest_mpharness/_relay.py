@@ -5,8 +5,8 @@ agent to the files that the controller has opened for its rank. To the superviso
 looks like a local one.
 
 It is a process of its own because the controller has no threads, and may be busy or suspended for any length
-of time. The relay keeps answering the agents meanwhile, and strangers who connect cost the controller
-nothing.
+of time. The relay keeps answering the agents meanwhile. It also deals with any other client that connects to
+its port, so that such a client costs the controller nothing.
 
 Runs in: the relay.
 May import: ``_util``, ``_system`` and ``_protocol``.
@@ -28,6 +28,7 @@ import signal
 import socket
 import subprocess
 import threading
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from io import FileIO
@@ -56,8 +57,8 @@ from ._system import children, process_tags
 from ._system.children import ChildFiles
 from ._system.signal_names import describe_exit
 
-# Besides one for each agent, this many connections may be proving the secret at once. A further one pushes
-# out the oldest, so that silent strangers cannot keep an agent out.
+# Besides one for each agent, this many connections may be authenticating at once. Beyond that the oldest is
+# dropped, so that clients which connect and stay silent cannot keep an agent out.
 _SPARE_HANDSHAKES = 200
 # After the launcher's end, agents have this many seconds to send their ranks' output, which may give the
 # cause.
@@ -79,7 +80,7 @@ def main() -> NoReturn:
     os._exit(0)
 
 
-def _in_thread(function: Callable[..., object], *args: object) -> threading.Thread:
+def _start_thread(function: Callable[..., object], *args: object) -> threading.Thread:
     thread = threading.Thread(target=function, args=args, daemon=True)
     thread.start()
     return thread
@@ -98,21 +99,25 @@ class _Relay:
         self._has_stopped_launcher = False
 
     def run(self, listener: socket.socket) -> None:
+        """Start the launcher, serve until the launch is over, and stop the launcher if it does not exit."""
+        # The controller has also tagged this process, to cover its start-up. But setting another process's
+        # resource limit can fail, and the launcher must inherit the tag in any case.
         process_tags.tag_self(self._launch.tag)
         try:
             launcher = subprocess.Popen(
                 self._launch.argv, env=self._launch.environ, cwd=self._launch.cwd, preexec_fn=os.setpgrp
             )
         except OSError as error:
-            self._tell(LauncherEnded(127, error=error.strerror or str(error)))
+            self._send_to_controller(LauncherEnded(127, error=error.strerror or str(error)))
             return
         system.signalling.add_started(launcher.pid, leads_group=True)
-        # Each rank takes seven descriptors. The launcher has started, and so keeps the user's limit.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        # Each rank takes seven descriptors, so raise the limit. Do that only now, so that the launcher keeps
+        # the user's limit.
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
         with contextlib.suppress(ValueError):
-            resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-        waiter = _in_thread(self._wait_for_launcher, launcher)
-        _in_thread(self._accept, listener)
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
+        waiter = _start_thread(self._wait_for_launcher, launcher)
+        _start_thread(self._accept, listener)
         seconds = self._serve_controller()
         with self._lock:
             self._is_finishing = True
@@ -143,39 +148,41 @@ class _Relay:
                     self._agents[message.number].attach_rank(ChildFiles.from_fds(fds))
         return 0
 
-    def _tell(self, message: object) -> None:
+    def _send_to_controller(self, message: object) -> None:
         with self._lock, contextlib.suppress(ConnectionError):
             self._channel.send(message)
 
     def _wait_for_launcher(self, launcher: subprocess.Popen[bytes]) -> None:
+        """Report the launcher's exit to the controller, and then disconnect the agents."""
         code = launcher.wait()
         with self._lock:
             agents = [] if self._is_finishing else list(self._agents)
             for agent in agents:
                 agent.reason = agent.reason or f"the launcher {describe_exit(code)}"
             self._is_finishing = True
-            self._tell(LauncherEnded(code, self._has_stopped_launcher))
+            self._send_to_controller(LauncherEnded(code, self._has_stopped_launcher))
         give_up_at = system.now() + _LAST_OUTPUT_TIMEOUT
         for agent in agents:
             agent.has_rank_ended.wait(max(0, give_up_at - system.now()))
             agent.disconnect("")
 
     def _accept(self, listener: socket.socket) -> None:
+        """Accept connections forever, and authenticate each in a thread of its own."""
         listener.setblocking(True)
         while True:
             try:
                 sock, _ = listener.accept()
-                with sock:  # The connection takes the descriptor over, unless the stranger has already gone.
+                with sock:  # The connection takes the descriptor over, unless the client has already gone.
                     connection = NetworkConnection(sock)
                 with self._lock:
                     self._handshakes.append(connection)
                     is_full = len(self._handshakes) > self._launch.nprocs + _SPARE_HANDSHAKES
-                _in_thread(self._admit, connection)
+                _start_thread(self._admit, connection)
             except (OSError, RuntimeError) as error:
                 if getattr(error, "errno", None) in (errno.ENOTCONN, errno.ECONNABORTED, errno.EINVAL):
                     continue
                 is_full = True  # A flood has used up the descriptors or the threads.
-                threading.Event().wait(system.TICK)
+                time.sleep(system.TICK)
             with self._lock:
                 if is_full and self._handshakes:
                     self._handshakes.pop(0).shut_down()
@@ -190,7 +197,7 @@ class _Relay:
             hello = b""
         with self._lock:
             if connection not in self._handshakes:
-                return  # It has been pushed out. An agent then connects again.
+                return  # `_accept` has dropped it as the oldest. An agent then connects again.
             self._handshakes.remove(connection)
             if not hello:
                 return
@@ -198,7 +205,7 @@ class _Relay:
             fields = json.loads(hello)  # Another version of the harness may send other fields.
             agent = _AgentConnection(connection)
             self._agents.append(agent)
-            self._tell(AgentConnected(len(self._agents) - 1, AgentInfo(*map(fields.get, AgentInfo._fields))))
+            self._send_to_controller(AgentConnected(AgentInfo(*map(fields.get, AgentInfo._fields))))
             if self._is_finishing:
                 agent.disconnect("the launcher has ended")
         agent.receive()
@@ -223,16 +230,18 @@ class _AgentConnection:
         self._ending_pipe: FileIO
 
     def attach(self, fds: Sequence[int]) -> None:
+        """Take the descriptors of ``AttachAgent``, and start to pass on the controller's calls."""
         calls = Channel(system.pipes.DuplexPipe(fds[0]))
         self._ending_pipe = FileIO(fds[1], "w")
         self._sinks[Kind.CALLS] = tunnel.channel_sink(calls)
         self._sinks[Kind.ENDING] = self._queued(lambda data, _: self._report_ending(data))
         self._sinks[Kind.WAKE] = _wake_controller
-        _in_thread(self._send_calls, calls)
-        _in_thread(self._run_queue)
+        _start_thread(self._send_calls, calls)
+        _start_thread(self._run_queue)
         self._is_attached.set()
 
     def attach_rank(self, files: ChildFiles) -> None:
+        """Take the files of ``AttachRank``, and start to pass on the rank's messages and output."""
         files.parent_death_pipe.close()  # The agent has a pipe of its own for the rank.
         messages = Channel(files.channel)
         self._rank_sinks[Kind.STDOUT] = tunnel.file_sink(files.stdout)
@@ -240,7 +249,7 @@ class _AgentConnection:
         self._rank_sinks[Kind.STACKS] = tunnel.file_sink(files.stacks)
         self._rank_sinks[Kind.MESSAGES] = self._queued(tunnel.channel_sink(messages))
         self._has_rank.set()
-        _in_thread(tunnel.send_from, self._connection, {Kind.MESSAGES: messages})
+        _start_thread(tunnel.send_from, self._connection, {Kind.MESSAGES: messages})
 
     def receive(self) -> None:
         """Deliver what the agent sends. When the connection ends, report its rank as lost."""
@@ -265,6 +274,7 @@ class _AgentConnection:
         self._connection.shut_down()
 
     def _send_calls(self, calls: Channel) -> None:
+        """Pass on the controller's calls. It closes their channel when it stops waiting for a reply."""
         tunnel.send_from(self._connection, {Kind.CALLS: calls})
         self.disconnect("its agent is stuck, for example on a network file system")
 
@@ -285,7 +295,8 @@ class _AgentConnection:
 
     def _run_queue(self) -> None:
         while True:
-            self._queue.get()()
+            write = self._queue.get()
+            write()
 
 
 def _wake_controller(data: bytes, _: object) -> None:

@@ -43,9 +43,11 @@ class AgentInfo(NamedTuple):
 
 
 class AgentConnected(NamedTuple):
-    """The relay's message that one more agent has proved the secret. Agents are counted from 0."""
+    """The relay's message that one more agent has authenticated itself.
 
-    number: int
+    ``AttachAgent`` and ``AttachRank`` number the agents from 0, in the order of these messages.
+    """
+
     info: AgentInfo
 
 

@@ -5,7 +5,7 @@ Both ends first prove that they know the launch's secret, through the challenges
 proved it, no message of more than 256 bytes is read. Nothing is encrypted.
 
 After that the connection carries packets, each of which is one byte for its kind and then its data. Each end
-sends a heartbeat every second, and gives the other up after ``SILENCE_LIMIT`` seconds without a packet.
+sends a heartbeat every second, and disconnects after ``SILENCE_LIMIT`` seconds without a packet.
 Heartbeats also carry clock readings, because the monotonic clocks of two machines are unrelated.
 
 Runs in the relay and in agents.
@@ -33,7 +33,10 @@ _CLOCKS = struct.Struct("!dd")
 
 
 class NetworkError(Exception):
-    """The connection has ended. The message says what the other end has done, such as "has gone"."""
+    """The connection has ended.
+
+    The message says what the other end has done, such as "has closed its connection".
+    """
 
 
 class NetworkConnection:
@@ -55,14 +58,14 @@ class NetworkConnection:
 
     def authenticate(self, secret: bytes, *, is_relay: bool) -> None:
         """Exchange the proofs, and start to send heartbeats. Raise AuthenticationError or NetworkError."""
-        # The relay asks first, so that a stranger cannot make it answer its own challenge.
+        # The relay asks first, so that a client cannot trick it into answering its own challenge.
         steps = [deliver_challenge, answer_challenge] if is_relay else [answer_challenge, deliver_challenge]
         try:
             for step in steps:
                 step(self._connection, secret)
         except (EOFError, OSError) as error:
             raise NetworkError(_describe(error)) from None
-        except (AssertionError, ValueError) as error:  # Some versions of Python raise these for nonsense.
+        except (AssertionError, ValueError) as error:  # Some Pythons raise these for a malformed challenge.
             raise AuthenticationError(str(error)) from None
         self._send_heartbeat()
         self._receive_packet()
@@ -101,9 +104,10 @@ class NetworkConnection:
         return packet[0], packet[1:]
 
     def _compare_clocks(self, their_time: float, their_delay: float) -> None:
-        """Correct ``clock_offset`` by as little as makes every heartbeat arrive after it was sent.
+        """Adjust ``clock_offset`` just enough that no heartbeat seems to arrive before it was sent.
 
-        The offset therefore stays exactly 0 if both ends have the same clock.
+        The latest heartbeat that we have received gives a lower bound for the offset, and the latest that the
+        other end has received gives an upper bound. So it stays exactly 0 if both ends have the same clock.
         """
         self._delay = system.now() - their_time
         self.clock_offset = min(max(self.clock_offset, -self._delay), their_delay)
@@ -118,6 +122,7 @@ class NetworkConnection:
 
 
 def _describe(error: EOFError | OSError) -> str:
+    """Return the message of the ``NetworkError`` for a read that has failed."""
     if isinstance(error, BlockingIOError):
         return f"has not answered for {SILENCE_LIMIT} s, so the host or the link to it is down"
     if str(error) == "bad message length":

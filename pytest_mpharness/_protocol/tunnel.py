@@ -49,8 +49,9 @@ Sink = Callable[[bytes, list[FileIO]], object]
 def send_from(connection: NetworkConnection, sources: Mapping[Kind, Channel | FileIO]) -> None:
     """Send whatever arrives from the sources, until all have closed. The pipes must be non-blocking.
 
-    Whatever was written to a source before something was written to a later one is also sent before it. A
-    rank's output therefore arrives before its result, and its result before its end.
+    The order of ``sources`` matters. If data is written to one source, and then to a source that is listed
+    later, it is sent in that order. A rank's output therefore arrives before its result, and its result
+    before its end.
     """
     try:
         _send_until_closed(connection, sources)

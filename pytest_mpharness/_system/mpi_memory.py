@@ -1,8 +1,8 @@
 """Removes the shared memory of MPICH, which only ``MPI_Finalize`` would remove otherwise.
 
-Each job whose ranks crash or are stopped would leave megabytes in ``/dev/shm``, until a small one is full. So
-a rank lists its segments in a file as soon as it has them. Its agent removes them afterwards, or the watchdog
-does if it has killed that agent. Nothing is listed except on Linux.
+Each job whose ranks crash or are stopped would leave megabytes in ``/dev/shm``, which can fill up. So a rank
+lists its segments in a file as soon as it has them. Its agent removes them afterwards, or the watchdog does
+if it has killed that agent. Segments are listed only on Linux.
 """
 
 from __future__ import annotations

@@ -9,6 +9,7 @@ import sys
 
 if __name__ == "__main__":
     del sys.path[0]  # This is the script's folder, whose modules must not hide standard ones.
+    # Add the folder that holds the package. An agent runs with -S, and so without site-packages.
     sys.path.append(os.path.abspath(os.path.join(__file__, *[os.pardir] * 4)))
     try:
         agent = __import__("pytest_mpharness._agent", fromlist=["main"])

@@ -22,7 +22,10 @@ _ADVICE = "Every host needs the same checkout at the same path, for example on a
 
 
 def check_hosts(processes: Sequence[RemoteProcess], cwd: str, source_files: Sequence[str]) -> None:
-    """Raise ValueError if a host lacks the folder or a file. Record each one's limits and unseen folder."""
+    """Raise ValueError if a host lacks ``cwd`` or a source file, or has another version of such a file.
+
+    This also sets ``limits`` and ``unseen_folder`` in each process.
+    """
     for process, limits in call_on_each(processes, resource_limits.current).items():
         process.limits = limits
     one_per_host = [process for process in processes if process.place.local_rank == 0]
@@ -42,7 +45,10 @@ def check_hosts(processes: Sequence[RemoteProcess], cwd: str, source_files: Sequ
 
 
 def _find_unseen_folders(processes: Sequence[RemoteProcess]) -> None:
-    """Find out which ranks cannot see the folder of ``tmp_path``. Another folder may have the same path."""
+    """Set ``unseen_folder`` in each process whose host cannot see the folder of ``tmp_path``.
+
+    A host may have a folder of its own at the same path, so the agents look for a new file in the folder.
+    """
     folder = host.current.temporary_root()
     if folder is None:
         return

@@ -14,11 +14,19 @@ from ..._system.ports import Ports
 if TYPE_CHECKING:
     from ..._system.process_tree import Members
 
-# An agent keeps its first and its latest ports reserved. The others are released, as each costs a descriptor.
+# Each reserved port costs a descriptor. So an agent that holds `_MAX_PORTS` releases all but the first
+# `_KEPT_PORTS` of them.
 _KEPT_PORTS = 100
 _MAX_PORTS = 500
 
-_own_ports = functools.cache(Ports)
+
+@functools.cache
+def _own_ports() -> Ports:
+    return Ports()
+
+
+def ping() -> None:
+    """Do nothing. The reply shows that the agent still answers."""
 
 
 def reserve_port() -> int:
@@ -64,4 +72,5 @@ def _members(pid: int, tag: int) -> Members:
 
 
 def _has_group(pid: int) -> bool:
+    """Return whether the rank's process group still exists, because the rank or another member is alive."""
     return system.signalling.has_started(pid) or system.processes.group_has_members(pid)

@@ -55,9 +55,8 @@ _ANY_ADDRESS = ("0.0.0.0", "::")
 _EXIT_TIMEOUT = 10.0
 _EXIT_TIMEOUT_WITHOUT_AN_AGENT = 1.0
 _RELAY_EXIT_TIMEOUT = 3.0  # The relay needs this many more seconds to stop a launcher that has not exited.
-# After waiting this long for the launcher, tell the user so: in the summary, and while the wait goes on.
-_SECONDS_BEFORE_NOTE = 2.0
-_SECONDS_BEFORE_MESSAGE = 10.0
+_SECONDS_BEFORE_NOTE = 2.0  # If the agents take longer to connect, the terminal summary gets a note.
+_SECONDS_BEFORE_MESSAGE = 10.0  # If they take even longer, a message is printed while the wait goes on.
 _OUTPUT_POLL_INTERVAL = 0.2
 _OUTPUT_LINES = 40  # A report shows this many lines of the launcher's output.
 
@@ -74,6 +73,7 @@ class LauncherJob:
         assert options.launcher is not None
         self.processes: list[RemoteProcess] = []
         self._tag = watchdog.current.new_tag()
+        # Remove the variables of any job in which pytest itself runs, or the agents would inherit them.
         engine_variables = dict.fromkeys([*placement.RANK_VARIABLES, *placement.SIZE_VARIABLES.values()])
         self.environ = environment.updated(environ, engine_variables)
         self._command = [part.replace("${nprocs}", str(options.nprocs)) for part in options.launcher]
@@ -83,8 +83,8 @@ class LauncherJob:
         self._secret = os.urandom(32).hex()
         self._output = Stream("stderr", 0, "off")
         self._agents: list[AgentInfo] = []  # in the order in which they have connected
-        self._agent_numbers: dict[RemoteProcess, int] = {}
-        self._unreleased: set[RemoteProcess] = set()
+        self._agent_numbers: dict[RemoteProcess, int] = {}  # the position of each agent in that list
+        self._unreleased: set[RemoteProcess] = set()  # the started ranks for which `release` is still due
         self._ending: LauncherEnded | None = None
         self._has_started = False
         self._master_port = 0
@@ -121,7 +121,7 @@ class LauncherJob:
             self._relay = Child(pid)
 
         bound_address, port, *_ = listener.getsockname()
-        agent_command = [python, "-S", _AGENT_SCRIPT, _reachable(bound_address), str(port)]
+        agent_command = [python, "-S", _AGENT_SCRIPT, _address_for_agents(bound_address), str(port)]
         argv = [self._program, *self._command[1:], *agent_command]
         secrets = dict.fromkeys(SECRET_VARIABLES, self._secret)
         environ = {**self.environ, **process_tags.variables(self._tag), **secrets}
@@ -129,7 +129,7 @@ class LauncherJob:
         self._has_started = True
 
     def wait_for_agents(self, source_files: Sequence[str]) -> None:
-        """Wait for an agent for each rank, check that its host has these files, and fill ``processes``."""
+        """Wait until each rank has an agent, fill ``processes``, and check that the hosts have the files."""
         self._wait_for_connections()
         order = placement.in_rank_order(self._agents)
         agents = placement.with_public_addresses([self._agents[number] for number in order])
@@ -147,8 +147,10 @@ class LauncherJob:
         package_checksum = checksums.of_package()
         # An engine need not end its job when one process fails to start, so look for that in its output.
         python = re.escape(system.processes.python()[0])
-        signs = f"mpharness: on |can't open file .*agent_script|{python}(: not found|: No such| .No such)"
-        failed_agents = Search(self._output, re.compile(signs))
+        start_errors = (
+            f"mpharness: on |can't open file .*agent_script|{python}(: not found|: No such| .No such)"
+        )
+        failed_agents = Search(self._output, re.compile(start_errors))
         started_at = system.now()
         give_up_at = started_at + (timeout or math.inf)
         tell_user_at = started_at + _SECONDS_BEFORE_MESSAGE
@@ -314,14 +316,15 @@ class LauncherJob:
         return None
 
     def _last_lines(self, count: int) -> str:
-        # Asked to be verbose, an engine prints the environment.
+        """Return the last lines that the launcher has printed before the harness stopped it."""
+        # Hide the secret, because an engine in verbose mode prints its environment.
         text = self._output.excerpt().replace(self._secret, "<secret>").partition(STOP_MARK)[0]
         return "\n".join(text.strip("\n").splitlines()[-count:])
 
     def _tell_user_of_wait(self, started: str) -> None:
         last_line = self._last_lines(1)
-        said = f" It says: {last_line}" if last_line else ""
-        text = f"{self._command[0]} has started {started} so far, and may be waiting in a queue.{said}"
+        quote = f" It says: {last_line}" if last_line else ""
+        text = f"{self._command[0]} has started {started} so far, and may be waiting in a queue.{quote}"
         with host.current.own_streams():
             print(f"\nmpharness: {text}", file=sys.stderr)
 
@@ -331,6 +334,7 @@ def _listen(address: str) -> socket.socket:
     listener = None
     try:
         candidates = socket.getaddrinfo(address, 0, 0, socket.SOCK_STREAM)
+        # Prefer IPv4, if the name has addresses of both families.
         family, _, _, _, socket_address = min(candidates, key=lambda each: each[0] != socket.AF_INET)
         listener = socket.socket(family)
         listener.bind(socket_address)
@@ -344,15 +348,16 @@ def _listen(address: str) -> socket.socket:
     return listener
 
 
-def _reachable(address: str) -> str:
+def _address_for_agents(address: str) -> str:
     """Return the name by which agents reach a socket that is bound to this address."""
     return socket.gethostname() if address in _ANY_ADDRESS else address
 
 
 def _find_program(program: str, environ: Mapping[str, str]) -> str:
-    """Return the path to run. A relative one starts at the project's folder, whatever a test has done.
+    """Return the path of the launcher's program.
 
-    A name is looked up on the PATH, and then beside Python, where pip puts an engine.
+    A relative path is resolved from the project's folder, since a test may have changed the working
+    directory. A bare name is looked up on the PATH, and then beside Python, where pip installs an engine.
     """
     if os.sep in program:
         return os.path.abspath(os.path.join(host.current.project_root(), program))

@@ -56,7 +56,10 @@ def check_software(agent: AgentInfo, python: str, package_checksum: int) -> None
 
 def check_size(agent: AgentInfo, nprocs: int) -> None:
     """Check the size of the job, if the engine has told it to the agent."""
-    size = agent.environ.get(SIZE_VARIABLES.get(_rank_variable(agent) or "", ""), "")
+    rank_variable = _rank_variable(agent)
+    if rank_variable is None or rank_variable not in SIZE_VARIABLES:
+        return
+    size = agent.environ.get(SIZE_VARIABLES[rank_variable], "")
     if size.isdecimal() and int(size) != nprocs:
         raise ValueError(describe_wrong_size(int(size), nprocs))
 
@@ -87,7 +90,11 @@ def in_rank_order(agents: Sequence[AgentInfo]) -> list[int]:
 
 
 def with_public_addresses(agents: Sequence[AgentInfo]) -> list[AgentInfo]:
-    """Replace the loopback address of the agents beside the relay, if other hosts know it by another."""
+    """Return the agents, each with an address at which the other hosts can reach it.
+
+    An agent on the relay's machine may have connected through the loopback address. It gets the address at
+    which the agents of other hosts have reached the relay, if there are any.
+    """
     public = next((agent.relay_address for agent in agents if not _is_loopback(agent.relay_address)), None)
     return [
         agent._replace(address=public) if public and _is_loopback(agent.address) else agent
@@ -120,4 +127,5 @@ def _host_key(agent: AgentInfo) -> tuple[str, str]:
 
 
 def _rank_variable(agent: AgentInfo) -> str | None:
+    """Return the name of the variable in which the engine has told the agent its number, if it has."""
     return next((name for name in RANK_VARIABLES if name in agent.environ), None)

@@ -2,7 +2,7 @@
 
 The rank's pid means nothing on this machine. So whatever the controller would do with a pid, such as sending
 a signal or looking for descendants, it asks the agent to do. Waiting for a reply cannot hang: the relay
-closes the channel when it loses the agent, and an agent that is stuck is given up after ``_REPLY_TIMEOUT``.
+closes the channel when it loses the agent, and a stuck agent counts as lost after ``_REPLY_TIMEOUT``.
 """
 
 from __future__ import annotations
@@ -75,8 +75,8 @@ class RemoteProcess:
         self.sentinel: FileIO | None = None
         self._calls: Channel | None = None
         self._lock = _thread.RLock()  # type: ignore[attr-defined, unused-ignore]
-        # An agent answers in order. A signal handler or another thread may read a reply before its caller
-        # does.
+        # An agent answers in order, so counting matches each reply to its request. Replies are stored by that
+        # number, because a signal handler or another thread may read one before its caller does.
         self._request_count = 0
         self._reply_count = 0
         self._replies: dict[int, AgentReply] = {}
@@ -107,13 +107,13 @@ class RemoteProcess:
     def wake_reaper(self) -> None:
         """Check that the agent, which must report the rank's end, still answers. If not, the rank is lost."""
         with contextlib.suppress(AgentError):
-            self.call(bool)  # Any function would do, because only the reply matters.
+            self.call(host_tasks.ping)
 
     def close(self) -> None:
         private_fds.close(self.sentinel)
 
     def close_all(self) -> None:
-        """Close the channel to the agent too. ``close`` leaves it open, for the search for leaks."""
+        """Close the sentinel and the channel to the agent. ``close`` keeps the channel, to look for leaks."""
         self.close()
         self._close_calls()
 
@@ -132,7 +132,7 @@ class RemoteProcess:
         self._send(AgentCall(host_tasks.signal_group, (self.pid, number), wants_reply=False))
 
     def descendants(self) -> dict[int, str]:
-        """Return a description of each live descendant, by pid. If the agent has gone, it has killed them."""
+        """Return a description of each live descendant, by pid. None are left if the agent has gone."""
         return call_for_trees(host_tasks.descendants, [self]).get(self, {})
 
     def call(self, function: Callable[..., T], *args: object) -> T:
@@ -149,7 +149,7 @@ class RemoteProcess:
 
     def result(self, number: int) -> Any:
         """Wait for the reply to a request, and return its value. Raise AgentError."""
-        # Count the waits, so that the time for which Ctrl-Z suspends the controller is left out.
+        # Count the waits instead of reading the clock, so that time spent suspended by Ctrl-Z is left out.
         for _ in range(round(_REPLY_TIMEOUT / _POLL_INTERVAL)):
             self._read_replies()
             calls = self._calls
