@@ -20,7 +20,11 @@ _READING_SECONDS = 50e-6
 
 
 class Clock:
-    """``now`` is the simulated reading of the monotonic clock, in nanoseconds."""
+    """The simulated time of one run.
+
+    Attributes:
+        now: The reading of the simulated monotonic clock, in nanoseconds.
+    """
 
     def __init__(self) -> None:
         self.now = nanoseconds(system.now())
@@ -37,6 +41,7 @@ class Clock:
         self._real_offset = self.now - nanoseconds(system.now())
 
     def read(self, *, wall: bool) -> int:
+        """Return a rank's reading of the wall or the monotonic clock. Each one advances the time a little."""
         self._readings += 1
         self.now += nanoseconds(
             _QUICK_READING_SECONDS if self._readings <= _QUICK_READINGS else _READING_SECONDS

@@ -4,7 +4,7 @@ Any other call stays held, and is recorded in its ``Thread`` for the scheduler:
 
 - a point;
 - a thread's question whether it should go on waiting;
-- a child's exit or the sending of a signal. These are put off until all threads are at rest. A signal then
+- a child's exit or the sending of a signal. These are deferred until all threads are at rest. A signal then
   always arrives at the same step, and cannot interrupt a call that the controller has yet to receive.
 """
 
@@ -39,7 +39,7 @@ class Dispatcher:
             the time which the ranks take to load has no effect on the run.
         unscheduled_rank: A rank whose calls all go on at once, because it is at a debugger's prompt.
         has_held_last_call: Whether the latest call is still held. If it is not, its thread is running.
-        unreadable: A thread whose memory the controller was not allowed to read.
+        has_unreadable_process: Whether the controller was not allowed to read the memory of some process.
     """
 
     def __init__(self, reader: PointReader, clock: Clock) -> None:
@@ -47,10 +47,10 @@ class Dispatcher:
         self.has_started = False
         self.unscheduled_rank: int | None = None
         self.has_held_last_call = False
-        self.unreadable: Thread | None = None
+        self.has_unreadable_process = False
         self._reader = reader
         self._clock = clock
-        self._is_free = False
+        self._is_free = False  # This becomes true in `let_all_run`.
         self._poller = _select.poll()
         self._ranks_by_fd: dict[int, RankThreads] = {}
 
@@ -134,10 +134,11 @@ class Dispatcher:
                 listener.let_run(thread.take_call())
         except PermissionError:
             if listener.is_waiting(call):
-                self.unreadable = thread
+                self.has_unreadable_process = True
             listener.let_run(thread.take_call())
 
     def _take_question(self, thread: Thread, call: HeldCall, is_scheduled: bool) -> None:
+        """Answer a question for the time at once, and record any other question in the thread."""
         data = linux_proc.read_memory(call.tid, call.args[1], call.args[2])
         question = Question.decode(data) if data else None
         if question is not None and question.kind in ("clock", "wall clock"):
@@ -194,6 +195,7 @@ def _is_until_a_time(call: HeldCall) -> bool:
 
 
 def _point_of_native_sleep(call: HeldCall) -> Point | None:
+    """Return the point of a sleep in native code, or None if it must really sleep and is too long."""
     seconds = read_seconds(call.tid, call.args[0 if call.name == "nanosleep" else 2])
     if _is_until_a_time(call):
         real_time: Any = unpatched.time

@@ -36,6 +36,8 @@ _DOUBLING_STEPS = 200
 
 @dataclass
 class _History:
+    """What one actor has done so far in a run."""
+
     done: set[tuple[str, tuple[str, ...]]] = field(default_factory=set)
     last_verb: str = ""
     steps: int = 0

@@ -33,7 +33,7 @@ class IdleTime:
         """Record that a thread has moved, which may have freed the threads that wait."""
         self._began_at = system.now()
         self._clock_at_start = self._clock.now
-        self._quiet_since: float | None = None  # since when nothing outside can have woken a thread
+        self._quiet_since: float | None = None  # Nothing outside can have woken a thread since then.
         self._waiters.note_change()
 
     def seconds(self) -> float:
@@ -42,7 +42,11 @@ class IdleTime:
     def wait_until(
         self, deadline: float, *, needs_real_time: bool, has_outsiders: bool
     ) -> Literal["waiting", "reached", "deadlock"]:
-        """Move towards a simulated time, which may be infinite. This never blocks, so call it repeatedly."""
+        """Move the clock towards ``deadline``, which may be infinite.
+
+        This never blocks, so call it again for as long as it returns "waiting". ``has_outsiders`` says that
+        the test has threads or processes that are not part of the explored group.
+        """
         if needs_real_time:
             self._quiet_since = None
             self._clock.advance_to(int(min(deadline, self._clock_at_start + nanoseconds(self.seconds()))))

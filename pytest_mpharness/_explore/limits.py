@@ -42,6 +42,7 @@ class CpuLimit:
         self._check_at = system.now() + _CPU_CHECK_INTERVAL
 
     def has_passed(self, ranks: Sequence[RankThreads]) -> bool:
+        """Return whether a thread has exceeded the limit. Only one call in each interval really checks."""
         if system.now() < self._check_at:
             return False
         self._check_at = system.now() + _CPU_CHECK_INTERVAL

@@ -3,7 +3,7 @@
 The supervisor calls ``serve`` where it would otherwise block. Each time that all threads have come to rest,
 the scheduler does the first of these that is possible:
 
-1. It lets a call go on that was put off, such as a child's exit.
+1. It lets a deferred call go on, such as a child's exit.
 2. It lets each waiting thread try again, in case the last step has freed what it waits for.
 3. It has the plan's chooser pick one of the actors that are at points, unless all of them are put aside.
 4. It moves the clock to the earliest end of a sleep, a timed wait or a pause.
@@ -49,10 +49,10 @@ from .waiters import Waiters
 _SERVING_TIME = 0.02
 # No event tells the scheduler that a thread has blocked, so it looks at this interval.
 _POLL_INTERVAL = 0.001
-# The scheduler waits at most this long for the test's other threads and processes to come to rest, and puts a
-# call off for at most this long while a thread computes.
+# The scheduler waits at most this long for the test's other threads and processes to come to rest, and defers
+# a call for at most this long while a thread computes.
 _MAX_WAIT_FOR_REST = 0.25
-# Where real time must pass, a sleep and a whole pause still take no longer than this.
+# Even when real time must pass, a sleep or a whole pause takes at most this many real seconds.
 _MAX_REAL_SLEEP = 1.0
 # Deadlines that are this close, in nanoseconds, count as equal. Ranks that run at the same time, as they do
 # before their first points, read the clock in an order that differs between runs.
@@ -100,7 +100,8 @@ class RunScheduler:
         self._has_signals = False  # A signal may have been sent, which a sleeping thread must get to handle.
         self._waiters = Waiters()
         self._idle = IdleTime(self._clock, self._waiters)
-        self._pause_began = (0.0, 0)  # the real time and the number of steps
+        self._pause_began_at = 0.0  # in real time
+        self._steps_before_pause = 0
 
     @property
     def steps(self) -> list[Step]:
@@ -177,14 +178,14 @@ class RunScheduler:
         """End a run that has reached a limit, or release a call that a busy thread has delayed for long."""
         assert self.group is not None
         has_default_timeout = self.group.options.timeout == DEFAULTS.timeout
-        if self._dispatcher.unreadable is not None:
+        if self._dispatcher.has_unreadable_process:
             self._end_run("the search cannot follow a process", limits.UNREADABLE_PROCESS)
         elif len(self.steps) >= limits.MAX_STEPS:
             self._end_run("the run never stops reaching points", limits.TOO_MANY_STEPS)
         elif has_default_timeout and self._cpu_limit.has_passed(self._ranks):
             self._end_run("the run does not reach its next point", limits.NO_NEXT_POINT)
         elif self._idle.seconds() > _MAX_WAIT_FOR_REST:
-            self._let_a_put_off_call_run()
+            self._let_a_deferred_call_run()
 
     def _end_run(self, reason: str, advice: str = "") -> None:
         """Stop the ranks as if they had timed out, and have the report give this reason instead."""
@@ -205,7 +206,7 @@ class RunScheduler:
             return True
         self._may_have_killed = False
         self._stepper.finish()
-        if self._let_a_put_off_call_run() or self._let_a_thread_retry():
+        if self._let_a_deferred_call_run() or self._let_a_thread_retry():
             return True
 
         for rank in self._ranks:
@@ -240,7 +241,7 @@ class RunScheduler:
             return None
         return blocked_threads(self._ranks, checks_held=self._may_have_killed)
 
-    def _let_a_put_off_call_run(self) -> bool:
+    def _let_a_deferred_call_run(self) -> bool:
         for thread in all_threads(self._ranks):
             if thread.call is not None and thread.point is None and thread.question is None:
                 thread.rank.listener.let_run(thread.take_call())
@@ -259,7 +260,10 @@ class RunScheduler:
         return any(rank.processes_with_timers for rank in self._ranks)
 
     def _choose(self, held: list[Thread], due: Thread | None) -> bool:
-        """Take a step of one of the actors that are not put aside, and return False if there is none."""
+        """Take a step of one of the actors that are not put aside, and return False if there is none.
+
+        ``due`` is the thread whose sleep or timed wait ends first.
+        """
         # A sleep must not end before an earlier deadline, or before a real timer.
         latest_end = 0
         if due is not None and not self._has_timers():
@@ -281,7 +285,8 @@ class RunScheduler:
     def _step(self, thread: Thread, choices: tuple[Actor, ...]) -> None:
         step = self._stepper.take(thread, choices)
         if step.fault == "pauses":
-            self._pause_began = system.now(), len(self.steps)
+            self._pause_began_at = system.now()
+            self._steps_before_pause = len(self.steps)
         else:
             self._clock.advance_for_step(
                 self._fairness.record(step.actor, step.point, was_chosen=bool(choices))
@@ -293,8 +298,8 @@ class RunScheduler:
     def _end_pause_if_due(self) -> None:
         stepper = self._stepper
         if stepper.paused_rank is not None:
-            _, steps_before = self._pause_began
-            if self._clock.now >= stepper.pause_end or len(self.steps) - steps_before >= _MAX_STEPS_IN_PAUSE:
+            steps_in_pause = len(self.steps) - self._steps_before_pause
+            if self._clock.now >= stepper.pause_end or steps_in_pause >= _MAX_STEPS_IN_PAUSE:
                 self._clock.advance_to(stepper.pause_end)
                 stepper.paused_rank = None
                 self._idle.restart()
@@ -335,8 +340,7 @@ class RunScheduler:
 
     def _has_spent_real_time(self, due: Thread | None) -> bool:
         """Return whether the pause, or the sleep of ``due``, has taken as much real time as it may."""
-        pause_began_at, _ = self._pause_began
-        if self._stepper.paused_rank is not None and system.now() - pause_began_at > _MAX_REAL_SLEEP:
+        if self._stepper.paused_rank is not None and system.now() - self._pause_began_at > _MAX_REAL_SLEEP:
             return True
         is_sleep = due is not None and due.point is not None and not self._has_timers()
         return is_sleep and self._idle.seconds() > _MAX_REAL_SLEEP

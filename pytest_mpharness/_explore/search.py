@@ -1,4 +1,4 @@
-"""The course of one test's search: try runs until one fails, shrink that one, and replay it to confirm it.
+"""Directs one test's search: tries runs until one fails, shrinks that one, and replays it to confirm it.
 
 A ``Search`` only decides what to run next. The caller runs the test, and passes in the result.
 """
@@ -54,7 +54,7 @@ class Search:
         runs: How many runs have ended, apart from those that shrink and confirm a failure.
         points: How many points those runs have passed.
         has_sharing: Whether two actors have touched the same thing in one of them.
-        has_left_token: Whether the run that replays the user's token has taken other steps.
+        has_diverged_from_token: Whether the run that replays the user's token has taken other steps.
     """
 
     def __init__(self, mode: str, nprocs: int, max_runs: int, seed: int, token: Token | None = None) -> None:
@@ -68,14 +68,15 @@ class Search:
         self.runs = 0
         self.points = 0
         self.has_sharing = False
-        self.has_left_token = False
-        self._course = self._search() if token is None else self._replay(token)
-        self.plan: RunPlan | None = next(self._course)
+        self.has_diverged_from_token = False
+        # This generator yields the plan of each run, and is sent that run's result.
+        self._plans = self._search() if token is None else self._replay(token)
+        self.plan: RunPlan | None = next(self._plans)
 
     def record(self, result: RunResult) -> None:
         """Take the result of the run that has followed ``plan``, and move on to the next plan."""
         try:
-            self.plan = self._course.send(result)
+            self.plan = self._plans.send(result)
         except StopIteration:
             self.plan = None
 
@@ -89,7 +90,7 @@ class Search:
         self.is_last_replay = True
         result = yield token.plan()
         self._count(result)
-        self.has_left_token = not token.matches(result.steps)
+        self.has_diverged_from_token = not token.matches(result.steps)
         if result.failure is not None:
             self.finding = self._new_finding(token.plan(), result)
 
@@ -133,5 +134,6 @@ class Search:
             if result.is_slow_failure:
                 return
             if result.failure == finding.result.failure:
-                finding.failed_replays += finding.token.matches(result.steps)
+                if finding.token.matches(result.steps):
+                    finding.failed_replays += 1
                 finding.result = result

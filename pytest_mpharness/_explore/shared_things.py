@@ -18,8 +18,8 @@ class SharedThings:
 
     Attributes:
         untouched_paths: The entries of ``explore_paths`` under which no call has touched anything so far.
-        missed_path: A file that a rank has changed in another of pytest's temporary folders, and so at no
-            point.
+        missed_path: A file that a rank has changed in another of pytest's temporary folders. That change was
+            not a point, although the ranks may share the file.
     """
 
     def __init__(
@@ -56,10 +56,11 @@ class SharedThings:
         return any(_is_within(path, root) for root in self._spellings[given])
 
     def note_unshared_change(self, path: str) -> None:
-        is_users = _OWN_FOLDERS not in path and not path.startswith(self._log_folders)
+        """Take note of a change to a file that is not shared, which may become the ``missed_path``."""
+        is_users_file = _OWN_FOLDERS not in path and not path.startswith(self._log_folders)
         # What is directly in the base folder is made by `tmp_path_factory` itself.
         if (
-            is_users
+            is_users_file
             and self._base_temp is not None
             and os.path.dirname(path).startswith(f"{self._base_temp}/")
         ):
@@ -87,7 +88,7 @@ class SharedThings:
 
 
 class PathUse:
-    """What the runs of a search together have shown about its shared paths. See ``SharedThings``."""
+    """Combines the ``untouched_paths`` and the ``missed_path`` of all runs of a search."""
 
     def __init__(self) -> None:
         self.untouched_paths: set[str] | None = None

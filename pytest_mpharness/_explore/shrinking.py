@@ -7,15 +7,19 @@ from collections.abc import Iterator, Sequence
 from .steps import Step, Turn, chosen_steps, turns_of
 
 MAX_RUNS = 60
-_SMALLEST_PART = 5
+_SMALLEST_PART = 5  # A part of a run is reordered as a whole only if it has at least this many turns.
 
 
 def turn_count(steps: Sequence[Step]) -> int:
-    return len(turns_of(step.actor for step in chosen_steps(steps)))
+    return len(_chosen_turns(steps))
+
+
+def _chosen_turns(steps: Sequence[Step]) -> list[Turn]:
+    return turns_of(step.actor for step in chosen_steps(steps))
 
 
 def simpler_orders(turns: Sequence[Turn]) -> Iterator[tuple[Turn, ...]]:
-    """Yield lists of fewer turns, with the boldest changes first."""
+    """Yield lists of fewer turns, with the largest changes first."""
     for kept in (1, len(turns) // 2):
         if 0 < kept < len(turns) - 1:
             yield _joined(turns[:kept])
@@ -54,7 +58,7 @@ class Shrinker:
         self._start_from(failing_steps)
 
     def _start_from(self, steps: Sequence[Step]) -> None:
-        self._turns = turns_of(step.actor for step in chosen_steps(steps))
+        self._turns = _chosen_turns(steps)
         self._candidates = simpler_orders(self._turns)
 
     def next_order(self) -> tuple[Turn, ...] | None:

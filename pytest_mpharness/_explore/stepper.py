@@ -50,7 +50,7 @@ class Stepper:
         self._finds_places = finds_places
         self._possible_faults = 0  # how many points the fault's rank has passed at which the fault applies
         self._unfinished: Thread | None = None  # the thread of the last step, until `finish` is called
-        self._modification_times: dict[str, int | None] = {}  # of the files that the last step may change
+        self._modification_times: dict[str, int | None] = {}  # for the files that the last step may change
         self._clock_at_step = 0
 
     def take(self, thread: Thread, choices: tuple[Actor, ...]) -> Step:
@@ -109,12 +109,13 @@ class Stepper:
             return ""
         position = self._possible_faults
         self._possible_faults += 1
-        # The disk stays full. After a single error, Python would write its buffer again as it closes the
-        # file.
+        # The disk stays full from then on. A single error would not be enough, because Python writes its
+        # buffer again as it closes the file.
         strikes = position >= fault.position if fault.mode == "errors" else position == fault.position
         return fault.mode if strikes else ""
 
     def _let_pass(self, thread: Thread, step: Step) -> None:
+        """Let the thread's call go on, and remember what ``finish`` needs to know about it."""
         self._modification_times = modification_times(
             filter(self._things.shared_path, _changed_paths(step.point))
         )

@@ -96,7 +96,10 @@ class Turn(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """A kill, a full disk or a pause, at the rank's point with this index among those where it applies."""
+    """A kill, a full disk or a pause, which strikes one rank at one point.
+
+    ``position`` is the index of that point among the rank's points at which ``fault_applies``.
+    """
 
     mode: str
     rank: int

@@ -38,9 +38,14 @@ class RunPlan(NamedTuple):
 
 
 class Strategy(Protocol):
-    """``has_met_other_steps`` says that a run has differed from the earlier ones, and so left its plan."""
+    """Plans the runs of a search.
 
-    has_met_other_steps: bool
+    Attributes:
+        has_diverged: Whether a run has taken other steps than the earlier ones, and so could not follow its
+            plan.
+    """
+
+    has_diverged: bool
 
     def next_plan(self) -> RunPlan | None:
         """Return the plan of the next run, or None if there is nothing left to try."""
@@ -74,7 +79,7 @@ class Orders:
         self._untried = [_Untried(0, 0, ())]
         self._current: _Untried | None = None  # This is None during a random run.
         self._has_gaps = False  # Some orders were forgotten, or could not be repeated.
-        self.has_met_other_steps = False
+        self.has_diverged = False
 
     def next_plan(self) -> RunPlan | None:
         if not self._untried and not self._has_gaps:
@@ -92,7 +97,7 @@ class Orders:
         chosen = chosen_steps(steps)
         deviations = self._current.deviations
         if any(position >= len(chosen) or chosen[position].actor != actor for position, actor in deviations):
-            self._has_gaps = self.has_met_other_steps = True
+            self._has_gaps = self.has_diverged = True
             return
         for order in self._orders_after(self._current, chosen):
             bisect.insort(self._untried, order)
@@ -104,6 +109,7 @@ class Orders:
         return not self._untried and not self._has_gaps
 
     def _orders_after(self, order: _Untried, chosen: Sequence[Step]) -> Iterator[_Untried]:
+        """Yield the orders that add one deviation to ``order``, whose run has taken the steps ``chosen``."""
         first_position = order.deviations[-1][0] + 1 if order.deviations else 0
         costs = _deviation_costs(chosen)
         chosen_at: dict[Actor, int] = {}
@@ -150,7 +156,7 @@ class Sweep:
         self._faults: list[Fault] = []
         self.faults_tried = 0
         self.faults_struck = 0
-        self.has_met_other_steps = False
+        self.has_diverged = False
 
     @property
     def fault_count(self) -> int:
@@ -169,8 +175,9 @@ class Sweep:
         rank = self._ranks_counted
         if rank == self._nprocs:
             self.faults_tried += 1
-            self.faults_struck += any(step.fault for step in steps)
-            self.has_met_other_steps = self.faults_struck < self.faults_tried
+            if any(step.fault for step in steps):
+                self.faults_struck += 1
+            self.has_diverged = self.faults_struck < self.faults_tried
             return
         count = sum(fault_applies(self._mode, step.point) for step in steps if step.actor.rank == rank)
         self._ranks_counted += 1
@@ -182,4 +189,4 @@ class Sweep:
         return self._ranks_counted == self._nprocs and self.faults_tried == self.fault_count
 
     def is_complete(self) -> bool:
-        return self.is_finished() and not self.has_met_other_steps
+        return self.is_finished() and not self.has_diverged

@@ -22,7 +22,8 @@ from .shared_things import SharedThings
 from .steps import Point
 from .threads import Thread
 
-# A path is given by the index of its folder's descriptor among the arguments, if any, and by its own index.
+# Each of these calls has a verb, and a pair of indices into its arguments for each path that it takes. The
+# first is that of the folder's descriptor, or None if the call has none. The second is that of the path.
 _FIRST, _AT = ((None, 0),), ((0, 1),)
 _BOTH, _BOTH_AT = ((None, 0), (None, 1)), ((0, 1), (2, 3))
 _PATH_CALLS: dict[str, tuple[str, tuple[tuple[int | None, int], ...]]] = {
@@ -59,7 +60,7 @@ _DESCRIPTOR_CALLS: dict[str, tuple[tuple[str, int], ...]] = {
     "close": (("close", 0),),
 }
 _CREATING_VERBS = ("create", "mkdir", "mknod", "link", "symlink")
-_LOOKING_VERBS = ("stat", "open", "readlink", "read", "list", "fsync", "test the lock of")
+_READ_ONLY_VERBS = ("stat", "open", "readlink", "read", "list", "fsync", "test the lock of")
 _WRITING_VERBS = ("write", "allocate", "fsync")
 _OPENING_VERBS = ("open", "create", "open and empty")
 SET_TIMES = "set the times of"
@@ -117,10 +118,10 @@ class PointReader:
         ]
         shared = [self._things.shared_path(path) for path in paths]
         if not any(shared) and (
-            verb not in _LOOKING_VERBS or (verb == "open" and _open_flags(call) & _WRITING_FLAGS)
+            verb not in _READ_ONLY_VERBS or (verb == "open" and _open_flags(call) & _WRITING_FLAGS)
         ):
             self._things.note_unshared_change(paths[0])
-        if not any(shared) or (verb in (*_LOOKING_VERBS, "mkdir") and self._things.is_tmp_path(paths[0])):
+        if not any(shared) or (verb in (*_READ_ONLY_VERBS, "mkdir") and self._things.is_tmp_path(paths[0])):
             return None
         things = tuple(filter(None, shared))
         target = " -> ".join(map(self._things.file_name, paths))
@@ -138,11 +139,15 @@ class PointReader:
             return Point(verb, target, things, is_new, is_new, remark="" if is_new else "exists already")
         if found is None:
             return Point(verb, target, things, remark="missing")
-        return Point(verb, target, things, changes=verb not in _LOOKING_VERBS)
+        return Point(verb, target, things, changes=verb not in _READ_ONLY_VERBS)
 
     def _of_descriptor(
         self, thread: Thread, verb: str, fd: int, *, is_any_file: bool = False
     ) -> Point | None:
+        """Return the point of a call on a descriptor, or None if it is not one.
+
+        Lock calls pass ``is_any_file=True``, because they are points even if the file is not shared.
+        """
         name = linux_proc.open_file(thread.tid, fd)
         if name in thread.rank.pipes.given_pipes:
             # A child closes the pipes that it has inherited as it starts, even those it knows nothing of.
@@ -157,7 +162,7 @@ class PointReader:
         shared = self._things.shared_path(path)
         if shared is None and not (is_any_file or (verb == "close" and self._locked)):
             return None
-        # Python looks at each file that it opens. Holding it there would only double the number of orders.
+        # Python calls fstat on each file that it opens. A point there would only double the orders.
         if verb == "stat" and thread.last_step is not None and thread.last_step.point.verb in _OPENING_VERBS:
             return None
         found = _stat(linux_proc.descriptor_path(thread.tid, fd))
@@ -174,7 +179,7 @@ class PointReader:
             target = f"the old {self._things.file_name(opened_as)}"
         elif name != path:
             target = f"the old {target}"
-        changes = verb not in _LOOKING_VERBS or (verb == "read" and stat.S_ISFIFO(found.st_mode))
+        changes = verb not in _READ_ONLY_VERBS or (verb == "read" and stat.S_ISFIFO(found.st_mode))
         needs_space = verb in _WRITING_VERBS and stat.S_ISREG(found.st_mode)
         return Point(verb, target, (shared or path,), changes, needs_space)
 

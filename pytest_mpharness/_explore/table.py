@@ -11,7 +11,7 @@ from .steps import PAUSE_SECONDS, Step
 _MAX_COLUMNS = 4  # With more ranks than this, each row names its rank instead.
 _MIN_COLUMN_WIDTH = 20
 _MAX_VERBS = 4  # A row with more verbs than this is shortened.
-_LONGEST_CYCLE = 16
+_LONGEST_CYCLE = 16  # A series of up to this many rows is shown once if it repeats.
 # A longer table is cut in the middle.
 _FIRST_ROWS = 25
 _LAST_ROWS = 55

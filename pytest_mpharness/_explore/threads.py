@@ -30,13 +30,15 @@ class Thread:
     Attributes:
         call: The call in which the thread is held, or None if it is running or blocked in the kernel.
         point: The point at which it is held. A held thread without one either waits, as ``question`` says, or
-            is in a call that is put off until all threads are at rest.
+            is in a call that is deferred until all threads are at rest.
         question: The question that its held call asks, if that is a call to the scheduler.
         deadline: The simulated time at which its sleep or wait ends, or 0 if there is none.
         is_repeating_call: Whether its next call only repeats the one that was interrupted to get its stack.
         is_really_sleeping: Whether it is in a sleep that takes real time, and so is not at rest.
         watches_clock: Whether it has read the clock, and so may have a deadline that the scheduler cannot
             see.
+        actor: Its name in the search, once it has been held after the start of the run.
+        role: How the table of steps names it, such as "thread 1". It is empty for a rank's main thread.
         last_call: The call of ``last_step``.
     """
 
@@ -79,8 +81,7 @@ class RankThreads:
 
     Attributes:
         threads: The threads by id. ``scan`` puts them in the order in which they were started, so that a run
-        does
-            not depend on the ids that the kernel happens to assign.
+            does not depend on the ids that the kernel happens to assign.
         pipes: What the rank has said about the pipes that it had at the start.
         may_have_changed: Whether a thread has run since the last ``scan``, and so may have started another.
         may_have_sockets: Whether the rank has had a socket through which other programs could reach it.

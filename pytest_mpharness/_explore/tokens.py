@@ -32,6 +32,8 @@ _TOKEN = re.compile(
 
 
 class Token(NamedTuple):
+    """The parts of a replay token. ``str`` gives its text."""
+
     mode: str
     fault: Fault | None
     turns: tuple[Turn, ...]

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from .._protocol.scheduling import TRY_AGAIN, Question
-from .threads import RankThreads, Thread
+from .threads import RankThreads, Thread, all_threads
 
 
 class Waiters:
@@ -24,19 +24,24 @@ class Waiters:
         self._have_tried.clear()
 
     def has_one_gone_on(self) -> bool:
-        """Return whether the thread that was released last has stopped waiting. Call this at rest."""
-        trying, self._trying = self._trying, None
-        return trying is not None and trying[0].question != trying[1]
+        """Return whether the thread that was released last has stopped waiting.
+
+        Call this only when all threads are at rest.
+        """
+        if self._trying is None:
+            return False
+        thread, question = self._trying
+        self._trying = None
+        return thread.question != question
 
     def release_next(self, ranks: Sequence[RankThreads], *, with_sleepers: bool) -> bool:
         """Let one thread try again, and return False if all have tried. Only a signal can wake a sleeper."""
         kinds = ("wait", "sleep") if with_sleepers else ("wait",)
-        for rank in ranks:
-            for thread in rank.threads.values():
-                question = thread.question
-                if question is not None and question.kind in kinds and thread not in self._have_tried:
-                    self._have_tried.add(thread)
-                    self._trying = thread, question
-                    rank.listener.answer(thread.take_call(), TRY_AGAIN)
-                    return True
+        for thread in all_threads(ranks):
+            question = thread.question
+            if question is not None and question.kind in kinds and thread not in self._have_tried:
+                self._have_tried.add(thread)
+                self._trying = thread, question
+                thread.rank.listener.answer(thread.take_call(), TRY_AGAIN)
+                return True
         return False

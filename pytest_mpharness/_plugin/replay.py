@@ -16,7 +16,7 @@ _REPORT_ATTRIBUTE = "mp_replayed"
 
 
 class Replay:
-    """The pytest plugin that holds the token. A report carries the news of its use from an xdist worker."""
+    """The pytest plugin that holds the token. An xdist worker says in its reports that it has used it."""
 
     def __init__(self, config: pytest.Config) -> None:
         text = config.getoption("mp_replay")
@@ -26,7 +26,7 @@ class Replay:
             raise pytest.UsageError(f"--mp-replay={text}: {error}") from None
         self._config = config
         self._is_used = False
-        self._must_complain = False
+        self._has_failed_session = False
 
     def use_token(self) -> Token:
         self._is_used = True
@@ -45,11 +45,11 @@ class Replay:
         config = self._config
         has_passed = session.exitstatus == pytest.ExitCode.OK and not config.getoption("collectonly")
         if is_main_process(config) and has_passed and not self._is_used:
-            self._must_complain = True
+            self._has_failed_session = True
             session.exitstatus = pytest.ExitCode.USAGE_ERROR
 
     def pytest_terminal_summary(self, terminalreporter: pytest.TerminalReporter) -> None:
-        if self._must_complain:
+        if self._has_failed_session:
             text = (
                 "--mp-replay: nothing was replayed, because none of the selected tests has run with explore."
             )

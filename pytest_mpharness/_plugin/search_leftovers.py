@@ -52,7 +52,7 @@ class LeftoverCollector:
         return any(report.failed for report in self._subtests)
 
     def take(self, kept_properties: int) -> Leftovers:
-        """Remove and return the leftovers of the current run, except for the first ``kept_properties``."""
+        """Remove and return the current run's leftovers. The first ``kept_properties`` properties stay."""
         properties = self._item.user_properties[kept_properties:]
         del self._item.user_properties[kept_properties:]
         subtests, self._subtests = self._subtests, []

@@ -63,7 +63,7 @@ class _Run:
     scheduler: RunScheduler | None = None
     things: SharedThings | None = None
     tmp_path: str | None = None
-    disposable_tmp_path: str | None = None  # This is pytest's own, and never that of an overriding fixture.
+    disposable_tmp_path: str | None = None  # This is the folder of pytest's own fixture, not an override's.
     error: BaseException | None = None
     is_set_up_error: bool = False
     leftovers: Leftovers | None = None
@@ -213,6 +213,7 @@ class SearchLoop:
         return isinstance(run.error, ProcessTimeoutException)
 
     def _tear_down(self, run: _Run) -> None:
+        """Tear down the run's fixtures. An error there becomes the run's error, unless it has one."""
         try:
             self._test.tear_down_run()
         except (KeyboardInterrupt, pytest.exit.Exception):
@@ -230,6 +231,7 @@ class SearchLoop:
         return RunResult(steps, failure, is_slow_failure=failure is not None and self._has_timed_out(run))
 
     def _start_next_run(self, previous_tmp_path: str | None) -> None:
+        """Set up the test again and run its body. Store any exception in the new run."""
         run = self._run = _Run(is_set_up_error=True)
         try:
             try:
@@ -247,8 +249,8 @@ class SearchLoop:
     def _check_and_summarize(self) -> None:
         """Fail a search that has passed without testing anything, and otherwise say what it has covered."""
         item, search = self._item, self._search
-        if search.has_left_token:
-            reject(f"--mp-replay: the run has passed. {search_report.LEFT_TOKEN}")
+        if search.has_diverged_from_token:
+            reject(f"--mp-replay: the run has passed. {search_report.DIVERGED_FROM_TOKEN}")
         if search.token is not None:
             notes.add(item.config, search_report.pass_summary(item, search))
             return

@@ -39,7 +39,7 @@ _RUNS_DIFFER = (
     "The test takes other steps from run to run. It may find what an earlier run has left under "
     "explore_paths or in a wide fixture, or it may depend on random numbers or sockets."
 )
-LEFT_TOKEN = (
+DIVERGED_FROM_TOKEN = (
     "The code now takes other steps than when this token was made, so this was not the same run. "
     "Search again without --mp-replay."
 )
@@ -78,7 +78,7 @@ def failure_section(
     ]
     if not endings:
         parts += ["", "The ranks ended after these steps, and the test then failed."]
-    remarks = [scheduler.advice, LEFT_TOKEN if search.has_left_token else ""]
+    remarks = [scheduler.advice, DIVERGED_FROM_TOKEN if search.has_diverged_from_token else ""]
     is_fault_missing = search.mode != "orders" and finding.token.fault is None
     if is_fault_missing:
         remarks.append("This run had no fault yet, so the test fails without one.")
@@ -181,7 +181,7 @@ def gaps(search: Search, path_use: PathUse) -> Iterator[str]:
             f"was cut short after {strategy.faults_tried} of {strategy.fault_count} points. To try them all, "
             f"set explore_runs={needed}."
         )
-    if strategy.has_met_other_steps:
+    if strategy.has_diverged:
         yield f"could not make every run that it had planned. {_RUNS_DIFFER}"
     for path in sorted(path_use.untouched_paths or ()):
         yield f"saw no rank touch {path}, which is in explore_paths."

@@ -1,4 +1,4 @@
-"""What crosses between the ranks of a search and the scheduler in their controller.
+"""The protocol between the ranks of a search and the scheduler in their controller.
 
 Most points are system calls, which the kernel holds. A semaphore, a collective, a sleep and ``point()`` need
 a call of their own. The process writes a ``Question`` to ``SCHEDULER_FD``, a descriptor that cannot exist.

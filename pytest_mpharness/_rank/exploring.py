@@ -64,7 +64,7 @@ def hand_over(connection: ControllerConnection) -> None:
 
 
 def _describe_pipes(connection: ControllerConnection) -> CallsAreHeld:
-    """Sort the pipes and sockets that the rank has at this moment."""
+    """Return the message that tells the scheduler which pipes and sockets the rank has at this moment."""
     tracker: Any = getattr(sys.modules.get("multiprocessing.resource_tracker"), "_resource_tracker", None)
     own_fds = {*connection.descriptors(), getattr(tracker, "_fd", None)}
     given = set()
@@ -91,4 +91,4 @@ def _is_socket_pair(fd: int) -> bool:
         return False
     finally:
         sock.detach()
-        posix.set_blocking(fd, was_blocking)  # A default timeout makes the constructor change this.
+        posix.set_blocking(fd, was_blocking)  # The constructor changes this if there is a default timeout.

@@ -34,7 +34,7 @@ def now_for_harness() -> int:
 
 
 def _purpose() -> str:
-    """Return ``MAY_SET_DEADLINE``, unless the code that is reading the clock is known not to do that."""
+    """Return ``MAY_SET_DEADLINE``, or "" if the code that reads the clock is known to set no deadline."""
     frame = sys._getframe(1)
     while frame.f_back is not None and is_harness_file(frame.f_code.co_filename):
         frame = frame.f_back

@@ -35,7 +35,7 @@ _MAX_SECONDS = 1e9  # The real call is made for a longer timeout, which it may r
 # A thread that checks for something without waiting, and finds nothing this many times in succession, then
 # waits for a moment. Otherwise it would never come to rest, and the thread that it waits for would stay held.
 _MAX_EMPTY_CHECKS = 100
-_MOMENT = 0.001
+_SPIN_WAIT_SECONDS = 0.001
 
 _empty_checks = unpatched._thread._local()  # Its attribute `count` is for the current thread.
 
@@ -84,27 +84,33 @@ def _wait(
 
 
 def _check(call: Callable[[], T], has_succeeded: Callable[[T], bool] = bool) -> T:
-    """Make a call that does not block, and notice a thread that spins on it."""
+    """Make a call that does not block. If the thread is spinning on it, also wait for a moment."""
     result = call()
     _empty_checks.count = 0 if has_succeeded(result) else getattr(_empty_checks, "count", 0) + 1
     if _empty_checks.count < _MAX_EMPTY_CHECKS:
         return result
     _empty_checks.count = 0
-    return _wait(lambda seconds: call(), _MOMENT, Question("wait", "spin"), has_succeeded)
+    return _wait(lambda seconds: call(), _SPIN_WAIT_SECONDS, Question("wait", "spin"), has_succeeded)
 
 
 def _waitpid(pid: int, options: int) -> tuple[int, int]:
     posix: Any = unpatched.os
     call: Callable[[], tuple[int, int]] = functools.partial(posix.waitpid, pid, options)
+    # With WNOHANG the result is (0, 0) until a child has changed its state, so `any` tests for success.
     return _check(call, any) if options & posix.WNOHANG else call()
 
 
 def _sleep(seconds: float) -> None:
     real_sleep = unpatched.time.sleep
+
+    def sleep_unless_zero(remaining: float) -> None:
+        if remaining:
+            real_sleep(remaining)
+
     if not isinstance(seconds, int | float) and hasattr(seconds, "__float__"):
         seconds = float(seconds)
     if seconds == 0 or _is_timeout(seconds):
-        _wait(lambda remaining: remaining and real_sleep(remaining), seconds, Question("sleep"))
+        _wait(sleep_unless_zero, seconds, Question("sleep"))
     else:
         real_sleep(seconds)
 

@@ -111,5 +111,6 @@ def _processor() -> str:
 IS_SUPPORTED = _processor() in _PROCESSORS
 _COLUMN, ARCHITECTURE = _PROCESSORS.get(_processor(), (0, 0))
 
-NAMES = {number: name for name, row in _TABLE.items() for number in [row[_COLUMN]] if number is not None}
-NUMBERS = {name: number for number, name in NAMES.items()}
+_OWN_COLUMN = {name: row[_COLUMN] for name, row in _TABLE.items()}
+NUMBERS = {name: number for name, number in _OWN_COLUMN.items() if number is not None}
+NAMES = {number: name for name, number in NUMBERS.items()}
