@@ -396,7 +396,7 @@ def _call_ready_function(
 
     If it blocks, it is interrupted at the group's timeout or at ``deadline``, and the result is False.
     """
-    answers = []
+    answers = []  # This stays empty if the function is interrupted.
     limit = TimeLimit(min(group.supervisor.deadline - system.now(), deadline.remaining()))
     try:
         limit.run(lambda: answers.append(ready_function()))

@@ -1,6 +1,6 @@
 """Implements the option ``gpus``: gives a group devices that no other controller on the machine is using.
 
-Controllers share no server, so they agree through ``socket_locks``, which also end with a killed holder:
+Controllers share no server, so they agree through ``socket_locks``, which are released if a holder dies:
 
 - ``gpu SCOPE DEVICE`` is the lock on a device. A controller takes all that it needs at once, or none.
 - ``gpu SCOPE DEVICE held OWNER`` says who has that lock.
@@ -72,7 +72,7 @@ class Claims(NamedTuple):
         return set().union(*(devices for other, devices in self.wanted.items() if other < waiter))
 
     def deadlocked(self) -> list[Waiter]:
-        """Return the waiters that hold devices, and can never get the rest because of each other."""
+        """Return the waiters that hold devices and wait for each other's, with the oldest request first."""
         stuck = [waiter for waiter in self.wanted if waiter.owner in self.holders.values()]
         while True:
             owners = {waiter.owner for waiter in stuck}
@@ -88,7 +88,10 @@ class Claims(NamedTuple):
 
 
 class _Holdings:
-    """The devices that this controller has locked. Each key is a scope and a device. Hold ``lock``."""
+    """The devices that this controller has locked.
+
+    Each key is a pair of a scope and a device. Hold ``lock`` while using this object.
+    """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
@@ -195,7 +198,8 @@ class Lease:
                 if self._try_to_take(candidates, waiter, claims):
                     return
                 # Only the newest request gives up. The others go on once its test has released its GPUs.
-                if claims.deadlocked()[-1:] == [waiter]:
+                deadlocked = claims.deadlocked()
+                if deadlocked and deadlocked[-1] == waiter:
                     raise RuntimeError(
                         f"gpus={count}: this process holds GPUs for other groups, and waits for "
                         f"{self._other_holders(claims, candidates)}, which waits for those in turn. Close "
@@ -249,11 +253,12 @@ def _publish(name: str) -> Closable | None:
 
 
 def _short_name(identity: str) -> str:
-    """Return a device's number in locks. A UUID is too long for the name of a socket."""
+    """Return the number that stands for a device in the names of locks. A UUID would be too long."""
     return identity if identity.isdecimal() else str(binascii.crc32(identity.encode()))
 
 
 def _reject_too_few(reason: str) -> None:
+    """Skip the running test or, if there is none, raise ``TooFewGpus``."""
     from .._rank.torch_distributed import TooFewGpus
 
     host.current.skip_test(reason)

@@ -28,7 +28,7 @@ from .stopping import STACK_QUIET_TIME, STACK_TIMEOUT
 # A function of this type lets the given seconds pass, while the processes write their stacks.
 Sleep = Callable[[float], object]
 
-# This translates the kernel function in which a process sleeps. The first part that is in its name applies.
+# This describes the kernel function in which a process sleeps. The first key that occurs in its name applies.
 _WAITS = {
     "do_wait": "waits for a child process",
     "pipe_read": "waits to read from a pipe",
@@ -72,11 +72,10 @@ def _snapshot_remote_ranks(ranks: Sequence[RankHandle]) -> None:
     from .launchers.remote_process import call_all
 
     records = {rank.remote: rank.record for rank in ranks if rank.remote is not None}
-    calls = []
-    for process, record in records.items():
-        calls.append(
-            (process, AgentCall(_snapshot_in_agent, (process.pid, process.tag, f"rank {record.rank}")))
-        )
+    calls = [
+        (process, AgentCall(_snapshot_in_agent, (process.pid, process.tag, f"rank {record.rank}")))
+        for process, record in records.items()
+    ]
     for process, (roots, advice) in call_all(calls).items():
         records[process].processes = sorted(roots, key=lambda root: root.pid != process.pid)
         records[process].stack_advice = advice
@@ -125,14 +124,15 @@ def snapshot(
     }
     stacks = _request_stacks([pid for pid in processes if pid not in python_ranks], sleep)
     has_stack = {*stacks, *python_ranks}
-    # py-spy matters most for a process that has no other stack. It cannot read one that is suspended.
+    # py-spy cannot read a process that is suspended.
     for_py_spy = [
         pid
         for pid, process in processes.items()
         if (pid in has_stack or _is_python(process)) and not system.processes.is_suspended(pid)
     ]
+    for_py_spy.sort(key=lambda pid: pid in has_stack)  # It matters most for a process with no other stack.
     states = _states(processes, sleep)
-    dumps, advice = py_spy.dump(sorted(for_py_spy, key=has_stack.__contains__)) if for_py_spy else ({}, "")
+    dumps, advice = py_spy.dump(for_py_spy) if for_py_spy else ({}, "")
 
     children: dict[int | None, list[int]] = {}
     for process in process_tree.oldest_first(processes.values()):

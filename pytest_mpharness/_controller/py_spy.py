@@ -3,7 +3,7 @@
 The extra ``stacks`` installs py-spy. It is the only way to see the stack of a Python command, which runs none
 of the harness's code. It needs permission to attach to the process, so the harness must work without it.
 
-Runs in the controller.
+Runs in the controller, and in the agent of a remote rank.
 """
 
 from __future__ import annotations

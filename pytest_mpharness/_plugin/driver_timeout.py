@@ -5,7 +5,7 @@ A driver test runs in the controller, so the harness cannot kill it as it would 
 here record the state of the test's groups, processes and threads, because a rank that has failed or hung is
 often the reason why the test is stuck.
 
-The same limit ends a test early that is still running a few seconds after a child has failed it.
+The same limit also interrupts a test that is still running a few seconds after a child has failed it.
 """
 
 from __future__ import annotations
@@ -230,7 +230,7 @@ class SetUpLimit(BodyLimit):
     """
 
     part = "set-up"
-    _is_counting = False
+    _is_counting = False  # This becomes true once the deadline counts from the test's first process.
 
     def expire(self) -> bool:
         if self._is_cut_short:

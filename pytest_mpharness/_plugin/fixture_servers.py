@@ -1,4 +1,4 @@
-"""Charges the output and the death of a wide fixture's processes to the tests that use that fixture.
+"""Attributes the output and the death of a wide fixture's processes to the tests that use that fixture.
 
 A server that a module or session fixture has launched outlives each test, so pytest's capture cannot tell
 which test its output belongs to, and nothing joins it before the fixture's teardown. This plugin looks at
@@ -45,7 +45,7 @@ class _FixtureGroup:
         self._positions: dict[Stream, int] = {}  # The output before these positions has been dealt with.
 
     def take_output(self) -> list[tuple[str, str, str]]:
-        """Return a title, the name and the new text of each stream that has grown since the last call."""
+        """Return a report section for each stream that has grown: a title, its name and its new text."""
         sections = []
         for rank in self.group.ranks:
             name = name_with_role([rank.record.rank], rank.record.role)

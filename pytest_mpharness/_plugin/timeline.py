@@ -68,6 +68,7 @@ class Timeline:
     def pytest_runtest_makereport(
         self, item: pytest.Item
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        """Attach the data of each group that has ended, if that group or its test has failed."""
         report = yield
         if RANK in item.config.stash:
             return report
@@ -122,7 +123,7 @@ class Timeline:
             terminalreporter.write_sep("-", self._message)
 
     def _sort_groups(self) -> None:
-        """Put first the groups whose tests have failed. A passing test has expected its group's failure."""
+        """Move the groups of failed tests to the front. A test that has passed expected its group to fail."""
         for group in self._groups:
             group["testFailed"] = group["test"] in self._failed_tests
         self._groups.sort(key=lambda group: not group["testFailed"])
@@ -158,7 +159,9 @@ def _describe_rank(group: Group, rank: RankHandle, has_failed: bool) -> dict[str
     state_if_not_failed = "stopped" if record.kind == "stopped" else "passed"
 
     def relative(periods: list[tuple[float, float, str]]) -> list[tuple[float, float, str]]:
-        return [(_since_start(group, a), _since_start(group, b), label) for a, b, label in periods]
+        return [
+            (_since_start(group, began), _since_start(group, ended), label) for began, ended, label in periods
+        ]
 
     def lines(stream: Stream) -> list[tuple[float, str]]:
         found = _lines_of(stream, _MAX_OUTPUT_BYTES // (2 * len(group.ranks)), end)

@@ -67,5 +67,6 @@ def _ask_driver(program: str | None) -> tuple[list[str], str]:
     if answer.returncode != 0:
         return [], f"nvidia-smi has failed: {first_line(answer.stdout + answer.stderr)}"
     lines = [line for line in answer.stdout.splitlines() if line.strip()]
+    # A line without a UUID gives an empty string, so that the later devices keep their indices.
     uuids = ["".join(_UUID.findall(line)) for line in lines]
     return uuids, f"nvidia-smi lists {len(uuids)}"

@@ -49,7 +49,7 @@ from ..settings import Settings
 __tracebackhide__ = True
 
 # The module of the base class must have these attributes.
-_MODULE_NAMES = ("TEST_SKIPS", "get_timeout", "common_utils.set_rng_seed")
+_MODULE_ATTRIBUTES = ("TEST_SKIPS", "get_timeout", "common_utils.set_rng_seed")
 
 
 def plan(item: pytest.Function, base: Any, markers: Markers, settings: Settings) -> DriverRun:
@@ -87,7 +87,7 @@ def plan(item: pytest.Function, base: Any, markers: Markers, settings: Settings)
 
 def _check_private_names(base: Any, names: Sequence[str], source: str) -> None:
     missing = [f"{base.__name__}.{name}" for name in names if not hasattr(base, name)]
-    for name in _MODULE_NAMES:
+    for name in _MODULE_ATTRIBUTES:
         try:
             functools.reduce(getattr, name.split("."), sys.modules[base.__module__])
         except AttributeError:
@@ -127,6 +127,7 @@ class _TorchRun(DriverRun):
         self._failure: tuple[ProcessException, Group] | None = None
 
     def replace_methods(self, patch: pytest.MonkeyPatch) -> None:
+        """Replace the private methods with which PyTorch's base class starts and awaits its processes."""
         raise NotImplementedError
 
     def run_case(self) -> None:
@@ -211,11 +212,13 @@ class _PerTestRun(_TorchRun):
 
     def replace_methods(self, patch: pytest.MonkeyPatch) -> None:
         self._has_own_exit_codes = False
+        # These must be plain functions. A bound method would not receive the test case as an argument.
         patch.setattr(self.base, "_spawn_processes", lambda test: self._start(test))
         patch.setattr(self.base, "_start_processes", lambda test, process_class: self._start(test))
         patch.setattr(self.base, "_join_processes", lambda test, method: self._join(test, method))
 
     def _start(self, test: Any) -> None:
+        """Take the place of ``_spawn_processes`` and ``_start_processes``."""
         self.use_world_size(test.world_size)
         options = self.options
         args = (test._current_test_name(), test.file_name, getattr(test, "fake_pg", False))
@@ -233,6 +236,7 @@ class _PerTestRun(_TorchRun):
         test.processes = process_group_of(group).processes
 
     def _join(self, test: Any, method: object) -> None:
+        """Take the place of ``_join_processes``, and apply the exit codes that the class allows."""
         if not self._own_groups:
             reject(
                 f"{self.item.name} has not run, because its class has started no processes. "
@@ -295,7 +299,7 @@ class _ContinuousRun(_TorchRun):
 
 
 class _ContinuousRanks:
-    """The ranks of a continuous class. PyTorch takes this object for a task queue and a completion queue."""
+    """The ranks of a continuous class. PyTorch uses this object as its task and completion queues."""
 
     run: _ContinuousRun  # This is the run of the class's latest test.
 
@@ -339,7 +343,10 @@ class _ContinuousRanks:
         self._shut_down(may_raise=self._ranks.can_be_reused() or self._ranks.has_lost_an_idle_rank())
 
     def _shut_down(self, *, may_raise: bool) -> None:
-        """Let the idle ranks exit. After a failure, destroying their process group could hang."""
+        """Let the idle ranks exit.
+
+        They first destroy their process group, except after a failure, when that could hang.
+        """
         try:
             if self._options is not None and self._ranks.has_idle_ranks():
                 fn = in_rank.destroy_process_group if self._ranks.can_be_reused() else noop
