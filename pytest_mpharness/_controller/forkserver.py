@@ -15,12 +15,12 @@ Runs in the controller. The fork server's own code is in the ``_forkserver`` pac
 
 from __future__ import annotations
 
+import contextlib
 import math
 import pickle
 import sys
 import threading
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from io import FileIO
@@ -101,13 +101,26 @@ class ForkServer:
         return all(rank.running for rank in self._ranks)
 
     def load(self, load: Callable[[], object], timeout: float) -> ImportReport:
-        """Call ``load`` in each process, and return a report on what its imports have done.
+        """Call ``load`` in each process, and return the result of ``next_report``."""
+        with self._request_lock:
+            self.begin_loading([load])
+            return self.next_report(timeout)
+
+    def begin_loading(self, loads: Sequence[Callable[[], object]]) -> None:
+        """Make each process call these functions in turn. Call ``next_report`` once for each of them."""
+        request = Import(loads, project_at(host.current.project_root()))
+        with self._killed_on_error():
+            for rank in self._ranks:
+                rank.send(request)
+
+    def next_report(self, timeout: float) -> ImportReport:
+        """Wait for the next function of ``begin_loading``, and return a report on what its imports have done.
 
         If a process dies, the report gives that as its obstacle. Raises ForkServerTimeout.
         """
-        request = Import(load, project_at(host.current.project_root()))
         try:
-            answers = self._ask(request, dict.fromkeys(self._ranks, ()), system.now() + timeout)
+            with self._request_lock, self._killed_on_error():
+                answers = self._await_answers(self._ranks, system.now() + timeout)
         except ForkServerDied as death:
             return ImportReport(
                 f"its import outside a rank has ended the process with code {death.exit_code}"
@@ -130,7 +143,7 @@ class ForkServer:
         parents = [self._ranks[(first_process + index) % len(self._ranks)] for index in range(len(batch))]
         status_pipes: list[FileIO] = []  # the read ends on which the exit codes will arrive
         try:
-            with ExitStack() as stack:
+            with contextlib.ExitStack() as stack:
                 fds: dict[RankHandle, list[int]] = {}
                 for parent, child_files in zip(parents, batch, strict=True):
                     read_end, write_end = private_fds.pipe()
@@ -138,7 +151,10 @@ class ForkServer:
                     stack.callback(private_fds.close, write_end)
                     system.pipes.never_wait(read_end)
                     fds.setdefault(parent, []).extend([*child_files.fds(), write_end.fileno()])
-                replies = self._ask(Fork(), fds, max(deadline, system.now() + _FORK_TIMEOUT))
+                with self._request_lock, self._killed_on_error():
+                    for parent, its_fds in fds.items():
+                        parent.send(Fork(), its_fds)
+                    replies = self._await_answers(fds, max(deadline, system.now() + _FORK_TIMEOUT))
             # If one fork has failed, the fork server's other process may still have forked later ranks. Those
             # ranks find their channels closed, and exit.
             for parent in parents:
@@ -173,38 +189,34 @@ class ForkServer:
         if unused:
             self._supervisor.close()
 
-    def _ask(
-        self, request: object, fds: Mapping[RankHandle, Sequence[int]], deadline: float
-    ) -> dict[RankHandle, Any]:
-        """Send the request to each process in ``fds``, with its descriptors, and return the answers.
+    @contextlib.contextmanager
+    def _killed_on_error(self) -> Iterator[None]:
+        """Kill the fork server if the block raises. A late answer would be mistaken for the next one."""
+        try:
+            yield
+        except BaseException:
+            self._supervisor.close()
+            raise
 
-        Raises ForkServerTimeout or ForkServerDied. After any exception the fork server has been killed.
-        """
-        supervisor = self._supervisor
+    def _await_answers(self, asked: Collection[RankHandle], deadline: float) -> dict[RankHandle, Any]:
+        """Return the next answer of each of these processes. Raises ForkServerTimeout or ForkServerDied."""
 
         def have_answered() -> bool:
-            return all(rank.messages and not rank.record.stop_reason for rank in fds)
+            return all(rank.messages and not rank.record.stop_reason for rank in asked)
 
         def has_one_died() -> bool:
-            return any(not rank.running and rank.record.stop_reason is None for rank in fds)
+            return any(not rank.running and rank.record.stop_reason is None for rank in asked)
 
-        with self._request_lock:
-            supervisor.set_deadline(deadline)
-            try:
-                for rank, rank_fds in fds.items():
-                    rank.send(request, rank_fds)
-                supervisor.run_until(lambda: have_answered() or has_one_died())
-                if have_answered():
-                    return {rank: rank.messages.pop() for rank in fds}
-                ended = [rank for rank in fds if not rank.running]
-                unanswered = [rank for rank in ended if not rank.messages]
-                raise _error_for_ended(unanswered[0] if unanswered else ended[0])
-            except BaseException:
-                # Kill the fork server, or a late answer would be mistaken for the answer to the next request.
-                supervisor.close()
-                raise
-            finally:
-                supervisor.set_deadline(math.inf)
+        self._supervisor.set_deadline(deadline)
+        try:
+            self._supervisor.run_until(lambda: have_answered() or has_one_died())
+        finally:
+            self._supervisor.set_deadline(math.inf)
+        if have_answered():
+            return {rank: rank.messages.pop(0) for rank in asked}
+        ended = [rank for rank in asked if not rank.running]
+        unanswered = [rank for rank in ended if not rank.messages]
+        raise _error_for_ended(unanswered[0] if unanswered else ended[0])
 
 
 def _error_for_ended(rank: RankHandle) -> Exception:
@@ -264,6 +276,9 @@ class ForkServerPool:
     # `preloading` stores here what it has learnt about imports. That knowledge outlasts the fork servers that
     # ran the imports.
     findings: dict[Hashable, object] = field(default_factory=dict)
+    # These fork servers are running imports whose reports no launch has read yet. `preloading` stores each
+    # under the key of its launches, with the libraries that it imports.
+    started_early: dict[Hashable, tuple[ForkServer, Sequence[str]]] = field(default_factory=dict)
     _first_environ: Mapping[str, str] | None = None
 
     def first_environ(self, environ: Mapping[str, str]) -> Mapping[str, str]:
@@ -320,6 +335,7 @@ def shut_down_all() -> None:
         for fork_server in roots:
             pool.shut_down(fork_server)
         pool.findings.clear()
+        pool.started_early.clear()
 
 
 def _forget_in_child() -> None:

@@ -12,6 +12,7 @@ import ast
 import functools
 import itertools
 import sys
+from importlib.machinery import PathFinder
 from io import FileIO
 from types import ModuleType
 from typing import NamedTuple
@@ -54,6 +55,25 @@ def leading_imports(module: ModuleType | None, project: ProjectCode) -> LeadingI
         elif not packages:
             libraries.append(name)
     return LeadingImports(tuple(libraries), tuple(packages))
+
+
+def leading_libraries(file: str, sys_path: list[str], project: ProjectCode) -> list[str]:
+    """Return the libraries at the top of a file that has not been imported, except for standard ones.
+
+    The list ends at the first module that is not known to be a library.
+    """
+    libraries = []
+    for name, _ in _leading_names(file):
+        top_level = name.partition(".")[0]
+        spec = PathFinder.find_spec(top_level, sys_path)
+        if spec is not None and spec.origin is not None and project.owns_file(spec.origin):
+            break
+        if top_level in sys.stdlib_module_names or top_level == "pytest_mpharness":
+            continue
+        if spec is None or spec.origin is None:
+            break
+        libraries.append(name)
+    return libraries
 
 
 @functools.lru_cache(maxsize=64)

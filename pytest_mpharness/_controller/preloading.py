@@ -95,6 +95,50 @@ class _Plan:
     explanation: str | None = None  # the note for the user, if a step is left out
 
 
+class Root:
+    """Says which root fork servers a launch can use.
+
+    Attributes:
+        rank_env: The environment in which they are started.
+        key: Launches with equal keys share their root fork servers.
+    """
+
+    def __init__(self, rank_env: RankEnvironment, preload: Preload | None) -> None:
+        self._pool = forkserver.pool
+        self._session = None if preload is None else preload.session
+        # A fork server is shared between tests, so its imports must not see the variables that one test has
+        # set. Natively read variables are the exception, because they have no effect if they are set later.
+        before_tests = rank_env.import_environ or self._pool.first_environ(rank_env.environ)
+        changed_by_test = environment.changes_in(rank_env.environ, before_tests)
+        native = {name: value for name, value in changed_by_test.items() if name.startswith(_NATIVE_PREFIXES)}
+        self.rank_env = rank_env.for_fork_server(before_tests, native)
+        kind_of_launch = (preload is not None, None if self._session is None else self._session.key)
+        self.key = (kind_of_launch, frozenset(self.rank_env.environ.items()), tuple(rank_env.sys_path))
+
+    def start_early(self, libraries: Sequence[str]) -> None:
+        """Start a fork server that runs the session and then imports the libraries, and do not wait for it.
+
+        The first launch with the same key reads its reports.
+        """
+        assert self._session is not None
+        with self._pool.lock:
+            fork_server = self._pool.add((self.key, True), functools.partial(ForkServer, self.rank_env))
+            self._pool.started_early[self.key] = fork_server, libraries
+            imports = [functools.partial(import_library, name) for name in libraries]
+            fork_server.begin_loading([self._session.load, *imports])
+
+    def cancel_early_start(self) -> None:
+        """Shut down the fork server that ``start_early`` has started, unless a launch has used it."""
+        with self._pool.lock:
+            fork_server, _ = self._pool.started_early.pop(self.key, (None, ()))
+            if fork_server in self._pool.keys:
+                self._pool.shut_down(fork_server)
+
+    def was_used(self) -> bool:
+        """Return whether any launch has had this key."""
+        return self.key in self._pool.findings
+
+
 def acquire(
     rank_env: RankEnvironment,
     rank_variables: Collection[str],
@@ -115,6 +159,7 @@ def acquire(
     """
     with forkserver.pool.lock:
         search = _Search(rank_env, rank_variables, preload, extra_libraries, timeout)
+        search.read_early_reports()
         fork_server = None
         # This loop ends, because each attempt that fails has ruled out a step or a library.
         while fork_server is None:
@@ -142,25 +187,31 @@ class _Search:
         self._timeout = timeout
         self._version_of = functools.cache(functools.partial(FileRead.version, cwd=rank_env.cwd))
 
-        # A fork server is shared between tests, so its imports must not see the variables that one test has
-        # set. Natively read variables are the exception, because they have no effect if they are set later.
-        before_tests = rank_env.import_environ or self._pool.first_environ(rank_env.environ)
-        changed_by_test = environment.changes_in(rank_env.environ, before_tests)
-        native = {name: value for name, value in changed_by_test.items() if name.startswith(_NATIVE_PREFIXES)}
-        self._rank_env = rank_env.for_fork_server(before_tests, native)
-        environ = self._rank_env.environ
+        root = Root(rank_env, preload)
+        self._rank_env = root.rank_env
+        self._key = root.key
         # The ranks' values of these variables differ from the fork server's. An import that reads one of them
         # is unusable for this launch.
-        self._changed_variables = {*environment.changes_in(rank_env.environ, environ), *rank_variables}
+        differences = environment.changes_in(rank_env.environ, root.rank_env.environ)
+        self._changed_variables = {*differences, *rank_variables}
 
-        session = self._preload.session
-        session_key = None if session is None else session.key
-        kind_of_launch = (preload is not None, session_key)
-        self._key = (kind_of_launch, frozenset(environ.items()), tuple(rank_env.sys_path))
         findings = self._pool.findings.setdefault(self._key, _Findings())
         assert isinstance(findings, _Findings)
         self._findings = findings
         findings.libraries |= dict.fromkeys(self._libraries)
+
+    def read_early_reports(self) -> None:
+        """Wait for the imports of a root fork server that was started early, and record their reports."""
+        fork_server, libraries = self._pool.started_early.pop(self._key, (None, ()))
+        if fork_server is None or fork_server not in self._pool.keys:
+            return
+        session_report = fork_server.next_report(self._timeout)
+        self._record_step(fork_server, session_report)
+        if session_report.obstacle is not None:
+            return  # `try_once` finds the obstacle, and shuts the fork server down.
+        for name in libraries:
+            if not self._record_library(fork_server, name, fork_server.next_report(self._timeout)):
+                return
 
     def try_once(self) -> ForkServer | None:
         """Walk down the tree, creating fork servers as needed, and return the last one.
@@ -253,15 +304,19 @@ class _Search:
 
     def _run_step(self, fork_server: ForkServer, route: Hashable, step: Step) -> bool:
         """Run the step in the fork server, unless it has run there. Return whether this launch can use it."""
-        if fork_server.step_report is None:
-            fork_server.step_report = fork_server.load(step.load, self._timeout)
-            self._findings.add_readers(fork_server.step_report)
-            self._findings.libraries |= dict.fromkeys(fork_server.step_report.libraries)
         report = fork_server.step_report
+        if report is None:
+            report = fork_server.load(step.load, self._timeout)
+            self._record_step(fork_server, report)
         self._findings.steps[route] = report
         if report.obstacle is not None:
             self._pool.shut_down(fork_server)
         return self._obstacle(report) is None
+
+    def _record_step(self, fork_server: ForkServer, report: ImportReport) -> None:
+        fork_server.step_report = report
+        self._findings.add_readers(report)
+        self._findings.libraries |= dict.fromkeys(report.libraries)
 
     def _add_libraries(self, fork_server: ForkServer, names: Sequence[str], changed: set[str]) -> bool:
         """Import libraries in a root fork server. Return False if one has made it unusable for this launch.
@@ -279,15 +334,21 @@ class _Search:
             if name in fork_server.modules or not left_out.isdisjoint(_with_parents(name)):
                 continue
             report = fork_server.load(functools.partial(import_library, name), self._timeout)
-            fork_server.read_by_libraries |= {*report.variables, _ANY_NATIVE}
-            findings.add_readers(report, name)
-            if report.obstacle is not None or report.has_run_project_code:
-                findings.unsafe_libraries.add(name)
-                self._pool.shut_down(fork_server)
+            if not self._record_library(fork_server, name, report):
                 return False
             if not changed.isdisjoint(report.variables):
                 return False
         return True
+
+    def _record_library(self, fork_server: ForkServer, name: str, report: ImportReport) -> bool:
+        """Record a library's import, and return whether it is safe. If not, shut the fork server down."""
+        fork_server.read_by_libraries |= {*report.variables, _ANY_NATIVE}
+        self._findings.add_readers(report, name)
+        if report.obstacle is None and not report.has_run_project_code:
+            return True
+        self._findings.unsafe_libraries.add(name)
+        self._pool.shut_down(fork_server)
+        return False
 
 
 def _overwritten_variables(report: ImportReport) -> set[str]:

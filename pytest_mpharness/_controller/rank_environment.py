@@ -72,17 +72,19 @@ class RankEnvironment:
         return rank_env
 
     @classmethod
-    def as_asked(cls, options: Options, import_environ: Mapping[str, str] | None) -> RankEnvironment:
+    def as_asked(
+        cls, options: Options, import_environ: Mapping[str, str] | None, own_path: Sequence[str] | None = None
+    ) -> RankEnvironment:
         """Return this process's current state, with the options ``cwd`` and ``env`` applied.
 
-        The variables of an outer job are left out.
+        The variables of an outer job are left out. ``own_path`` is used in place of ``sys.path``.
         """
         cwd = os.path.abspath(options.cwd or ".")
         # The rank replaces its sys.path with this list, so a PYTHONPATH in `env` works only if it is added
         # here.
         python_path = options.env.get("PYTHONPATH") or ""
         sys_path = [os.path.join(cwd, entry) for entry in python_path.split(os.pathsep) if entry]
-        sys_path += [_absolute_path_entry(entry) for entry in sys.path]
+        sys_path += [_absolute_path_entry(entry) for entry in own_path or sys.path]
         current = environment.current()
         removed = outer_job.variables_to_remove(current, options.env)
         if removed and import_environ is not None:

@@ -20,7 +20,7 @@ import functools
 import gc
 import importlib
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from io import FileIO
 
 from .. import _system as system
@@ -44,9 +44,9 @@ _imported = ImportedState()
 
 @light_dataclass
 class Import:
-    """A request to call ``load``, which imports modules. The reply is an ``ImportReport``."""
+    """A request to call functions that import modules. Each gets an ``ImportReport`` as its reply."""
 
-    load: Callable[[], object]
+    loads: Sequence[Callable[[], object]]
     project: ProjectCode  # This distinguishes the project's code from libraries.
 
 
@@ -83,16 +83,24 @@ class ForkServerJob:
                     break
                 request, fds = received
                 if isinstance(request, Import):
-                    report = ImportWatch(request.project, _imported).run(request.load)
-                    # This comes last, because any import fills importlib's caches again.
-                    _prepare_for_forks()
-                    connection.send(report)
+                    _run_imports(request, connection)
                 else:
                     connection.send(_fork_ranks(fds, ranks, selector))
 
 
+def _run_imports(request: Import, connection: ControllerConnection) -> None:
+    """Serve an ``Import`` request. Stop at an obstacle, after which the controller drops this fork server."""
+    for load in request.loads:
+        report = ImportWatch(request.project, _imported).run(load)
+        # This comes last, because any import fills importlib's caches again.
+        _prepare_for_forks()
+        connection.send(report)
+        if report.obstacle is not None:
+            return
+
+
 def import_library(name: str) -> None:
-    """Import a library. The controller uses this function as the ``load`` of an ``Import`` request."""
+    """Import a library. The controller uses this function in an ``Import`` request."""
     unpatched.import_module(name)
 
 

@@ -35,7 +35,7 @@ class Markers:
     options: dict[str, Any] = field(default_factory=dict)  # All other options, already validated.
 
 
-def read_markers(node: pytest.Item, parameter_marks: Iterable[pytest.Mark] = ()) -> Markers:
+def read_markers(node: pytest.Item | pytest.Module, parameter_marks: Iterable[pytest.Mark] = ()) -> Markers:
     """Validate and merge the ``mp`` markers of a test. Raise TypeError or ValueError for an invalid option.
 
     ``parameter_marks`` are the marks of one ``pytest.param``, for a test whose items do not exist yet.
@@ -118,7 +118,7 @@ def needs_a_rank(fixture: str) -> str:
 
 
 def _outermost_first(
-    node: pytest.Item, parameter_marks: Iterable[pytest.Mark]
+    node: pytest.Item | pytest.Module, parameter_marks: Iterable[pytest.Mark]
 ) -> Iterator[tuple[str, pytest.Mark]]:
     """Yield each ``mp`` marker with the name of the node that has it. The closest marker comes last."""
     for parent in node.listchain():

@@ -89,11 +89,11 @@ def _reusing_module(item: pytest.Item) -> pytest.Module | None:
     return None
 
 
-def _params(item: pytest.Item) -> Mapping[str, Any]:
+def _params(item: pytest.Item | pytest.Module) -> Mapping[str, Any]:
     return item.callspec.params if hasattr(item, "callspec") else {}
 
 
-def cases_of(item: pytest.Function, markers: Markers, settings: Settings) -> list[Options]:
+def cases_of(item: pytest.Function | pytest.Module, markers: Markers, settings: Settings) -> list[Options]:
     """Return the options of each case that the item runs. Skip the test if none of its cases can run.
 
     There is one case, unless pytest could not parametrise the test.

@@ -32,6 +32,7 @@ from ..common import (
     RANK_FIXTURES,
     RECORDER_NAME,
     TEST_SCOPE,
+    is_main_process,
     reject,
     torch_base_class,
 )
@@ -39,6 +40,7 @@ from ..host import PytestHost
 from ..integrations import registry
 
 if TYPE_CHECKING:
+    from .early_start import EarlyStart
     from .reuse import ReuseManager
 
 __tracebackhide__ = True
@@ -66,8 +68,24 @@ class Lifecycle:
         # This maps the current item to the next one, which pytest does not pass to the set-up hook.
         self._next_items: dict[pytest.Item, pytest.Item | None] = {}
         self._has_parametrized = False
+        self._early_start: EarlyStart | None = None
         self._debugger_pause = contextlib.ExitStack()  # This pauses timeouts while a debugger is open.
         self._ctrl_c_handler = contextlib.ExitStack()  # This holds the handler for a second Ctrl-C.
+
+    def pytest_collectstart(self, collector: pytest.Collector) -> None:
+        """Start a fork server before the first file with a rank test is imported.
+
+        An xdist worker does not do this, because it may be given none of the file's tests.
+        """
+        if self._early_start or not isinstance(collector, pytest.Module):
+            return
+        source = b""
+        with contextlib.suppress(OSError):  # pytest reports a file that cannot be read.
+            source = collector.path.read_bytes()
+        if b"mark.mp" in source and is_main_process(collector.config):
+            with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
+                early_start = unpatched.import_part(f"{__package__}.early_start")
+                self._early_start = early_start.consider(collector, source)
 
     @pytest.hookimpl(wrapper=True)
     def pytest_generate_tests(self, metafunc: pytest.Metafunc) -> Generator[None]:
@@ -94,9 +112,12 @@ class Lifecycle:
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
         session.config.stash[IMPORT_ENVIRON] = dict(os.environ)
+        has_tests = self._isolates or any(map(self._must_plan, session.items))
+        if self._early_start is not None:
+            self._early_start.end_collection(has_tests=has_tests)
         # Prepare before any test runs. An ordinary test may set up a wide fixture whose patches a later rank
         # test needs, and those patches must be recorded.
-        if self._isolates or any(map(self._must_plan, session.items)):
+        if has_tests:
             with contextlib.suppress(pytest_version.UnsupportedPytest), pytest_version.checked():
                 if IS_RANK_SESSION not in session.config.stash:
                     planning()  # Load the harness before a test can patch anything.
@@ -201,6 +222,8 @@ class Lifecycle:
         reuse_manager = self._own_reuse_manager(session.config)
         if reuse_manager is not None:
             reuse_manager.shut_down()  # Ctrl-C can leave reused ranks alive until this point.
+        if self._early_start is not None:
+            self._early_start.end_session()
 
     def pytest_enter_pdb(self) -> None:
         open_groups = sys.modules.get(_OPEN_GROUPS)

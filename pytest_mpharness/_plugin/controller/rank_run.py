@@ -16,7 +16,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import importlib.util
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -40,7 +39,7 @@ from ..forwarding.fixtures import FixturePayload, FixtureProvider
 from ..integrations import registry
 from ..rank.item_locator import ItemChanges, ItemLocator
 from ..rank.job import TestJob, prepare_to_fork
-from ..rank.preload_steps import preload_for
+from ..rank.preload_steps import harness_libraries, preload_for
 from ..rank.runner import RunnerConfig
 from ..settings import settings_of
 from . import report_hooks
@@ -140,7 +139,7 @@ class RankRun(DriverRun):
             job,
             job.payload.pickled,
             preload,
-            _modules_to_preload(item),
+            harness_libraries(item.fixturenames),
             listeners,
             collector.coverage_merger,
             environ,
@@ -439,11 +438,3 @@ def _cancel_on_error(group: Group) -> Iterator[None]:
 
 def _source_files(item: pytest.Function) -> list[str]:
     return [str(item.path), *(str(conftest.__file__) for conftest in compat.conftests(item))]
-
-
-def _modules_to_preload(item: pytest.Function) -> list[str]:
-    """Return the modules that a fork server imports for the ranks, even if preloading is off."""
-    modules = [TestJob.__module__, f"{__package__}.planning"]
-    if "mp_torch" in item.fixturenames and importlib.util.find_spec("torch") is not None:
-        modules.append("torch.distributed")
-    return modules

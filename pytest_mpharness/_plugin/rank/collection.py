@@ -105,22 +105,24 @@ def pickled_invocation(item: pytest.Item) -> bytes:
     """
     config = item.config
     if _INVOCATION not in config.stash:
-        params = config.invocation_params
-        packed_plugins = [_pack_plugin(plugin, item) for plugin in params.plugins or ()]
-        plugins = tuple(packed for packed in packed_plugins if packed)
-        options = {
-            name: value for name, value in vars(config.option).items() if is_plain(value, builtin=True)
-        }
-        invocation = Invocation(
-            args=tuple(str(arg) for arg in params.args),
-            folder=params.dir,
-            plugins=plugins,
-            options=pickle.dumps(options),
-            worker_input=WorkerInput.of(config),
-            settings=settings_of(config),
-        )
-        config.stash[_INVOCATION] = pickle.dumps(invocation)
+        config.stash[_INVOCATION] = describe_invocation(config, item.warn)
     return config.stash[_INVOCATION]
+
+
+def describe_invocation(config: pytest.Config, warn: Callable[[Warning], object]) -> bytes:
+    """Return a pickled ``Invocation`` with the current options. ``warn`` is called for each lost plugin."""
+    params = config.invocation_params
+    packed_plugins = [_pack_plugin(plugin, warn) for plugin in params.plugins or ()]
+    options = {name: value for name, value in vars(config.option).items() if is_plain(value, builtin=True)}
+    invocation = Invocation(
+        args=tuple(str(arg) for arg in params.args),
+        folder=params.dir,
+        plugins=tuple(packed for packed in packed_plugins if packed),
+        options=pickle.dumps(options),
+        worker_input=WorkerInput.of(config),
+        settings=settings_of(config),
+    )
+    return pickle.dumps(invocation)
 
 
 class _InvocationPlugin:
@@ -153,7 +155,7 @@ def _set_options(namespace: object, values: dict[str, object]) -> None:
             options[name] = value
 
 
-def _pack_plugin(plugin: object, item: pytest.Item) -> str | bytes | None:
+def _pack_plugin(plugin: object, warn: Callable[[Warning], object]) -> str | bytes | None:
     """Return a plugin that was passed to ``pytest.main`` in a form that can be sent to ranks.
 
     Return None if the plugin stays in the controller. That is the case if it does not affect how tests run,
@@ -174,7 +176,7 @@ def _pack_plugin(plugin: object, item: pytest.Item) -> str | bytes | None:
             f"{error.label}, which was given to pytest.main(), cannot be sent to ranks: {error.explanation}. "
             "Only fork ranks have its fixtures and hooks. Move it to a module, and pass that module's name."
         )
-        item.warn(pytest.PytestWarning(text))
+        warn(pytest.PytestWarning(text))
         return None
 
 
@@ -242,7 +244,7 @@ def _without_nodeid_lists(get: Callable[[pytest.Cache, str, object], object]) ->
     """Wrap ``Cache.get`` so that it does not read pytest's cached lists of node ids.
 
     Only options that are turned off in a rank, such as ``--lf``, need those lists. Reading them would make
-    candidate rank start more slowly as the suite grows.
+    each rank start more slowly as the suite grows.
     """
 
     def filtered_get(cache: pytest.Cache, key: str, default: object) -> object:
@@ -262,7 +264,7 @@ class _Collector:
 
     def __init__(self, invocation: Invocation) -> None:
         self._folder = invocation.folder
-        self._files: dict[str, ItemsByName] = {}  # This caches the result for candidate path.
+        self._files: dict[str, ItemsByName] = {}  # This caches the result for each path.
         # The next three attributes describe the collection that is in progress.
         self._path = self._folder
         self._found: list[pytest.Item] = []

@@ -13,8 +13,9 @@ The controller makes the plan, and the fork servers run the steps.
 from __future__ import annotations
 
 import functools
+import importlib.util
 import sys
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 
 import pytest
@@ -28,7 +29,7 @@ from ..common import project_code
 from . import collection
 from .collection import pickled_invocation
 from .item_locator import Source
-from .job import prepare_to_fork
+from .job import TestJob, prepare_to_fork
 
 _PRELOAD: pytest.StashKey[Preload] = pytest.StashKey()  # This caches the plan on the module's node.
 
@@ -48,8 +49,6 @@ def _plan(item: pytest.Function) -> Preload:
     short_path = project.short_path(path)
     folder = item.path.parent
     leading = leading_imports(item.module, project)
-    start_session = functools.partial(collection.start, invocation)
-    session_step = Step(key=invocation, subject="the conftests", load=start_session)
     steps = []
     if leading.packages or compat.conftests(item):
         conftests = [project.short_path(str(conftest.__file__)) for conftest in compat.conftests(item)]
@@ -58,7 +57,33 @@ def _plan(item: pytest.Function) -> Preload:
         steps.append(Step(key=(folder, leading.packages), subject=subject, load=load_folder))
     collect_file = functools.partial(_collect_file, Source(invocation, path))
     steps.append(Step(key=path, subject=short_path, load=collect_file))
-    return Preload(session_step, leading.libraries, steps)
+    return Preload(session_step(invocation), leading.libraries, steps)
+
+
+def session_step(invocation: bytes) -> Step:
+    return Step(key=invocation, subject="the conftests", load=functools.partial(collection.start, invocation))
+
+
+def harness_libraries(fixtures: Container[str]) -> list[str]:
+    """Return the modules that a fork server imports for a test with these fixtures in any case."""
+    modules = [TestJob.__module__, "pytest_mpharness._plugin.controller.planning"]
+    if "mp_torch" in fixtures and importlib.util.find_spec("torch") is not None:
+        modules.append("torch.distributed")
+    return modules
+
+
+def path_after_import(config: pytest.Config, folder: Path) -> list[str]:
+    """Return what ``sys.path`` will be once pytest has imported a test file in ``folder``."""
+    root = str(_import_root(folder))
+    is_prepended = config.getoption("importmode") == "prepend" and sys.path[0] != root
+    return [root, *sys.path] if is_prepended else list(sys.path)
+
+
+def _import_root(folder: Path) -> Path:
+    """Return the nearest folder that is not a package. pytest imports a test module relative to it."""
+    while system.exists(str(folder / "__init__.py")) and folder.name.isidentifier():
+        folder = folder.parent
+    return folder
 
 
 def _load_folder(invocation: bytes, folder: Path, packages: Sequence[str]) -> None:
@@ -71,14 +96,9 @@ def _load_folder(invocation: bytes, folder: Path, packages: Sequence[str]) -> No
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(config.invocation_params.dir)
         compat.load_conftests(config, folder)
-        mode = config.getoption("importmode")
-        # Find the nearest folder that is not a package. pytest imports the test module relative to it.
-        root = folder
-        while system.exists(str(root / "__init__.py")) and root.name.isidentifier():
-            root = root.parent
-        if mode == "prepend" and sys.path[0] != str(root):
-            sys.path.insert(0, str(root))
-        if mode != "importlib" and root != folder:
+        sys.path[:] = path_after_import(config, folder)
+        root = _import_root(folder)
+        if config.getoption("importmode") != "importlib" and root != folder:
             unpatched.import_module(".".join(folder.relative_to(root).parts))
         for name in packages:
             unpatched.import_module(name)
