@@ -126,8 +126,9 @@ def _restore_handlers() -> dict[int, Callable[[int, FrameType | None], object]]:
 
 def _reset_in_child() -> None:
     """Undo ``held`` in a child that was forked inside the block, and drop the parent's pending signals."""
-    _pending.clear()
-    _restore_handlers()
+    if _handlers:
+        _pending.clear()
+        _restore_handlers()
 
 
 system.at_fork(after_in_child=_reset_in_child)

@@ -106,6 +106,12 @@ def initial_fixtures(item: Any) -> Sequence[str]:
     return names
 
 
+def fixture_requests(item: Any) -> object:
+    """Return a value that is equal for two tests if they request the same definitions in the same way."""
+    info = item._fixtureinfo
+    return tuple(item.fixturenames), info.argnames, info.initialnames, dict(info.name2fixturedefs)
+
+
 def all_fixture_names(item: Any) -> set[str]:
     """Return the names of all fixtures that pytest has found, in every file that it has collected."""
     manager = item.session._fixturemanager

@@ -14,6 +14,7 @@ The plan is not sent between processes. The controller and every rank compute it
 
 from __future__ import annotations
 
+import copy
 import inspect
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
@@ -96,6 +97,30 @@ class FixturePlan:
             requested_in_ranks.update(self.dependencies(fixture))
         self.in_controller = [fixture for fixture in self.used if self.is_in_controller(fixture)]
         self.sent = [fixture for fixture in self.in_controller if fixture in requested_in_ranks]
+
+    @classmethod
+    def of(cls, item: pytest.Function, placement_options: PlacementOptions) -> FixturePlan:
+        """Return the test's plan. It is worked out once for consecutive tests that have the same fixtures.
+
+        A ``fork`` rank inherits that work from the controller.
+        """
+        assert item.parent is not None
+        inputs = (compat.fixture_requests(item), placement_options.from_marker, placement_options.from_ini)
+        latest_inputs, latest_plan = item.parent.stash.get(_LATEST_PLAN, (None, None))
+        if latest_plan is None or inputs != latest_inputs:
+            latest_plan = cls(item, placement_options)
+            item.parent.stash[_LATEST_PLAN] = inputs, latest_plan
+        return latest_plan._copy_for(item)
+
+    def _copy_for(self, item: pytest.Function) -> FixturePlan:
+        """Return a copy with caches of its own, because a test may request more fixtures while it runs."""
+        plan = copy.copy(self)
+        plan.item = item
+        plan._find_definitions = compat.definition_finder(item)
+        plan._needs = dict(self._needs)
+        plan._placements = dict(self._placements)
+        plan._is_in_controller_cache = dict(self._is_in_controller_cache)
+        return plan
 
     def definitions(self, name: str) -> list[pytest.FixtureDef[object]]:
         """Return the definitions of a fixture name, indexed by depth."""
@@ -250,6 +275,10 @@ class FixturePlan:
     def _scope_order(self, fixture: Fixture) -> int:
         """Return a sort key that puts fixtures of wider scope first."""
         return SCOPES.index(self.definition(fixture).scope)
+
+
+# A module or a class holds under this key the latest plan of one of its tests, and what that plan depends on.
+_LATEST_PLAN: pytest.StashKey[tuple[object, FixturePlan]] = pytest.StashKey()
 
 
 def runs_where_needed(definition: pytest.FixtureDef[object]) -> bool:

@@ -190,8 +190,10 @@ class PytestHost(Host):
             durations = self._config.pluginmanager.get_plugin(DURATIONS_PLUGIN_NAME)
             if durations is not None:
                 durations.add(group)
+            hook = self.item.ihook.pytest_mp_group_finished
             try:
-                self.item.ihook.pytest_mp_group_finished(item=self.item, group=process_group_of(group))
+                if hook.get_hookimpls():
+                    hook(item=self.item, group=process_group_of(group))
             except (Exception, pytest.fail.Exception) as error:
                 # A group may finish at a point where the test cannot fail, such as while its report is being
                 # made. So `end_test` raises the error later.

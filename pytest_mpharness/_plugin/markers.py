@@ -66,8 +66,9 @@ def read_markers(node: pytest.Item | pytest.Module, parameter_marks: Iterable[py
             names = given.pop(placement, None)
             if names is not None:
                 lists[placement] = parse_names(names, f"{source}: {placement}={names!r}")
-        check_lists(lists, source)
-        merged.fixtures = merge_lists(merged.fixtures, lists)
+        if lists:
+            check_lists(lists, source)
+            merged.fixtures = merge_lists(merged.fixtures, lists)
         merged.options.update(check_options(given, source, also=[*_BOOLEAN_OPTIONS, *PLACEMENTS]))
     return merged
 

@@ -30,7 +30,7 @@ from ..._util.callbacks import noop
 from ..common import project_code
 from ..markers import read_markers
 from ..parametrize import cases_of
-from ..rank import collection, preload_steps
+from ..rank import collection, preload_loads, preload_steps
 from ..settings import settings_of
 from . import source_markers
 
@@ -73,7 +73,7 @@ class EarlyStart:
         self._options = options
         self._cache: pytest.Cache | None = getattr(config, "cache", None)
         self._arguments = [str(argument) for argument in config.invocation_params.args]
-        sys_path = preload_steps.path_after_import(config, module.path.parent)
+        sys_path = preload_loads.path_after_import(config, module.path.parent)
         self._root = self._root_for(sys_path)
         if self._is_likely_to_be_used():
             libraries = leading_libraries(str(module.path), sys_path, project_code(config))

@@ -89,7 +89,7 @@ class RankRun(DriverRun):
         """Set up the controller's fixtures, launch the ranks, and wait until they have set up their own."""
         item = self.item
         self._collector = self._verdict = None
-        plan = self._plan = FixturePlan(item, self._placement_options)
+        plan = self._plan = FixturePlan.of(item, self._placement_options)
         with setup_show.places_shown(plan):
             if item.config.getoption("setupplan", False):
                 super().set_up()  # Under --setup-plan, pytest only lists the fixtures.

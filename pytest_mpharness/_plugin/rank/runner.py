@@ -162,7 +162,7 @@ class ItemRunner:
         # Make pytest cache the location before a fixture can mock the file system, as its own protocol does.
         _ = item.location
         with (
-            self._proxies.installed(FixturePlan(item, runner_config.placement_options), values),
+            self._proxies.installed(FixturePlan.of(item, runner_config.placement_options), values),
             pytest.MonkeyPatch.context() as patch,
         ):
             patch.setattr(item, "user_properties", SentProperties(item.user_properties, self._connection))
