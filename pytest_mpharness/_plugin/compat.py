@@ -62,6 +62,9 @@ _NO_ORIGINAL = getattr(_pytest.monkeypatch, "notset", _pytest.compat.NOTSET)
 # A forked rank puts here the controller's objects that it has replaced. The references keep those objects
 # from being garbage-collected, which would run their cleanup code in the rank.
 _kept_alive: list[object] = []
+# This key of `item.stash` holds the definitions that `fixture_getter` has set up. The item's own request does
+# not know them.
+_REQUESTED_BY_GETTER: pytest.StashKey[set[object]] = pytest.StashKey()
 
 
 # Settings and parametrisation
@@ -121,6 +124,8 @@ def all_fixture_names(item: Any) -> set[str]:
 
 def uses_fixture(item: Any, definition: Any) -> bool:
     """Return whether the test has requested this fixture so far, even if only through another one."""
+    if definition in item.stash.get(_REQUESTED_BY_GETTER, ()):
+        return True
     request = getattr(item, "_request", None)
     return bool(request) and definition in item._request._fixture_defs.values()
 
@@ -247,17 +252,24 @@ def fixture_getter(item: Any) -> Callable[[str, int], Any]:
     the one that it overrides, and so on.
     """
     request = type(item._request)(item, _ispytest=True)
+    requested = item.stash[_REQUESTED_BY_GETTER] = set()
+
+    def get_through(a_request: Any, name: str) -> Any:
+        try:
+            return a_request.getfixturevalue(name)
+        finally:
+            requested.update(a_request._fixture_defs.values())
 
     def get(name: str, depth: int) -> Any:
         if depth == 0:
-            return request.getfixturevalue(name)
+            return get_through(request, name)
         # Use a copy of the request that knows neither the overriding definitions nor their value.
         restricted = copy.copy(request)
         overridden = definition_finder(item)(name)[:-depth]
         restricted._arg2fixturedefs = {**request._arg2fixturedefs, name: overridden}
         restricted._fixture_defs = dict(request._fixture_defs)
         restricted._fixture_defs.pop(name, None)
-        return restricted.getfixturevalue(name)
+        return get_through(restricted, name)
 
     return get
 

@@ -49,6 +49,8 @@ _SKIPS_AND_XFAILS = (pytest.skip.Exception, pytest.xfail.Exception, unittest.Ski
 class DriverRun:
     """The state of one test that uses the harness, from its set-up to its teardown."""
 
+    starts_body_in_set_up = False  # Whether the body may begin before pytest's set-up phase has ended.
+
     def __init__(
         self,
         item: pytest.Function,

@@ -26,6 +26,7 @@ from .._model.failure_summary import FailureSummary
 from .._util.text import encodable, name_with_role
 from . import compat
 from .common import InvalidTest, reject
+from .driver_run import RUN
 
 __tracebackhide__ = True
 
@@ -100,8 +101,10 @@ class FixtureServers:
         self._reported.clear()
         self._catch_up(item, has_begun=False)
         result = yield
+        # The ranks of a rank test may be in their body by now, so a new death is left for the call phase.
+        may_be_in_body = RUN in item.stash and item.stash[RUN].starts_body_in_set_up
         for each in self._catch_up(item):
-            if each.death is not None:
+            if each.death is not None and not (may_be_in_body and each.died_in == item.nodeid):
                 self._fail(item, each)
         return result
 

@@ -79,6 +79,39 @@ def test_a_death_is_charged_to_its_test_and_later_tests_are_errors(project, body
     result.stdout.fnmatch_lines_random([says, "*a process of fixture 'server' died during this test: *"])
 
 
+@pytest.mark.parametrize(
+    ("mark", "flags"), [("@pytest.mark.mp(nprocs=1)", []), ("", ["--mp-isolate"])], ids=["marked", "isolated"]
+)
+def test_a_test_in_ranks_gets_the_output_and_the_death_of_its_server(project, mark, flags):
+    source = f"""{SERVER}
+    @pytest.fixture(scope="module")
+    def pid(server): return server.pid
+
+    {mark}
+    def test_a(pid):
+        os.kill(pid, signal.SIGUSR2)
+        wait_until(lambda: not is_alive(pid))
+
+    {mark}
+    def test_unrelated(): pass
+
+    {mark}
+    def test_later(pid): pass
+    """
+    result = project.run(source, *flags)
+    result.assert_outcomes(failed=1, passed=1, errors=1)
+    result.stdout.fnmatch_lines(
+        [
+            "*ERROR at setup of test_later*",
+            "a process of fixture 'server' died during test_it.py::test_a*: rank 0 (db): *exited with code 1",
+            "*_ test_a* _*",
+            "a process of fixture 'server' died during this test: *",
+            "*- Captured stderr rank 0 (db) of fixture 'server' -*",
+            "out of memory",
+        ]
+    )
+
+
 @pytest.mark.parametrize("ready", ["never", lambda: False], ids=["pattern", "function"])
 def test_ready_timeout_bounds_the_wait(ready):
     role = mph.Role("db", ["sh", "-c", "echo starting; sleep 600"], ready=ready, ready_timeout=0.3)

@@ -53,6 +53,8 @@ __tracebackhide__ = True
 class RankRun(DriverRun):
     """The controller's state for one rank test, from its set-up to its teardown."""
 
+    starts_body_in_set_up = True
+
     def __init__(
         self,
         item: pytest.Function,
