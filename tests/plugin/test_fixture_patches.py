@@ -625,3 +625,23 @@ def test_watching_a_fixture_runs_none_of_the_projects_code(project):
         def test_ranks(): pass
     """
     project.run(source).assert_outcomes(passed=2)
+
+
+def test_a_function_that_a_rank_launches_without_a_patch_causes_a_note(project):
+    project.write("def send(): return 'real'", "app.py")
+    result = project.run("""
+        import app
+
+        @pytest.fixture(scope="module")
+        def offline():
+            with pytest.MonkeyPatch.context() as patch:
+                patch.setattr(app, "send", lambda: "fake")
+                yield
+
+        @pytest.mark.mp(nprocs=1)
+        def test_it(offline):
+            assert app.send() == "fake"
+            assert mph.start_processes(lambda rank: app.send(), start_method="spawn").results == ["real"]
+    """)
+    result.assert_outcomes(passed=1)
+    result.stdout.fnmatch_lines(["- fixture 'offline' * has patches that a launched function inherits only*"])

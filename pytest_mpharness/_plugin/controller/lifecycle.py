@@ -278,8 +278,13 @@ def _prepare_launch(item: pytest.Item, start_method: str) -> None:
     """
     config = item.config
     registry.activate(config)
-    is_recording = config.pluginmanager.has_plugin(RECORDER_NAME) and RANK not in config.stash
-    if is_recording and start_method != "fork":
+    if start_method == "fork":
+        return
+    if RANK in config.stash:
+        from ..forwarding.patches import findings
+
+        findings.report_launch_in_rank()
+    elif config.pluginmanager.has_plugin(RECORDER_NAME):
         planning().note_launch_without_patches(item)
 
 

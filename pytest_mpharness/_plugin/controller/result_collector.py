@@ -23,6 +23,7 @@ from ..fixture_placement import FixturePlan
 from ..forwarding import path_check, properties, rank_data, report_attributes, setup_show, subtests
 from ..forwarding import warnings as rank_warnings
 from ..forwarding.logs import LogReceiver, LogSent
+from ..forwarding.patches import findings
 from ..forwarding.patches.tripwires import Tripped
 from ..forwarding.phases import EarlyError, PhaseReport, SessionExit, SessionStop
 from .report_merger import MergedResult, ReportMerger
@@ -140,6 +141,8 @@ class ResultCollector:
             setattr(item.session, stop.flag, stop.reason)
         for message in self._from_all_ranks(notes.Note):
             notes.add(item.config, message.text)
+        if self._from_all_ranks(findings.LaunchedInRank):
+            findings.note_launch_without_patches(self._plan)
         rank_warnings.replay(item, self.group.messages(rank_warnings.WarningSent))
         properties.replay(item, self.group.messages(properties.Property))
 

@@ -1,16 +1,29 @@
 """Adds notes to the terminal summary about wide fixtures whose effects do not reach the ranks.
 
-This runs in the controller. Each note names the fixture, and says how to choose where it runs. Once the user
-has made that choice, the fixture gets no more notes.
+Each note names the fixture, and says how to choose where it runs. Once the user has made that choice, the
+fixture gets no more notes.
+
+Runs in the controller, except for ``report_launch_in_rank``.
 """
 
 from __future__ import annotations
 
+from ...._rank import connection
 from ... import notes
 from ...fixture_placement import FixturePlan
 from .recorder import RECORDER, Change, FixtureRun
 
 _MAX_LISTED_GLOBALS = 3  # A note names at most this many globals.
+
+
+class LaunchedInRank:
+    """A rank's message that it has launched a function, by a start method other than ``fork``."""
+
+
+def report_launch_in_rank() -> None:
+    """Send ``LaunchedInRank``, so that the controller calls ``note_launch_without_patches``."""
+    if connection.current is not None:
+        connection.current.send(LaunchedInRank())
 
 
 def note_lost_effects(plan: FixturePlan) -> None:
