@@ -62,12 +62,17 @@ class ImportWatcher:
 
     def __init__(self, check: Callable[[], object]) -> None:
         self._check = check
+        self._is_searching = False  # The other finders are being asked.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != _NAME:
+        """Return the module's spec with a watched loader. A caller may only probe, so the finder stays."""
+        if name != _NAME or self._is_searching:
             return None
-        sys.meta_path.remove(self)
-        spec = importlib.util.find_spec(name)
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
         if spec is not None and spec.loader is not None:
             vars(spec.loader)["exec_module"] = functools.partial(self._load, spec.loader.exec_module)
         return spec

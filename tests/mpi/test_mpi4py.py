@@ -71,10 +71,15 @@ def test_nothing_excuses_a_launcher_of_another_library(project):
 
         def test_finalize(): start_by_hand().Finalize()
         def test_skip(): pytest.skip(f"the size is {start_by_hand().COMM_WORLD.size}")
+
+        def test_probe_before_the_import():
+            import importlib.util, mpi4py
+            assert importlib.util.find_spec("mpi4py.MPI")
+            start_by_hand().Finalize()
     """)
-    result.assert_outcomes(failed=3)
+    result.assert_outcomes(failed=4)
     result.stdout.re_match_lines(
-        [r"FAILED .* in the wrong MPI world: to MPI it is rank 0 of 1, and not \d of 2"] * 3
+        [r"FAILED .* in the wrong MPI world: to MPI it is rank 0 of 1, and not \d of 2"] * 4
     )
 
 
