@@ -199,7 +199,9 @@ class SearchLoop:
         is_skip_or_xfail = isinstance(error, (*_SKIPS, pytest.xfail.Exception))
         if error is not None and (is_interruption or isinstance(error, InvalidTest)):
             raise error
-        if error is not None and is_skip_or_xfail and self._search.finding is None:
+        if is_skip_or_xfail and self._leftovers.has_failed_subtest():
+            run.error = None  # The failed subtest is this run's result, and the skip must not hide it.
+        elif error is not None and is_skip_or_xfail and self._search.finding is None:
             raise error
         if error is None and run.scheduler is None:
             reject(

@@ -281,15 +281,18 @@ def test_a_failure_that_does_not_come_back_still_fails(project):
 
 
 @pytest.mark.skipif(pytest.version_tuple < (9,), reason="pytest has had subtests since version 9")
-def test_only_the_reported_run_shows_its_subtests(project):
+@pytest.mark.parametrize("ending", ["pass", "text == '1' or pytest.skip()"], ids=["returns", "skips"])
+def test_only_the_reported_run_shows_its_subtests(project, ending):
     result = project.run(
-        """
+        f"""
         def test_a(mp_context, tmp_path, subtests):
             def work(rank):
                 (tmp_path / "last").write_text(str(rank))
             mp_context.start_processes(work, explore="orders", start_method="fork")
+            text = (tmp_path / "last").read_text()
             with subtests.test("last"):
-                assert (tmp_path / "last").read_text() == "1"
+                assert text == "1"
+            {ending}
         """
     )
     result.assert_outcomes(failed=2)
