@@ -38,7 +38,7 @@ from .. import interrupts, watchdog
 from ..output import Search, Stream
 from . import host_tasks, placement
 from .host_checks import check_hosts
-from .remote_process import RemoteProcess
+from .remote_process import AgentError, RemoteProcess
 
 __tracebackhide__ = True
 
@@ -139,7 +139,10 @@ class LauncherJob:
             self._agent_numbers[process] = number
             with interrupts.held(), contextlib.ExitStack() as stack:
                 self._send(AttachAgent(number), process.open(stack))
-        check_hosts(self.processes, self._cwd, source_files)
+        try:
+            check_hosts(self.processes, self._cwd, source_files)
+        except AgentError as error:
+            raise ValueError(f"the hosts cannot be checked: {error}") from None
 
     def _wait_for_connections(self) -> None:
         """Wait until all agents have connected, but no longer than the group's timeout."""

@@ -200,8 +200,9 @@ def call_for_trees(
 def call_on_each(
     processes: Iterable[RemoteProcess], function: Callable[..., object], *args: object
 ) -> dict[RemoteProcess, Any]:
-    """Have each process's agent make the same call, and return the results as ``call_all`` does."""
-    return call_all((process, AgentCall(function, args)) for process in processes)
+    """Have each process's agent make the same call, and return the results. Raise AgentError if one fails."""
+    numbers = {process: process.request(AgentCall(function, args)) for process in processes}
+    return {process: process.result(number) for process, number in numbers.items()}
 
 
 def call_all(calls: Iterable[tuple[RemoteProcess, AgentCall]]) -> dict[RemoteProcess, Any]:
