@@ -96,8 +96,9 @@ def is_assertion(error: BaseException) -> bool:
     """Return whether the exception comes from an assert or ``pytest.fail``, or is a group that has one."""
     if isinstance(error, AssertionError):
         return True
-    pytest = sys.modules.get("pytest")
-    if pytest is not None and isinstance(error, pytest.fail.Exception):
-        return not isinstance(error, pytest.xfail.Exception)
+    # A child that has unpickled `pytest.fail` has this module, but need not have `pytest` itself.
+    outcomes = sys.modules.get("_pytest.outcomes")
+    if outcomes is not None and isinstance(error, outcomes.fail.Exception):
+        return not isinstance(error, outcomes.xfail.Exception)
     inner_errors = getattr(error, "exceptions", None)
     return isinstance(inner_errors, tuple) and any(map(is_assertion, inner_errors))

@@ -1,5 +1,7 @@
 """Tests for judged children: the processes of ``mp_context``, and the descendants of ranks."""
 
+import sys
+
 import pytest
 
 
@@ -277,3 +279,15 @@ def test_the_lines_of_children_count_in_coverage(project, method):
     result = project.run(source, f"--mp-start-methods={method}", *coverage)
     result.assert_outcomes(passed=2)
     result.stdout.re_match_lines([r"library.py +\d+ +1 +\d+% +13$"])
+
+
+def test_pytest_fail_counts_in_a_child_that_has_not_imported_pytest(project):
+    project.write("""
+        def test_it(mp_context):
+            process = mp_context.Process(target=pytest.fail, args=("on purpose",))
+            process.start()
+            process.join()
+    """)
+    # Under `python -m pytest`, the child would import pytest as its main module.
+    result = project.pytester.run(sys.executable, "-c", "import pytest; pytest.main()")
+    result.assert_outcomes(failed=1)
