@@ -22,7 +22,7 @@ from typing import NamedTuple
 from .._util.unpatched import os
 
 # These are the names of the functions in `os` that look up one path, and of those that list a folder.
-LOOKUPS = ("stat", "lstat", "access")
+LOOKUPS = ("stat", "lstat", "access", "readlink")
 LISTINGS = ("listdir", "scandir")
 
 

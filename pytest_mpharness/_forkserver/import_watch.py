@@ -359,7 +359,8 @@ class ImportWatch:
         module = frame.f_globals.get("__name__")
         if (module, frame.f_code.co_name) != ("random", "seed"):
             self._record_call(frame, module, frame.f_code.co_name)
-        elif frame.f_locals["a"] is None:  # The parameter `a` of random.Random.seed is the seed.
+        # The parameter `a` of Random.seed is the seed. SystemRandom.seed has no such parameter.
+        elif "a" in frame.f_locals and frame.f_locals["a"] is None:
             self._record_call_obstacle(frame.f_back, "creates a random generator without a seed")
 
     def _record_call(self, frame: FrameType, module: str | None, name: str) -> None:
@@ -385,6 +386,8 @@ class ImportWatch:
     def _record_file(self, read: FileRead, reader: str) -> None:
         """Record a file with its current version. ``reader`` is the subject of its description."""
         text = f"{reader} reads {self._project.short_path(read.path)}"
+        if f"{read.path}/".startswith(("/proc/self/", "/proc/thread-self/", f"/proc/{system.getpid()}/")):
+            self._record_obstacle(f"{reader} reads about its own process in /proc")
         self._report.files.setdefault(read, (read.version(os.getcwd()), text))
 
     def _record_lookup(self, frame: FrameType, *, is_listing: bool) -> None:

@@ -83,6 +83,9 @@ HAZARDS = {
     "test_it.py:7 registers an exit handler": "atexit.register(int)",
     "test_it.py:7 reads the variable MP_RANK, which the launch sets": "os.getenv('MP_RANK')",
     "test_it.py:7 binds a socket": "import socket; socket.create_server(('127.0.0.1', 0)).close()",
+    "test_it.py:7 draws random bytes": "import random; random.SystemRandom().random()",
+    "test_it.py:7 looks for a file": "os.readlink('/proc/self')",
+    "test_it.py:7 reads about its own process in /proc": "open('/proc/self/stat').close()",
     "its import leaves *test_it.py open": "FILE = open(__file__)",
 }
 
@@ -92,14 +95,14 @@ def test_a_module_that_is_unsafe_to_preload_is_imported_in_each_rank_with_a_reas
     for number, hazard in enumerate(HAZARDS.values()):
         # The fork server cannot detect this way of reading the variable.
         rank = "RANK = os.environ._data.get(b'MP_RANK')"
-        project.write(f"\n\n{hazard}\n{rank}\n{test}", f"folder{number}/test_it.py")
+        project.write(f"\n\n{hazard}\n{rank}\n{test}", f"folder{number:02}/test_it.py")
     project.write("note(f'import {__name__}')\n@pytest.mark.mp(nprocs=3)\ndef test_a(): pass", "test_last.py")
     result = project.run(None, "--import-mode=importlib", "--mp-durations=1")
     result.assert_outcomes(passed=len(HAZARDS) + 1)
     reasons = [reason.replace("test_it.py:", "*test_it.py:") for reason in HAZARDS]
     result.stdout.fnmatch_lines(
         [
-            f"- Each forkserver rank imports folder{n}/test_it.py anew, because {x}."
+            f"- Each forkserver rank imports folder{n:02}/test_it.py anew, because {x}."
             for n, x in enumerate(reasons)
         ]
     )
