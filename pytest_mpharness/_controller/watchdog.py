@@ -113,7 +113,12 @@ class _Watchdog:
         with self._lock:
             if self._helper is not None and self._helper.is_running():
                 return
-            self.stop()  # Clean up after an earlier watchdog that someone has killed.
+            if self._helper is not None:
+                host.current.note(
+                    "The harness's watchdog process has died or could not start, so a new one was started. "
+                    "Without it, daemons that ranks start can survive if pytest is killed."
+                )
+                self.stop()
             if not self._has_exit_handler:
                 self._has_exit_handler = True
                 atexit.register(stop)

@@ -308,3 +308,16 @@ def test_a_thread_watches_the_parent_death_pipe_if_the_kernel_cannot_arm_it(proj
 
 def test_this_kernel_can_arm_parent_death_pipe():
     assert system.processes.can_arm_parent_death_pipe()
+
+
+def test_a_killed_watchdog_causes_a_note(project):
+    result = project.run("""
+        def test_it():
+            mph.start_processes(abs, start_method="fork")
+            tagged = tagged_processes(os.environ["MPH_TEST_TAG"])
+            (watchdog,) = [process for process in tagged if process.pid != os.getpid()]
+            watchdog.kill()
+            mph.get_context().assert_dead(watchdog.pid, within=WAIT_TIMEOUT)
+            mph.start_processes(abs, start_method="fork")
+    """)
+    result.stdout.fnmatch_lines(["- The harness's watchdog process has died *"])
