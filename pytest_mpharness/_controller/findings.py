@@ -33,8 +33,8 @@ class Findings:
     def __init__(self, ranks: Sequence[RankHandle], leak_policy: str) -> None:
         self._ranks = ranks
         self._leak_policy = leak_policy
-        self._has_shown_launcher_error = False  # by `show_launcher_error`
-        self._has_reported_launcher = False  # by `report`, as an exception or a warning
+        self._has_shown_launcher_error = False  # `show_launcher_error` has returned it.
+        self._has_reported_launcher = False  # `report` has raised it or warned of it.
         self._has_reported_leaks = False
         self._has_warned_of_children = False
 
@@ -84,11 +84,12 @@ class Findings:
         if not leaks_by_rank or self._has_reported_leaks or self._leak_policy == "ignore":
             return
         self._has_reported_leaks = True
+        records = [rank.record for rank in self._ranks]
+        message = describe_leaks(leaks_by_rank, records)
         if self._leak_policy == "fail" and may_raise:
-            records = [rank.record for rank in self._ranks]
-            raise group_exception(describe_leaks(leaks_by_rank), records[min(leaks_by_rank)], records)
+            raise group_exception(message, records[min(leaks_by_rank)], records)
         with warning_guard(may_raise):
-            host.current.warn(describe_leaks(leaks_by_rank))
+            host.current.warn(message)
 
     def _report_unhandled(self, may_raise: bool) -> None:
         """Warn about exceptions in the ranks' threads, and unraisable ones. Equal ones share a warning."""

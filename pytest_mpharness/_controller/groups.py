@@ -479,14 +479,14 @@ class Group:
     def _only_servers_run(self) -> bool:
         """Return whether every rank that is still running is a server that has started.
 
-        A rank that is finalising MPI waits there for all others. It counts as ended if that wait is in vain,
+        A rank that is finalising MPI waits there for all others. It counts as ended if that wait cannot end,
         because a peer has ended without finalising, or is a server.
         """
         working = [rank for rank in self.ranks if rank.running and not self._is_server(rank)]
         if not all(rank.is_finalizing_mpi for rank in working):
             return False
-        is_in_vain = not all(rank.is_finalizing_mpi for rank in self.ranks)
-        return (not working or is_in_vain) and self._servers_started()
+        has_peer_that_never_finalizes = not all(rank.is_finalizing_mpi for rank in self.ranks)
+        return (not working or has_peer_that_never_finalizes) and self._servers_started()
 
     def _stopped_early(self) -> list[RankRecord]:
         """Return the ranks that the harness stopped early. A server counts only if it was cancelled."""

@@ -47,6 +47,7 @@ _WAITS = {
     "sigtimedwait": "waits for a signal",
     "sigsuspend": "waits for a signal",
     "pause": "waits for a signal",
+    "seccomp": "is held at a system call by the search",
 }
 
 

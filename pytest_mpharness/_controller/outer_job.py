@@ -108,7 +108,7 @@ def _note_copies() -> None:
         if size > 1 and _has_started(engine, at_start):
             host.current.note(
                 f"{engine.name} has started pytest {size} times, and each copy starts ranks of its own. "
-                "Run pytest once. To have an engine start the ranks, use the option launcher, as in "
+                "Run pytest once. To have such a program start the ranks, use the option launcher, as in "
                 '@pytest.mark.mp(launcher="mpiexec").'
             )
             return

@@ -336,14 +336,15 @@ def _exception_for_child(problem: ChildProblem, message: str, rank: int) -> Proc
     return error
 
 
-def describe_leaks(leaks: Mapping[int, Sequence[str]]) -> str:
+def describe_leaks(leaks: Mapping[int, Sequence[str]], records: Sequence[RankRecord]) -> str:
     """Return the message about leaked processes. ``leaks`` maps each rank to descriptions of its leaks."""
     lines = [f"  rank {rank}: {name}" for rank, names in leaks.items() for name in names]
     count = f"{len(lines)} processes" if len(lines) > 1 else "a process"
     if len(lines) > _MAX_LISTED_LEAKS:
         lines[_MAX_LISTED_LEAKS:] = [f"  and {len(lines) - _MAX_LISTED_LEAKS} more"]
     advice = 'End each and wait for it in its rank or, if that is intended, set leaks="ignore".'
-    return "\n".join([f"{name_ranks(leaks)} leaked {count}, which the harness has killed:", *lines, advice])
+    ranks = name_with_hosts([records[rank] for rank in leaks])
+    return "\n".join([f"{ranks} leaked {count}, which the harness has killed:", *lines, advice])
 
 
 def _paragraphs(*texts: str) -> str:

@@ -157,7 +157,7 @@ class OptionValues:
     launcher: tuple[str, ...] | None = Option(
         None,
         "launcher",
-        ini_help="the engine that starts the ranks: mpiexec, srun, or a command with ${nprocs}",
+        ini_help="the program that starts the ranks: mpiexec, srun, or a command with ${nprocs}",
         flag_value="COMMAND",
         is_inherited=False,
     ).as_field()
