@@ -28,14 +28,15 @@ from multiprocessing import resource_tracker
 from pathlib import Path
 
 import psutil
-from chaos_ranks import CHILDREN, FAULTS, HANGS, PEERS, OnLoad, Plan, work
-from support import METHODS, WAIT_TIMEOUT, is_alive, tagged_processes
+from chaos_ranks import CHILDREN, FAULTS, HANGS, PEERS, OnLoad, Plan, count_survivors, fail_in_child, work
+from support import METHODS, SHELL_LAUNCHER, WAIT_TIMEOUT, is_alive, tagged_processes
 
 import pytest_mpharness as mph
 from pytest_mpharness._controller import forkserver
 from pytest_mpharness._system import process_tree
 
 HERE = Path(__file__).parent
+SEARCH_TEST = "chaos_suite.py::test_search"
 # signal_pytest sends one of these signals.
 SIGNALS = [signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT]
 
@@ -52,8 +53,8 @@ def options(plan):
     }
 
 
-def launch(plan):
-    return mph.start_processes(work, (plan, OnLoad(plan)), join=False, **options(plan))
+def launch(plan, **more_options):
+    return mph.start_processes(work, (plan, OnLoad(plan)), join=False, **options(plan), **more_options)
 
 
 def expect_error(group):
@@ -72,9 +73,9 @@ def clean_run(plan, rng):
     assert group.results == list(range(plan.nprocs))
 
 
-def fault_in_rank(plan, rng):
+def fault_in_rank(plan, rng, **more_options):
     """Check that the victim is reported as the failure, with the right kind of outcome."""
-    with launch(plan) as group:
+    with launch(plan, **more_options) as group:
         error = expect_error(group)
     kinds = [outcome.kind for outcome in error.outcomes]
     if plan.moment == "stop":
@@ -91,6 +92,38 @@ def fault_in_rank(plan, rng):
         victim_kind = kinds.pop(plan.victim)
         assert victim_kind == expected_kind
         assert set(kinds) <= {"returned", "stopped"}, error
+
+
+def fault_under_launcher(plan, rng):
+    """Do the same with a launcher, whose start has a timeout of its own and must not be cut short."""
+    fault = "SIGKILL" if plan.fault in HANGS and plan.moment != "stop" else plan.fault
+    fault_in_rank(plan._replace(fault=fault), rng, launcher=SHELL_LAUNCHER)
+
+
+def kill_agent(plan, rng):
+    """Kill the agent of a launcher's rank, and check that the error names that rank."""
+    with launch(plan._replace(fault=None, peers="block"), launcher=SHELL_LAUNCHER) as group:
+        time.sleep(plan.delay)
+        psutil.Process(group[plan.victim].pid).parent().kill()
+        error = expect_error(group)
+    assert error.error_index == plan.victim, error
+
+
+def fault_in_child(plan, rng):
+    """Check that a fault in a ``multiprocessing`` child of the victim fails the victim."""
+    plan = plan._replace(fault=rng.choice(["raise", "exit 3", "segfault", "SIGKILL", "SIGTERM"]))
+    with mph.start_processes(fail_in_child, (plan,), join=False, children="fail", **options(plan)) as group:
+        error = expect_error(group)
+    assert error.error_index == plan.victim, error
+
+
+def crash_before_survivors(plan, rng):
+    """Check that the peers of a rank that has crashed on purpose meet without it."""
+    plan = plan._replace(fault="SIGKILL")
+    expect = {plan.victim: mph.Killed("SIGKILL")}
+    group = mph.start_processes(count_survivors, (plan,), expect=expect, **options(plan))
+    counts = [count for rank, count in enumerate(group.results) if rank != plan.victim]
+    assert counts == [plan.nprocs - 1] * (plan.nprocs - 1), group.outcomes
 
 
 def signal_from_outside(plan, rng):
@@ -142,8 +175,8 @@ def reset_signals():
 
 
 @contextlib.contextmanager
-def running_pytest(plan, test="test_round", **more_options):
-    """Run a test of ``chaos_suite.py``. Yield pytest's process, and a function that reads its output."""
+def running_pytest(plan, test="chaos_suite.py::test_round", *flags, **more_options):
+    """Run a test in this folder. Yield pytest's process, and a function that reads its output."""
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryDirectory() as folder:
         process = subprocess.Popen(
             [
@@ -157,7 +190,9 @@ def running_pytest(plan, test="test_round", **more_options):
                 os.devnull,
                 # Without this, pytest 8 does not print the file's name, for which signal_pytest waits.
                 f"--rootdir={HERE}",
-                f"{HERE / 'chaos_suite.py'}::{test}",
+                f"--basetemp={folder}/temp",
+                HERE / test,
+                *flags,
             ],
             env={
                 **os.environ,
@@ -189,30 +224,56 @@ def fault_in_rank_test(plan, rng):
             assert f"rank {plan.victim} of {plan.nprocs} failed" in output(), output()
 
 
+def fault_in_isolated_test(plan, rng):
+    """Check that a fault in an unmarked test fails that test under ``--mp-isolate``."""
+    plan = plan._replace(nprocs=1, victim=0, moment="body")
+    flags = ["--mp-isolate", f"--mp-start-methods={plan.method}", f"--mp-timeout={options(plan)['timeout']}"]
+    with running_pytest(plan, "chaos_suite.py::test_unmarked", *flags) as (
+        process,
+        output,
+    ):
+        assert process.wait(2 * WAIT_TIMEOUT) == 1, output()
+        assert "1 failed" in output() or "1 error" in output(), output()
+
+
+def kill_fixture_server(plan, rng):
+    """Check that a rank test fails if the server of its wide fixture is killed during it."""
+    with running_pytest(plan._replace(fault=None), "chaos_suite.py::test_server") as (process, output):
+        assert process.wait(2 * WAIT_TIMEOUT) == 1, output()
+        assert "1 failed" in output(), output()
+        assert "a process of fixture 'server_pid' died during this test" in output(), output()
+
+
 def signal_pytest(plan, rng):
     """Send a signal to pytest during a rank test, and check its exit code. SIGINT may be sent twice."""
     peers = rng.choice(["block", "ignore stops"])
-    _signal_and_check(running_pytest(plan._replace(fault=None, peers=peers)), plan, rng)
+    kind = rng.choice([{}, {}, {"reuse": True}, {"launcher": SHELL_LAUNCHER}])
+    _signal_and_check(running_pytest(plan._replace(fault=None, peers=peers), **kind), plan, rng)
+
+
+def signal_collection(plan, rng):
+    """Do the same during the collection, while a fork server that has been started early runs its imports."""
+    _signal_and_check(running_pytest(plan, "chaos_collection.py", "-s"), plan, rng, after="being collected")
 
 
 def signal_search(plan, rng):
     """Do the same during a search, whose ranks are held in their system calls most of the time."""
     search = {"explore": rng.choice(["orders", "kills", "pauses"]), "explore_runs": 10**6}
-    _signal_and_check(running_pytest(plan._replace(fault=None, nprocs=2), "test_search", **search), plan, rng)
+    _signal_and_check(running_pytest(plan._replace(fault=None, nprocs=2), SEARCH_TEST, **search), plan, rng)
 
 
 def timeout_in_search(plan, rng):
     """Check that a search fails if one of its runs times out, at any step."""
     search = {"explore": "orders", "explore_runs": 10**6, "timeout": 0.01 + plan.delay / 4}
-    with running_pytest(plan._replace(fault=None, nprocs=2), "test_search", **search) as (process, output):
+    with running_pytest(plan._replace(fault=None, nprocs=2), SEARCH_TEST, **search) as (process, output):
         assert process.wait(2 * WAIT_TIMEOUT) == 1, output()
         assert "did not end within the timeout" in output(), output()
 
 
-def _signal_and_check(pytest_context, plan, rng):
+def _signal_and_check(pytest_context, plan, rng, after="chaos_suite.py"):
     number = rng.choice(SIGNALS)
     with pytest_context as (process, output):
-        while "chaos_suite.py" not in output():
+        while after not in output():
             assert process.poll() is None, output()
             time.sleep(0.001)
         time.sleep(plan.delay * 8)
@@ -241,12 +302,27 @@ SCENARIOS = {
     cancel_group: 4,
     kill_fork_server: 1,
     interrupt_controller: 8,
+    fault_under_launcher: 3,
+    kill_agent: 1,
+    fault_in_child: 3,
+    crash_before_survivors: 2,
     fault_in_rank_test: 1,
+    fault_in_isolated_test: 1,
+    kill_fixture_server: 1,
+    signal_collection: 1,
     signal_pytest: 3,
     signal_search: 2,
     timeout_in_search: 1,
 }
-SCENARIOS_WITH_PYTEST = (fault_in_rank_test, signal_pytest, signal_search, timeout_in_search)
+SCENARIOS_WITH_PYTEST = (
+    fault_in_rank_test,
+    fault_in_isolated_test,
+    kill_fixture_server,
+    signal_collection,
+    signal_pytest,
+    signal_search,
+    timeout_in_search,
+)
 
 
 def random_plan(rng):
@@ -325,7 +401,8 @@ def run_rounds(arguments):
         # The resource tracker of a separate pytest process ends shortly after that process, so wait for it.
         left = leaked_processes(tag, within=2 if scenario in SCENARIOS_WITH_PYTEST else 0)
         assert not left, f"left behind: {list(map(process_tree.describe, left))}"
-        assert not os.listdir(tempfile.gettempdir())
+        files = os.listdir(tempfile.gettempdir())
+        assert not files, f"left behind: {files}"
     print(f"{passed.total()} rounds passed:", ", ".join(f"{name} {n}" for name, n in sorted(passed.items())))
     return 1 if passed.total() < arguments.rounds else 0
 

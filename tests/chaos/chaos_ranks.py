@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import multiprocessing
 import os
 import resource
 import signal
@@ -9,6 +10,8 @@ import time
 from typing import NamedTuple
 
 from support import block, die_of, hold_the_gil, ignore_stops, leak_child, leak_daemon
+
+import pytest_mpharness as mph
 
 
 class Plan(NamedTuple):
@@ -116,3 +119,20 @@ def work(rank, plan, loaded=None):
     else:
         inject_fault(plan)
     return rank
+
+
+def fail_in_child(rank, plan):
+    """Cause the plan's fault in a child of the victim, which ignores how that child has ended."""
+    CHILDREN[plan.child]()
+    if rank == plan.victim:
+        child = multiprocessing.get_context(plan.method).Process(target=inject_fault, args=(plan,))
+        child.start()
+        child.join()
+
+
+def count_survivors(rank, plan):
+    """Cause the plan's fault in the victim. In the other ranks, return how many of them meet afterwards."""
+    CHILDREN[plan.child]()
+    if rank == plan.victim:
+        inject_fault(plan)
+    return mph.current_world().survivors().all_reduce(1)
