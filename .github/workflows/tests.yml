@@ -4,6 +4,9 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 1" # every Monday
+  workflow_dispatch:
 
 permissions:
   contents: read
@@ -45,3 +48,17 @@ jobs:
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: python -m pip install tox
       - run: python -m tox -e "${{ matrix.envs }}"
+
+  thorough:
+    name: every combination and the slowest tests
+    if: github.event_name == 'schedule' || github.event_name == 'workflow_dispatch'
+    runs-on: ubuntu-latest
+    timeout-minutes: 90
+    steps:
+      - uses: actions/checkout@v4
+      - uses: actions/setup-python@v5
+        with:
+          python-version: "3.14"
+      - run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
+      - run: python -m pip install tox
+      - run: python -m tox -e newest -- --thorough
