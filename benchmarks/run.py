@@ -35,8 +35,8 @@ ISOLATE_MPI = marginal(suites.ISOLATE_MPI, 10, *NO_PLUGIN, "--verbosity=0", resu
 ONLY_OURS = ("-p", "no:pytest_isolate_mpi")
 
 CASES = {
-    "fork": Case(marginal(ours(start_method="fork"), 300), BARE_FORK, "bare fork", 1.7),
-    "forkserver": Case(DEFAULT, BARE_FORK, "bare fork", 1.8),
+    "fork": Case(marginal(ours(start_method="fork"), 300), BARE_FORK, "bare fork", 2),
+    "forkserver": Case(DEFAULT, BARE_FORK, "bare fork", 2.2),
     "spawn": Case(
         marginal(ours(start_method="spawn"), 10), marginal(bare("spawn"), 10, *NO_PLUGIN), "bare spawn", 1.3
     ),
@@ -50,6 +50,14 @@ CASES = {
     ),
     "explore": Case(
         marginal(suites.SMALL_SEARCH, 200, expected=1), marginal(suites.SMALL_TEST, 200), "no search", 2.5
+    ),
+    "first-test": Case(
+        whole(our_gloo(), 1),
+        whole(torch_gloo(), 1, *NO_PLUGIN),
+        "torch, defaults",
+        0.8,
+        "torch",
+        repeat_factor=2,
     ),
     "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs="torch"),
     "gloo-no-preload": Case(

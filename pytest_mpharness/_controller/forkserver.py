@@ -73,6 +73,7 @@ class ForkServer:
         self._users_lock = threading.RLock()
         self._is_shut_down = False
         self._request_lock = threading.RLock()
+        self._import_request: Import  # the latest one
         self._supervisor = Supervisor(StopRoutine(SIGKILL, 0))
         self._ranks = self._supervisor.ranks
         seed = rank_env.environ.get("PYTHONHASHSEED", "")
@@ -101,23 +102,30 @@ class ForkServer:
         return all(rank.running for rank in self._ranks)
 
     def load(self, load: Callable[[], object], timeout: float) -> ImportReport:
-        """Call ``load`` in each process, and return the result of ``next_report``."""
-        with self._request_lock:
-            self.begin_loading([load])
-            return self.next_report(timeout)
-
-    def begin_loading(self, loads: Sequence[Callable[[], object]]) -> None:
-        """Make each process call these functions in turn. Call ``next_report`` once for each of them."""
-        request = Import(loads, project_at(host.current.project_root()))
-        with self._killed_on_error():
-            for rank in self._ranks:
-                rank.send(request)
-
-    def next_report(self, timeout: float) -> ImportReport:
-        """Wait for the next function of ``begin_loading``, and return a report on what its imports have done.
+        """Call ``load`` in each process, and return a report on what its imports have done.
 
         If a process dies, the report gives that as its obstacle. Raises ForkServerTimeout.
         """
+        with self._request_lock:
+            self.begin_loading([load], ())
+            return self._next_report(timeout)
+
+    def begin_loading(self, loads: Sequence[Callable[[], object]], rank_variables: Collection[str]) -> None:
+        """Send each process an ``Import`` request, and do not wait. Call ``reports`` before anything else."""
+        self._import_request = Import(loads, project_at(host.current.project_root()), rank_variables)
+        with self._killed_on_error():
+            for rank in self._ranks:
+                rank.send(self._import_request)
+
+    def reports(self, timeout: float) -> Iterator[ImportReport]:
+        """Yield a report, as ``load`` returns it, for each function of ``begin_loading`` that is called."""
+        for _ in self._import_request.loads:
+            report = self._next_report(timeout)
+            yield report
+            if self._import_request.is_last(report):
+                return
+
+    def _next_report(self, timeout: float) -> ImportReport:
         try:
             with self._request_lock, self._killed_on_error():
                 answers = self._await_answers(self._ranks, system.now() + timeout)

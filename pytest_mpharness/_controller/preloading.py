@@ -115,17 +115,18 @@ class Root:
         kind_of_launch = (preload is not None, None if self._session is None else self._session.key)
         self.key = (kind_of_launch, frozenset(self.rank_env.environ.items()), tuple(rank_env.sys_path))
 
-    def start_early(self, libraries: Sequence[str]) -> None:
+    def start_early(self, libraries: Sequence[str], rank_variables: Collection[str]) -> None:
         """Start a fork server that runs the session and then imports the libraries, and do not wait for it.
 
-        The first launch with the same key reads its reports.
+        It stops after an import that reads one of ``rank_variables``. The first launch with the same key
+        reads its reports.
         """
         assert self._session is not None
         with self._pool.lock:
             fork_server = self._pool.add((self.key, True), functools.partial(ForkServer, self.rank_env))
             self._pool.started_early[self.key] = fork_server, libraries
             imports = [functools.partial(import_library, name) for name in libraries]
-            fork_server.begin_loading([self._session.load, *imports])
+            fork_server.begin_loading([self._session.load, *imports], rank_variables)
 
     def cancel_early_start(self) -> None:
         """Shut down the fork server that ``start_early`` has started, unless a launch has used it."""
@@ -205,12 +206,10 @@ class _Search:
         fork_server, libraries = self._pool.started_early.pop(self._key, (None, ()))
         if fork_server is None or fork_server not in self._pool.keys:
             return
-        session_report = fork_server.next_report(self._timeout)
-        self._record_step(fork_server, session_report)
-        if session_report.obstacle is not None:
-            return  # `try_once` finds the obstacle, and shuts the fork server down.
-        for name in libraries:
-            if not self._record_library(fork_server, name, fork_server.next_report(self._timeout)):
+        reports = fork_server.reports(self._timeout)
+        self._record_step(fork_server, next(reports))
+        for name, report in zip(libraries, reports, strict=False):
+            if not self._record_library(fork_server, name, report):
                 return
 
     def try_once(self) -> ForkServer | None:

@@ -20,7 +20,7 @@ import functools
 import gc
 import importlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from io import FileIO
 
 from .. import _system as system
@@ -32,7 +32,7 @@ from .._util import unpatched
 from .._util.code_origins import ProjectCode
 from .._util.records import light_dataclass
 from .._util.unpatched import selectors
-from .import_watch import ImportedState, ImportWatch
+from .import_watch import ImportedState, ImportReport, ImportWatch
 
 # A Fork request carries this many descriptors for each rank: its ChildFiles, and then its status pipe.
 _FDS_PER_RANK = len(ChildFiles._fields) + 1
@@ -48,6 +48,11 @@ class Import:
 
     loads: Sequence[Callable[[], object]]
     project: ProjectCode  # This distinguishes the project's code from libraries.
+    rank_variables: Collection[str]  # An import that reads one of these is of no use to the launch.
+
+    def is_last(self, report: ImportReport) -> bool:
+        """Return whether this report makes the remaining imports useless, so that they are left out."""
+        return report.obstacle is not None or not report.variables.keys().isdisjoint(self.rank_variables)
 
 
 class Fork:
@@ -89,13 +94,12 @@ class ForkServerJob:
 
 
 def _run_imports(request: Import, connection: ControllerConnection) -> None:
-    """Serve an ``Import`` request. Stop at an obstacle, after which the controller drops this fork server."""
     for load in request.loads:
         report = ImportWatch(request.project, _imported).run(load)
         # This comes last, because any import fills importlib's caches again.
         _prepare_for_forks()
         connection.send(report)
-        if report.obstacle is not None:
+        if request.is_last(report):
             return
 
 

@@ -135,3 +135,34 @@ def test_a_benchmark_runs():
     script = Path(__file__).parents[2] / "benchmarks" / "run.py"
     output = subprocess.check_output([sys.executable, script, "reuse", "--repeats=1"], text=True)
     assert output.splitlines()[-1].startswith("| reuse | ")
+
+
+def test_tests_with_the_same_fixtures_share_a_plan_and_others_do_not(project):
+    project.write(
+        """
+        def pytest_mp_fixture_side(fixturedef):
+            if fixturedef.argname == "where":
+                note("asked")
+
+        @pytest.fixture
+        def where(): return in_controller()
+        """,
+        "conftest.py",
+    )
+    result = project.run("""
+        pytestmark = pytest.mark.mp(start_method="fork")
+
+        def test_a(where): assert where is False
+        def test_b(where): assert where is False
+
+        @pytest.mark.mp(shared=["where"])
+        def test_shared(where): assert where is True
+
+        def test_c(where): assert where is False
+
+        @pytest.mark.parametrize("where", ["parameter"])
+        def test_overridden(where): assert where == "parameter"
+    """)
+    result.assert_outcomes(passed=5)
+    # The plan is worked out for test_a, test_c and test_overridden. The marker decides for test_shared.
+    assert project.read("notes").split() == ["asked"] * 3

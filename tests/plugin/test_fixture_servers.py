@@ -90,7 +90,7 @@ def test_a_test_in_ranks_gets_the_output_and_the_death_of_its_server(project, ma
     {mark}
     def test_a(pid):
         os.kill(pid, signal.SIGUSR2)
-        wait_until(lambda: not is_alive(pid))
+        wait_for_exit_unsupervised(pid)
 
     {mark}
     def test_unrelated(): pass

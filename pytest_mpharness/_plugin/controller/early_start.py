@@ -5,7 +5,7 @@ file's source which root fork server that test will ask for, and starts it. A la
 only if it would have started an identical one. A wrong prediction therefore wastes CPU time, and cannot
 change a verdict.
 
-pytest's cache records whether the prediction was right, so that the next run with the same arguments does not
+pytest's cache records whether the prediction was right, so that the next run of the same tests does not
 repeat a wrong one. A session that selects among its tests may run none of ours, so it starts the fork server
 early only after such a run has used it.
 
@@ -23,7 +23,7 @@ import pytest
 
 from ..._controller import open_groups, preloading  # noqa: F401
 from ..._controller.leading_imports import leading_libraries
-from ..._controller.rank_environment import RankEnvironment
+from ..._controller.rank_environment import RankEnvironment, Rendezvous
 from ..._model.options import Options
 from ..._system import environment, ide_debugger
 from ..._util.callbacks import noop
@@ -72,14 +72,19 @@ class EarlyStart:
         self._config = config = module.config
         self._options = options
         self._cache: pytest.Cache | None = getattr(config, "cache", None)
-        self._arguments = [str(argument) for argument in config.invocation_params.args]
+        self._filters = [config.getoption(name, None) for name in _SELECTING_OPTIONS]
+        self._selection = repr([config.args, self._filters])
         sys_path = preload_loads.path_after_import(config, module.path.parent)
         self._root = self._root_for(sys_path)
         if self._is_likely_to_be_used():
             libraries = leading_libraries(str(module.path), sys_path, project_code(config))
+            rendezvous = Rendezvous(0, "") if options.torchrun_env else None  # Only the names matter here.
+            rank_variables = list(self._root.rank_env.rank_variables(0, options.nprocs, rendezvous))
             # A launch reports it if no process can be started.
             with contextlib.suppress(OSError):
-                self._root.start_early([*preload_steps.harness_libraries(fixtures), *libraries])
+                self._root.start_early(
+                    [*preload_steps.harness_libraries(fixtures), *libraries], rank_variables
+                )
 
     def _root_for(self, sys_path: list[str]) -> preloading.Root:
         """Return the root fork server that the test would ask for now, if ``sys.path`` had these entries."""
@@ -89,12 +94,11 @@ class EarlyStart:
         return preloading.Root(rank_env, preloading.Preload(preload_steps.session_step(invocation)))
 
     def _is_likely_to_be_used(self) -> bool:
-        config = self._config
         last_run = self._cache.get(_CACHE_KEY, None) if self._cache else None
-        if isinstance(last_run, dict) and last_run.get("arguments") == self._arguments:
+        if isinstance(last_run, dict) and last_run.get("selection") == self._selection:
             return bool(last_run.get("was_used"))
-        names_a_test = any("::" in argument for argument in config.args)
-        return not (names_a_test or any(config.getoption(name, None) for name in _SELECTING_OPTIONS))
+        names_a_test = any("::" in argument for argument in self._config.args)
+        return not (names_a_test or any(self._filters))
 
     def end_collection(self, *, has_tests: bool) -> None:
         """Shut the fork server down if no test uses the harness, or if the collection has outdated it."""
@@ -103,4 +107,4 @@ class EarlyStart:
 
     def end_session(self) -> None:
         if self._cache is not None:
-            self._cache.set(_CACHE_KEY, {"arguments": self._arguments, "was_used": self._root.was_used()})
+            self._cache.set(_CACHE_KEY, {"selection": self._selection, "was_used": self._root.was_used()})
