@@ -150,7 +150,8 @@ class Context(BaseContext):
 
         Args:
             *roles: The roles to start.
-            **options: The same options as for ``start_processes``, except for ``nprocs`` and ``retries``.
+            **options: The same options as for ``start_processes``, except for ``nprocs``, ``retries``,
+                ``explore`` and ``launcher``.
 
         Returns:
             The running group.
@@ -196,7 +197,8 @@ class Context(BaseContext):
             initargs: The arguments for ``initializer``.
             pickler: An object with ``dumps`` and ``loads``, which serialises jobs and results.
             job_timeout: The seconds for which each job may run, or None for no limit.
-            **options: The same options as for ``start_processes``, except for ``expect`` and ``retries``.
+            **options: The same options as for ``start_processes``, except for ``expect``, ``retries``,
+                ``explore`` and ``launcher``.
 
         Returns:
             The executor, whose workers have been started.
@@ -310,7 +312,8 @@ def launch(*roles: Role, **options: Any) -> ProcessGroup:
 
     Args:
         *roles: The roles to start.
-        **options: The same options as for ``start_processes``, except for ``nprocs`` and ``retries``.
+        **options: The same options as for ``start_processes``, except for ``nprocs``, ``retries``,
+            ``explore`` and ``launcher``.
 
     Returns:
         The running group.

@@ -47,8 +47,8 @@ class Executor(concurrent.futures.Executor):
         pickler: An object with ``dumps`` and ``loads``, which serialises jobs and results.
         job_timeout: The seconds for which each job may run, or None for no limit.
         **options: The same options as for the package's ``start_processes``, with the same defaults, except
-            for ``expect`` and ``retries``. ``timeout`` limits how long a worker may take to start and to
-            exit.
+            for ``expect``, ``retries``, ``explore`` and ``launcher``. ``timeout`` limits how long a worker
+            may take to start and to exit.
     """
 
     def __init__(

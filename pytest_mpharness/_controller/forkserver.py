@@ -106,7 +106,7 @@ class ForkServer:
 
         If a process dies, the report gives that as its obstacle. Raises ForkServerTimeout.
         """
-        with self._request_lock:
+        with self._request_lock, self._killed_on_error():
             self.begin_loading([load], ())
             return self._next_report(timeout)
 

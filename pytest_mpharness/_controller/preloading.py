@@ -206,11 +206,17 @@ class _Search:
         fork_server, libraries = self._pool.started_early.pop(self._key, (None, ()))
         if fork_server is None or fork_server not in self._pool.keys:
             return
-        reports = fork_server.reports(self._timeout)
-        self._record_step(fork_server, next(reports))
-        for name, report in zip(libraries, reports, strict=False):
-            if not self._record_library(fork_server, name, report):
-                return
+        try:
+            reports = fork_server.reports(self._timeout)
+            self._record_step(fork_server, next(reports))
+            for name, report in zip(libraries, reports, strict=False):
+                if not self._record_library(fork_server, name, report):
+                    return
+        except BaseException:
+            # A later launch would mistake the unread reports for the answers to its own requests.
+            if fork_server in self._pool.keys:
+                self._pool.shut_down(fork_server)
+            raise
 
     def try_once(self) -> ForkServer | None:
         """Walk down the tree, creating fork servers as needed, and return the last one.

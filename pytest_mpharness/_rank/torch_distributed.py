@@ -150,7 +150,7 @@ def _using_interface_of(address: str) -> Iterator[None]:
     if address != "127.0.0.1":
         interfaces = unpatched.psutil.net_if_addrs().items()
         interface = next(
-            (name for name, its in interfaces if address in [each.address for each in its]), None
+            (name for name, entries in interfaces if address in [each.address for each in entries]), None
         )
     added = {name: interface for name in names if interface and name not in os.environ}
     os.environ.update(added)

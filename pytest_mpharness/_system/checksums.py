@@ -10,7 +10,7 @@ from io import FileIO
 from .._util.unpatched import os
 from .common import PACKAGE_PARENT
 
-# Pickled functions can be read only by a Python that agrees with the sender's in this.
+# Pickled functions can be read only by a Python that has the sender's implementation and minor version.
 PYTHON = f"{sys.implementation.name} {sys.version_info.major}.{sys.version_info.minor}"
 
 

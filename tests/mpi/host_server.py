@@ -1,6 +1,6 @@
 """A stand-in for sshd and ssh, which runs shell commands on a host that is a set of namespaces.
 
-``serve PATH`` runs as the first process of the host, and listens on a Unix socket. ``run FOLDER HOST
+``serve PATH`` runs as pid 1 in the host's pid namespace, and listens on a Unix socket. ``run FOLDER HOST
 COMMAND...`` has that server run a command with the caller's standard streams. As with ssh, the command does
 not descend from its caller, does not get the caller's environment, and is not killed when the caller dies.
 """

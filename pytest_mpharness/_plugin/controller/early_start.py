@@ -2,8 +2,7 @@
 
 Just before pytest imports the first file that has a ``forkserver`` rank test, this module predicts from the
 file's source which root fork server that test will ask for, and starts it. A launch uses that fork server
-only if it would have started an identical one. A wrong prediction therefore wastes CPU time, and cannot
-change a verdict.
+only if it would have started an identical one. A wrong prediction therefore only wastes CPU time.
 
 pytest's cache records whether the prediction was right, so that the next run of the same tests does not
 repeat a wrong one. A session that selects among its tests may run none of ours, so it starts the fork server
@@ -77,14 +76,13 @@ class EarlyStart:
         sys_path = preload_loads.path_after_import(config, module.path.parent)
         self._root = self._root_for(sys_path)
         if self._is_likely_to_be_used():
-            libraries = leading_libraries(str(module.path), sys_path, project_code(config))
+            libraries = preload_steps.harness_libraries(fixtures)
+            libraries += leading_libraries(str(module.path), sys_path, project_code(config))
             rendezvous = Rendezvous(0, "") if options.torchrun_env else None  # Only the names matter here.
             rank_variables = list(self._root.rank_env.rank_variables(0, options.nprocs, rendezvous))
             # A launch reports it if no process can be started.
             with contextlib.suppress(OSError):
-                self._root.start_early(
-                    [*preload_steps.harness_libraries(fixtures), *libraries], rank_variables
-                )
+                self._root.start_early(libraries, rank_variables)
 
     def _root_for(self, sys_path: list[str]) -> preloading.Root:
         """Return the root fork server that the test would ask for now, if ``sys.path`` had these entries."""
