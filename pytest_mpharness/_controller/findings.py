@@ -132,6 +132,16 @@ def note_effects_of_skip(records: Sequence[RankRecord], excused: Sequence[RankRe
             host.current.note(f"{test}: {describe_stopped_teardown(record)}")
 
 
+def note_unstarted_ranks(records: Sequence[RankRecord]) -> None:
+    """Add a note if closing a group that was never joined has stopped ranks before they ran any code."""
+    if any(record.stop_reason == "close" and record.stopped_in == "load" for record in records):
+        host.current.note(
+            f"{host.current.test_id() or 'A launch'}: a group was closed before all its ranks had started "
+            "their function, so those ranks tested nothing. Call join() to wait for them, or cancel() if you "
+            "mean to stop them."
+        )
+
+
 def warning_guard(may_raise: bool) -> contextlib.AbstractContextManager[None]:
     """Return a context manager that swallows a warning raised under ``-W error``, unless ``may_raise``."""
     return contextlib.nullcontext() if may_raise else contextlib.suppress(Warning)

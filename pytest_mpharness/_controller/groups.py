@@ -30,7 +30,7 @@ from .._util.callbacks import noop
 from .._util.text import name_ranks
 from .._util.unpatched import os
 from . import interrupts, leaks, output
-from .findings import Findings, note_effects_of_skip
+from .findings import Findings, note_effects_of_skip, note_unstarted_ranks
 from .gpu_leases import Lease
 from .log_dir import LogDirectory
 from .output import LiveOutput
@@ -255,6 +255,8 @@ class Group:
                     self.supervisor.run_until(lambda: self._is_failing() or self._servers_started())
                     self._let_servers_run()
                 self._stop("failure" if self._is_failing() else reason)
+                if not self.observed and self._is_reported_elsewhere is None:
+                    note_unstarted_ranks(self.records)
                 scheduler = self.supervisor.scheduler
                 # The descendants in a search cannot exit unless their calls are still being served.
                 serve = noop if scheduler is None else functools.partial(scheduler.run_freely, 0.05)

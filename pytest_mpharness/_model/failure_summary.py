@@ -133,6 +133,9 @@ class FailureSummary:
                 parts = [f"{late}: {stuck_because.reason}"]
             else:
                 parts = [f"{late} within the timeout of {self._timeout:g} s{self._different_torch_calls()}"]
+            # A pool waits forever for the task of a worker that has died, so such a child is a likely cause.
+            ended_children = describe_problems(lead.first.record.child_problems)
+            parts += [f"before that, {line}" for line, _ in ended_children[:1]]
         elif len(lead.ranks) > 1:
             parts = [f"{lead.name} of {size} failed alike, rank {lead.ranks[0]} first"]
         else:

@@ -216,3 +216,18 @@ def test_a_failure_in_an_unjoined_group_fails_the_test(project):
         ["*Failure of a group that was not joined*", "*terminated with signal SIGABRT"]
     )
     result.stdout.fnmatch_lines(["FAILED *test_forgot*process 1 terminated with signal SIGABRT"] * 3)
+
+
+def test_a_group_that_closes_before_its_ranks_have_loaded_causes_a_note(project):
+    result = project.run("""
+        class LoadsForever:
+            def __reduce__(self): return block, ()
+
+        def launch(context): return context.start_processes(print, (LoadsForever(),), join=False)
+
+        def test_forgotten(mp_context): launch(mp_context)
+        def test_cancelled(mp_context): launch(mp_context).cancel()
+    """)
+    result.assert_outcomes(passed=2)
+    result.stdout.fnmatch_lines(["- *test_forgotten*: a group was closed before all its ranks had started *"])
+    result.stdout.no_fnmatch_line("- *test_cancelled*")

@@ -291,3 +291,16 @@ def test_pytest_fail_counts_in_a_child_that_has_not_imported_pytest(project):
     # Under `python -m pytest`, the child would import pytest as its main module.
     result = project.pytester.run(sys.executable, "-c", "import pytest; pytest.main()")
     result.assert_outcomes(failed=1)
+
+
+def test_the_headline_of_a_timeout_names_a_child_that_has_died(project):
+    result = project.run("""
+        import multiprocessing
+
+        @pytest.mark.mp(nprocs=1, start_method="fork", timeout=3)
+        def test_it():
+            with multiprocessing.get_context("fork").Pool(1) as pool:
+                pool.map(os._exit, [3])
+    """)
+    result.assert_outcomes(failed=1)
+    result.stdout.fnmatch_lines(["rank 0 of 1 did not end within *; before that, child * exited with code 3"])
