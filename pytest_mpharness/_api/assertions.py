@@ -37,8 +37,9 @@ def assert_dead(pids: int | Iterable[int], within: float) -> None:
     # The pid of a launcher's rank or of its descendant may belong to an unrelated process on this machine.
     remote_pids = {*_remote_processes(remote_ranks), *(rank.record.pid for rank in remote_ranks)}
     if not remote_pids.isdisjoint(pids):
-        # It may also belong to one of the test's own local processes, which must then be checked too.
-        remote_pids -= {child.pid for child in psutil.Process().children(recursive=True)}
+        # It may also belong to a local rank or a child of this process, which must then be checked too.
+        remote_pids -= {child.pid for child in psutil.Process().children()}
+        remote_pids -= {rank.record.pid for rank in all_ranks if rank.remote is None and rank.running}
     processes = []
     for pid in pids:
         if pid not in remote_pids:

@@ -47,7 +47,6 @@ _WAITS = {
     "sigtimedwait": "waits for a signal",
     "sigsuspend": "waits for a signal",
     "pause": "waits for a signal",
-    "seccomp": "is held at a system call by the search",
 }
 
 
@@ -212,6 +211,8 @@ def _state(process: psutil.Process) -> str:
         return ""
     if status == psutil.STATUS_RUNNING:
         return "is running"
+    if "seccomp" in function:
+        return "is held at a system call by the search"
     if status == psutil.STATUS_DISK_SLEEP:
         return f"waits for a disk or a device, in {function or 'the kernel'}"
     for part, text in _WAITS.items():

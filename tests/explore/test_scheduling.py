@@ -23,6 +23,8 @@ import pytest_mpharness as mph
 
 pytestmark = [pytest.mark.mp(explore_runs=4), pytest.mark.any_method]
 orders = pytest.mark.mp(explore="orders")
+# A rank that has a socket waits in real time. A fork rank inherits the sockets of the test and of plugins.
+without_sockets = pytest.mark.mp(start_method=["spawn", "forkserver"])
 HOUR = 3600  # A real wait of this length would reach the test's timeout.
 
 
@@ -69,6 +71,7 @@ def test_a_file_ages_by_the_simulated_clock(tmp_path, mp_rank, shared_file):
 
 
 @orders
+@without_sockets
 def test_timed_waits_expire_in_simulated_time(shared_file):
     start = monotonic()
     read_end, write_end = os.pipe()
@@ -182,6 +185,7 @@ def test_a_slow_thread_in_the_controller_is_no_deadlock(mp_context):
     assert group.results == ["answer", None]
 
 
+@without_sockets
 def test_an_idle_server_thread_does_not_slow_the_clock(mp_context):
     def wait(rank):
         mph.point()
