@@ -61,7 +61,7 @@ CASES = {
     ),
     "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs="torch"),
     "gloo-no-preload": Case(
-        marginal(our_gloo("DATA = torch.ones(1000, 1000) * 2"), 60),
+        marginal(our_gloo("RANK = os.environ.get('MP_RANK')"), 60),
         marginal(torch_gloo(), 3, *NO_PLUGIN),
         "torch, defaults",
         1 / 10,
