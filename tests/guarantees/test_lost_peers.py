@@ -27,7 +27,7 @@ CLUSTER = """
 def test_a_teardown_that_waits_for_a_stopped_peer(project, reuse):
     source = f"""{CLUSTER}
     @pytest.mark.mp(reuse={reuse})
-    @pytest.mark.parametrize("end", [pytest.fail, pytest.skip])
+    @pytest.mark.parametrize("end", [pytest.fail, pytest.skip], ids=["fail", "skip"])
     def test_a(cluster, mp_world, end): end_rank_0(mp_world, end)
     """
     result = project.run(source)
@@ -39,7 +39,7 @@ def test_a_teardown_that_waits_for_a_stopped_peer(project, reuse):
             [
                 "rank 0 of 2 failed first; rank 1 was stopped; the teardown of rank 0 was cut short",
                 "*in shut_down",
-                "- *test_a[[]end1*: The teardown of rank 0 was still running long after*",
+                "- *test_a[[]skip*: The teardown of rank 0 was still running long after*",
             ]
         )
 
