@@ -56,6 +56,9 @@ from .output import LiveOutput, Stream
 if TYPE_CHECKING:
     from .launchers.remote_process import RemoteProcess
 
+# A killed rank is given this many seconds to end, because SIGKILL does not end one that is stuck in a driver.
+_EXIT_TIMEOUT = 5.0
+
 
 class RankHandle:
     """One rank, for the duration of one job. A persistent rank gets a new handle for each job."""
@@ -357,6 +360,12 @@ class RankHandle:
         self.stop_step_at = math.inf
         private_fds.close(self.channel, self.stacks, self.process)
         self.channel = self.stacks = None
+
+    def kill_through_parent_death_pipe(self) -> None:
+        """Kill a local rank, and wait for it. Unlike a signal, this is safe if its pid has been reused."""
+        if self.holds_files and self.remote is None and self.record.pid is not None:
+            private_fds.close(self._parent_death_pipe[1])
+            system.processes.await_exit(self.record.pid, _EXIT_TIMEOUT)
 
     def release(self) -> None:
         """Kill what is left of an ended rank's process group, and close its remaining files."""

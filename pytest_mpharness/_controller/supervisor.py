@@ -417,6 +417,8 @@ class Supervisor:
             # as leaks, because it had no chance to end them.
             leaks.kill([rank])
             rank.leaks.clear()
+            # That cannot find a rank which has only just been forked, and has no tag yet.
+            rank.kill_through_parent_death_pipe()
         return True
 
     def _make_idle(self, rank: RankHandle) -> None:

@@ -33,7 +33,6 @@ from support import METHODS, SHELL_LAUNCHER, WAIT_TIMEOUT, is_alive, tagged_proc
 
 import pytest_mpharness as mph
 from pytest_mpharness._controller import forkserver
-from pytest_mpharness._system import process_tree
 
 HERE = Path(__file__).parent
 SEARCH_TEST = "chaos_suite.py::test_search"
@@ -400,7 +399,7 @@ def run_rounds(arguments):
             passed[scenario.__name__] += 1
         # The resource tracker of a separate pytest process ends shortly after that process, so wait for it.
         left = leaked_processes(tag, within=2 if scenario in SCENARIOS_WITH_PYTEST else 0)
-        assert not left, f"left behind: {list(map(process_tree.describe, left))}"
+        assert not left, f"left behind: {left}"
         files = os.listdir(tempfile.gettempdir())
         assert not files, f"left behind: {files}"
     print(f"{passed.total()} rounds passed:", ", ".join(f"{name} {n}" for name, n in sorted(passed.items())))

@@ -1,5 +1,7 @@
 """Tests for the fork server: what it preloads, when a rank must import a module itself, and its lifetime."""
 
+import textwrap
+
 import pytest
 
 SUITE = """
@@ -347,6 +349,33 @@ def test_a_dead_fork_server_fails_its_test_and_is_replaced(project):
     """)
     result.assert_outcomes(failed=1, passed=1)
     result.stdout.fnmatch_lines(["FAILED *test_a* - rank 0: lost: the fork server * has died"])
+
+
+def test_a_rank_that_has_only_just_been_forked_ends_with_its_fork_server(project, monkeypatch):
+    # This holds a forked rank just before it sets its tag, a resource limit. Its memory makes it slow to die.
+    source = """
+        import os, sys, time
+
+        def hold(event, args):
+            if event == "resource.prlimit": time.sleep(600)
+
+        ballast = b"x" * 200_000_000
+        os.register_at_fork(after_in_child=lambda: sys.addaudithook(hold))
+    """
+    (project.path / "site").mkdir()
+    (project.path / "site" / "sitecustomize.py").write_text(textwrap.dedent(source))
+    monkeypatch.setenv("PYTHONPATH", str(project.path / "site"), prepend=":")
+    result = project.python("""
+        import psutil
+
+        group = mph.start_processes(abs, nprocs=1, start_method="forkserver", join=False)
+        pid = group[0].pid
+        psutil.Process(pid).parent().kill()
+        with pytest.raises(mph.ProcessException, match="fork server"):
+            group.join()
+        assert not is_alive(pid)
+    """)
+    assert result.ret == 0
 
 
 def test_the_number_of_fork_servers_is_bounded(project):
