@@ -108,6 +108,7 @@ def test_executor_survives_an_unpicklable_job_and_the_death_of_an_idle_worker(mp
 
 
 @forked
+@pytest.mark.thorough
 def test_ten_thousand_jobs_from_many_threads_with_crashes(mp_context):
     def job(number):
         return number if number % 100 else os._exit(1)

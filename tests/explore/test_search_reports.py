@@ -375,6 +375,7 @@ def test_runs_that_never_end_are_stopped_with_advice(project):
     )
 
 
+@pytest.mark.thorough
 def test_coverage_and_xdist(project):
     source = """
         @pytest.mark.mp(explore="orders")

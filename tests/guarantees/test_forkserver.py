@@ -378,6 +378,7 @@ def test_a_rank_that_has_only_just_been_forked_ends_with_its_fork_server(project
     assert result.ret == 0
 
 
+@pytest.mark.thorough
 def test_the_number_of_fork_servers_is_bounded(project):
     count = "import psutil; note(len(psutil.Process().children(recursive=True)))"
     for number in range(6):

@@ -248,6 +248,7 @@ def test_variables_come_from_the_test_then_the_launcher_then_pytest(mp_context, 
     assert group.results == [(["option", "launcher", "test", "4"], [None])]
 
 
+@pytest.mark.thorough
 def test_xdist_workers_on_other_hosts_run_rank_tests(project):
     project.write("""
         @pytest.mark.mp(nprocs=2)

@@ -248,6 +248,7 @@ def test_a_running_process_is_a_leak_only_under_fail(project):
     result.stdout.fnmatch_lines(["*the test leaked a process*", "*pid * (ForkProcess-* (block))"])
 
 
+@pytest.mark.any_method
 def test_the_lines_of_children_count_in_coverage(project, method):
     library = """
         def in_process():
