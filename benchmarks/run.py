@@ -56,7 +56,7 @@ CASES = {
         whole(torch_gloo(), 1, *NO_PLUGIN),
         "torch, defaults",
         0.8,
-        "torch",
+        needs="torch",
         repeat_factor=2,
     ),
     "gloo": Case(GLOO, marginal(torch_gloo(), 3, *NO_PLUGIN), "torch, defaults", 1 / 30, needs="torch"),

@@ -73,7 +73,7 @@ class ForkServer:
         self._users_lock = threading.RLock()
         self._is_shut_down = False
         self._request_lock = threading.RLock()
-        self._import_request: Import  # the latest one
+        self._import_request: Import  # the request that `begin_loading` has sent most recently
         self._supervisor = Supervisor(StopRoutine(SIGKILL, 0))
         self._ranks = self._supervisor.ranks
         seed = rank_env.environ.get("PYTHONHASHSEED", "")
@@ -118,7 +118,10 @@ class ForkServer:
                 rank.send(self._import_request)
 
     def reports(self, timeout: float) -> Iterator[ImportReport]:
-        """Yield a report, as ``load`` returns it, for each function of ``begin_loading`` that is called."""
+        """Yield a report for each function that was passed to ``begin_loading``, as its call finishes.
+
+        The reports end early if the fork server leaves out the remaining calls. See ``Import.is_last``.
+        """
         for _ in self._import_request.loads:
             report = self._next_report(timeout)
             yield report

@@ -56,7 +56,8 @@ from .output import LiveOutput, Stream
 if TYPE_CHECKING:
     from .launchers.remote_process import RemoteProcess
 
-# A killed rank is given this many seconds to end, because SIGKILL does not end one that is stuck in a driver.
+# The wait for a killed rank ends after this many seconds, because SIGKILL does not end a process that is
+# stuck in a device driver.
 _EXIT_TIMEOUT = 5.0
 
 

@@ -417,7 +417,7 @@ class Supervisor:
             # as leaks, because it had no chance to end them.
             leaks.kill([rank])
             rank.leaks.clear()
-            # That cannot find a rank which has only just been forked, and has no tag yet.
+            # leaks.kill finds processes by their tag, so it misses a new rank that has not yet set its own.
             rank.kill_through_parent_death_pipe()
         return True
 

@@ -277,7 +277,7 @@ class FixturePlan:
         return SCOPES.index(self.definition(fixture).scope)
 
 
-# A module or a class holds under this key the latest plan of one of its tests, and what that plan depends on.
+# This key is used in the stash of a module or a class. It holds the inputs of the latest plan, and that plan.
 _LATEST_PLAN: pytest.StashKey[tuple[object, FixturePlan]] = pytest.StashKey()
 
 

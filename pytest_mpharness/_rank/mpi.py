@@ -62,10 +62,13 @@ class ImportWatcher:
 
     def __init__(self, check: Callable[[], object]) -> None:
         self._check = check
-        self._is_searching = False  # The other finders are being asked.
+        self._is_searching = False  # This is true while `find_spec` asks the other finders.
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        """Return the module's spec with a watched loader. A caller may only probe, so the finder stays."""
+        """Return the spec of ``mpi4py.MPI``, with a loader that runs the check.
+
+        This finder stays installed, because a caller may ask for the spec without importing the module.
+        """
         if name != _NAME or self._is_searching:
             return None
         self._is_searching = True

@@ -94,7 +94,10 @@ def fault_in_rank(plan, rng, **more_options):
 
 
 def fault_under_launcher(plan, rng):
-    """Do the same with a launcher, whose start has a timeout of its own and must not be cut short."""
+    """Run ``fault_in_rank`` with a launcher.
+
+    SIGKILL replaces a hang, because the short timeout of such a round would also limit the launcher's start.
+    """
     fault = "SIGKILL" if plan.fault in HANGS and plan.moment != "stop" else plan.fault
     fault_in_rank(plan._replace(fault=fault), rng, launcher=SHELL_LAUNCHER)
 
@@ -227,10 +230,7 @@ def fault_in_isolated_test(plan, rng):
     """Check that a fault in an unmarked test fails that test under ``--mp-isolate``."""
     plan = plan._replace(nprocs=1, victim=0, moment="body")
     flags = ["--mp-isolate", f"--mp-start-methods={plan.method}", f"--mp-timeout={options(plan)['timeout']}"]
-    with running_pytest(plan, "chaos_suite.py::test_unmarked", *flags) as (
-        process,
-        output,
-    ):
+    with running_pytest(plan, "chaos_suite.py::test_unmarked", *flags) as (process, output):
         assert process.wait(2 * WAIT_TIMEOUT) == 1, output()
         assert "1 failed" in output() or "1 error" in output(), output()
 
@@ -246,8 +246,8 @@ def kill_fixture_server(plan, rng):
 def signal_pytest(plan, rng):
     """Send a signal to pytest during a rank test, and check its exit code. SIGINT may be sent twice."""
     peers = rng.choice(["block", "ignore stops"])
-    kind = rng.choice([{}, {}, {"reuse": True}, {"launcher": SHELL_LAUNCHER}])
-    _signal_and_check(running_pytest(plan._replace(fault=None, peers=peers), **kind), plan, rng)
+    rank_options = rng.choice([{}, {}, {"reuse": True}, {"launcher": SHELL_LAUNCHER}])
+    _signal_and_check(running_pytest(plan._replace(fault=None, peers=peers), **rank_options), plan, rng)
 
 
 def signal_collection(plan, rng):

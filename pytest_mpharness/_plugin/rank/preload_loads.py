@@ -1,7 +1,7 @@
 """The functions that a fork server runs for the steps that ``preload_steps`` plans.
 
-They are apart from the planning, so that a fork server does not load the controller's code. That code's fork
-handlers would run in every rank.
+They have a module of their own because ``preload_steps`` imports the controller's code. If a fork server
+loaded that code, its fork handlers would run in every rank.
 """
 
 from __future__ import annotations
